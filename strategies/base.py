@@ -1,0 +1,395 @@
+"""What every strategy does, and the few methods that each must supply."""
+
+import atexit
+import builtins
+import contextlib
+import sys
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from types import TracebackType
+from typing import Any, ClassVar, TypeVar, overload
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from typing_extensions import Self
+
+from torchdist import context, trees
+from torchdist.cluster import Cluster
+from torchdist.collectives.control.job import DEFAULT_TIMEOUT
+from torchdist.collectives.world import World
+from torchdist.data import DistributedLoader, Passes, Slice
+from torchdist.eager import eager
+from torchdist.strategies import settings
+from torchdist.strategies.common import combining, models
+from torchdist.strategies.common import precision as precisions
+from torchdist.strategies.common.clipping import clip_by_global_norm
+from torchdist.strategies.common.randomness import Divergence
+from torchdist.strategies.common.stepping import StepCounter, wrap_step
+from torchdist.strategies.common.weighting import Count, check_loss
+from torchdist.variables import LocalCell, Variable
+
+T = TypeVar("T")
+M = TypeVar("M", bound=nn.Module)
+Opt = TypeVar("Opt", bound=Optimizer)
+
+_IN_LOCAL = "this code is inside strategy.local(). Move the call out of that block."
+_CLOSED = "the strategy is closed. Close it after the last such call."
+
+
+class Strategy(ABC):
+    """How a training loop is spread over replicas. Get one from `td.get_strategy`."""
+
+    name: ClassVar[str]
+    _options: ClassVar[tuple[str, ...]] = ("device", "timeout", "defrag")
+    _batch_size_is_global = True
+    _distributes_variables = True
+    _has_replica_local_variables = True
+
+    def __init__(self, **options: Any) -> None:
+        if unknown := sorted(options.keys() - set(self._options)):
+            raise ValueError(
+                f"{self.name} has no option {unknown[0]!r}. Its options are: {', '.join(self._options)}."
+            )
+        self._settings = settings.resolve(self._options, options)
+        self._environment: dict[str, str] | None = None  # what get_strategy read
+        self._timeout: float = self._settings.get("timeout", DEFAULT_TIMEOUT)
+        self.cluster = self._resolve_cluster()
+        self.rank, self.world_size = self.cluster.rank, self.cluster.world_size
+        self.num_replicas, self.is_chief = self.world_size, self.rank == 0
+        self._passes = Passes()
+        self._diverge = Divergence(self.rank)
+        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._scaler: precisions.LossScaler | None = None
+        self._syncing = True
+        self._closed = False
+        self._world = World.join(self.cluster, self._timeout)
+        try:
+            self.local_rank = self._world.local_rank
+            self._team = self._world.new_team(self._settings.get("transport", "auto"), self._timeout)
+            self.group = self._team.group
+            self.device = self._start()
+        except BaseException as error:
+            self._world.leave(error)
+            raise
+        self._steps = StepCounter(self.device)
+        self.global_step = Variable._in_cell(self._steps, "global_step", "only_first", self)
+        self._announce()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} rank {self.rank} of {self.world_size} on {self.device}>"
+
+    # What a strategy supplies
+
+    @abstractmethod
+    def _resolve_cluster(self) -> Cluster:
+        """Describe the cluster, and refuse one that this strategy cannot use. Nothing is connected yet."""
+
+    @abstractmethod
+    def _start(self) -> torch.device:
+        """Finish setting up, now that the ranks have met, and return this replica's device."""
+
+    @abstractmethod
+    def _prepare(
+        self, model: nn.Module, optimizers: tuple[Optimizer, ...], shard_update: bool, sync_batchnorm: bool
+    ) -> None:
+        """Make replicas of a model that is already on the device."""
+
+    @abstractmethod
+    def _backward(
+        self,
+        loss: Tensor,
+        count: Count,
+        reduction: str,
+        batch: Any,
+        scale: Tensor | None,
+        options: dict[str, Any],
+    ) -> None:
+        """Add the gradient of `scale` times the global loss to `.grad`."""
+
+    def _settle_gradients(self, parameters: Iterable[Tensor]) -> bool:
+        """Make these gradients the global ones, before they are used. True if any changed."""
+        return False
+
+    def _update_weights(
+        self, optimizer: Optimizer, step: Callable[..., T], closure: Callable[[], Any] | None
+    ) -> T:
+        return step() if closure is None else step(closure)
+
+    def _whole_state(self, obj: Any) -> dict[str, Any]:
+        state: dict[str, Any] = obj.state_dict()
+        return state
+
+    def _stop(self) -> None:  # noqa: B027 - optional
+        """Let go of the prepared models."""
+
+    # Training
+
+    @overload
+    def prepare(
+        self,
+        model: M,
+        /,
+        *,
+        shard_update: bool = ...,
+        precision: str | None = ...,
+        sync_batchnorm: bool = ...,
+    ) -> M: ...
+    @overload
+    def prepare(
+        self,
+        model: M,
+        optimizer: Opt,
+        /,
+        *,
+        shard_update: bool = ...,
+        precision: str | None = ...,
+        sync_batchnorm: bool = ...,
+    ) -> tuple[M, Opt]: ...
+    @overload
+    def prepare(
+        self,
+        model: nn.Module,
+        *optimizers: Optimizer,
+        shard_update: bool = ...,
+        precision: str | None = ...,
+        sync_batchnorm: bool = ...,
+    ) -> Any: ...
+    def prepare(
+        self,
+        model: nn.Module,
+        *optimizers: Optimizer,
+        shard_update: bool = False,
+        precision: str | None = None,
+        sync_batchnorm: bool = True,
+    ) -> Any:
+        """Move the model to the device and give every replica the chief's weights, all in place.
+
+        Returns the model, or a tuple in the order given. `precision` is "bf16" or "fp16".
+        `shard_update=True` gives each replica a share of the optimizers' state and work.
+        """
+        self._team.check_allowed("prepare()")
+        models.check(model, optimizers, self._models)
+        dtype = precisions.check(precision, model, optimizers)
+        models.move(model, optimizers, self.device)
+        self._prepare(models.uncompiled(model), optimizers, shard_update, sync_batchnorm)
+        self._models.add(models.uncompiled(model))
+        if dtype is not None:
+            precisions.autocast(models.uncompiled(model), self.device, dtype)
+        if dtype is torch.float16 and self._scaler is None:
+            self._scaler = precisions.LossScaler(self.device, self._models, self._optimizers)
+        for optimizer in optimizers:
+            if optimizer not in self._optimizers:
+                self._optimizers.add(optimizer)
+                wrap_step(optimizer, self._step)
+        return (model, *optimizers) if optimizers else model
+
+    def distribute(self, loader: Iterable[T], *, sharded: bool = False) -> DistributedLoader[T]:
+        """This replica's slice, on its device, of each batch that the plain loader yields on the chief.
+
+        With `sharded=True` the loader already yields this replica's own data, and may end early.
+        """
+        return DistributedLoader(loader, sharded, self.device, self._team, self._passes, self._diverge)
+
+    def backward(
+        self,
+        loss: Tensor,
+        *,
+        count: Count = None,
+        reduction: str = "mean",
+        batch: Any = None,
+        **autograd_options: Any,
+    ) -> None:
+        """Has the effect of `loss.backward()` on the global batch.
+
+        `loss` is the mean over `count` items here (by default the slice's rows), or with
+        `reduction="sum"` this replica's part of a sum. `batch` names the slice, if not the latest.
+        """
+        self._team.check_allowed("backward()")
+        check_loss(loss, reduction)
+        if self._scaler is None:
+            self._backward(loss, count, reduction, batch, None, autograd_options)
+        else:
+            with self._scaler.scaling() as scale:
+                self._backward(loss, count, reduction, batch, scale, autograd_options)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Accumulate gradients without communicating. It changes no result."""
+        before, self._syncing = self._syncing, False
+        try:
+            yield
+        finally:
+            self._syncing = before
+
+    def clip_grad_norm_(
+        self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0
+    ) -> Tensor:
+        """Clip the global gradient by its norm, and return that norm."""
+        listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if self._settle_gradients(listed) and self._scaler is not None:
+            self._scaler.inspect()
+        return clip_by_global_norm(listed, max_norm, norm_type)
+
+    def _step(self, optimizer: Optimizer, step: Callable[..., Any], closure: Callable[[], Any] | None) -> Any:
+        """What a prepared optimizer's `step` does."""
+        if self.world_size > 1 or not self._closed:
+            self._team.check_allowed("optimizer.step()")
+        if self._scaler is None:
+            if closure is None:
+                self._settle_gradients(models.parameters_of(optimizer))
+            result = self._update_weights(optimizer, step, closure)
+            self._steps.count(1)
+            return result
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        if self._settle_gradients(models.parameters_of(optimizer)):
+            self._scaler.inspect()
+        with self._scaler.skipping_overflow(optimizer) as applied:
+            self._update_weights(optimizer, step, None)
+        self._steps.count(applied)
+        return loss
+
+    def state_dict(self, obj: Any) -> dict[str, Any]:
+        """A model's or optimizer's whole state, as one process would have it. Call it on every rank."""
+        if not callable(getattr(obj, "state_dict", None)):
+            raise TypeError(f"state_dict takes a model or an optimizer, not {type(obj).__name__}.")
+        return self._whole_state(obj)
+
+    def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call `fn` as one step of this replica. Its calls can only meet the same step's on the others."""
+        with context.entered(self, cross_replica=False), self._team.step():
+            return fn(*args, **kwargs)
+
+    # Working together
+
+    def _slice_for(self, call: str, batch: Any, weighs: bool, trains: bool = False) -> Slice | None:
+        self._team.check_allowed(f"{call}()")
+        return None if self.world_size == 1 else self._passes.use(call, batch, weighs, trains)
+
+    @eager
+    def gather(self, value: Any, *, batch: Any = None) -> Any:
+        """Every replica's rows, in the global batch's order. Scalars are stacked. Carries gradients."""
+        return combining.gather(value, self._slice_for("gather", batch, weighs=False), self._team)
+
+    @eager
+    def reduce(self, value: Any, op: str = "mean", *, count: Count = None, batch: Any = None) -> Any:
+        """Combine tensors or numbers by "mean" (weighted as in `backward`), "sum", "min" or "max"."""
+        part = self._slice_for("reduce", batch, weighs=op == "mean" and count is None)
+        return combining.reduce(value, op, count, part, self._team, self.device)
+
+    @eager
+    def broadcast(self, value: T) -> T:
+        """The chief's tensor or JSON-like value. What the others pass is ignored."""
+        on_gpu = any(not tensor.is_cpu for tensor in trees.tensors(value))
+        result: T
+        result, on_gpu = self._team.broadcast_value((value, on_gpu), "broadcast()")
+        if on_gpu:
+            result = trees.map_tensors(lambda tensor: tensor.to(self.device), result)
+        return result
+
+    def barrier(self) -> None:
+        """Wait until every rank is here."""
+        self.group.barrier()
+
+    @contextlib.contextmanager
+    def chief_first(self, local: bool = False) -> Iterator[None]:
+        """The chief (with `local`, each host's first rank) runs the block, and then the others do."""
+        hosts = self._world.hosts
+        first = hosts.index(hosts[self.rank]) == self.rank if local else self.is_chief
+        self._team.check_allowed("chief_first()")
+        if first:
+            try:
+                yield
+            except BaseException as error:
+                if self.world_size > 1 and not isinstance(error, GeneratorExit):
+                    self._team.fail("chief_first()", error)
+                raise
+        self._team.meet(f"chief_first(local={local})", b"", lambda payloads, routes: None)
+        if not first:
+            yield
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """`print`, on the chief alone."""
+        if self.is_chief:
+            builtins.print(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def local(self) -> Iterator[None]:
+        """For code that one rank runs alone: batch norm is local, and loaders yield whole batches."""
+        before = self._team.refuse(_IN_LOCAL)
+        try:
+            yield
+        finally:
+            self._team.refuse(_CLOSED if self._closed else before)
+
+    # Variables
+
+    def scope(self) -> contextlib.AbstractContextManager[None]:
+        """Cross-replica context: an update to a `Variable` applies once, not once for each replica."""
+        return context.entered(self, cross_replica=True)
+
+    def colocate_vars_with(self, v: Variable) -> contextlib.AbstractContextManager[None]:
+        """Variables made inside are kept where `v` is."""
+        self._check_variable(v, "colocate_vars_with")
+        return contextlib.nullcontext()
+
+    @eager
+    def update(self, v: Variable, fn: Callable[..., Any], *args: Any) -> Tensor:
+        """Replace the value by `fn(value, *args)`, atomically, and return it. `fn` may run more than once."""
+        self._check_variable(v, "update")
+        return v._update(lambda value: fn(value, *args))
+
+    def _check_variable(self, v: object, call: str) -> None:
+        if not isinstance(v, Variable):
+            raise TypeError(f"{call} takes a td.Variable, not {type(v).__name__}.")
+        if v._strategy is not self and self._distributes_variables:
+            raise ValueError(
+                f"{call} was given a Variable of another strategy. Make it after get_strategy()."
+            )
+
+    def _make_cell(self, value: Tensor, label: str) -> context.Cell:
+        return LocalCell(self._combine(value.to(self.device), "only_first", label), self.device)
+
+    def _combine(self, amount: Tensor, aggregation: str, label: str) -> Tensor:
+        if self.world_size == 1:
+            return amount
+        if aggregation == "only_first":
+            return self._team.broadcast(amount, label)
+        self._passes.settle(combining=True)
+        return self._team.all_reduce(amount, aggregation, label)
+
+    # Starting and ending
+
+    def _announce(self) -> None:
+        context.make_current(self)
+        atexit.register(self._close_at_exit)
+
+    def close(self) -> None:
+        """Leave the job. It also happens at exit. Prepared models become plain ones."""
+        self._close(sys.exc_info()[1])  # in a `finally`, the peers learn what is being raised
+
+    def _close_at_exit(self) -> None:
+        self._close(None)
+
+    def _close(self, error: BaseException | None) -> None:
+        if self._closed or self._world.is_inherited:
+            return
+        self._closed = True
+        atexit.unregister(self._close_at_exit)
+        context.forget(self)
+        self._world.leave(error)
+        self._stop()
+        self._team.close(_CLOSED)
+        if error is None:
+            self._passes.settle(combining=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._close(error)

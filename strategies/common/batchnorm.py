@@ -1,0 +1,211 @@
+"""Batch norm over the global batch, on any device. The modules keep their class and their code."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import (
+    _BatchNorm,
+)  # the base of every kind; torch's own converter tests for it
+from torch.overrides import TorchFunctionMode
+
+from torchdist.collectives.team import Team
+from torchdist.data import Passes, Slice
+from torchdist.eager import eager
+from torchdist.strategies.common import models
+from torchdist.strategies.common.combining import Sum
+from torchdist.strategies.common.weighting import is_stand_in
+
+
+def _statistics(x: Tensor, dtype: torch.dtype, counts: bool, team: Team) -> tuple[Tensor, Tensor, Tensor]:
+    """The global mean, biased variance and number of values of each channel."""
+    channels = x.shape[1]
+    mine = x.new_zeros((1, 2 * channels + 1), dtype=dtype)
+    if counts and x.numel():
+        scratch = x.new_zeros((2, channels), dtype=dtype)  # makes it compute in `dtype`
+        mean, variance = torch.batch_norm_update_stats(x, scratch[0], scratch[1], 0.0)
+        mine = torch.cat([mean, variance, mean.new_full((1,), x.numel() // channels)])[None]
+    means, variances, sizes = team.all_gather(mine, "batch norm")[0].split(channels, dim=1)
+    total = sizes.sum()
+    if total.is_cpu and total <= 1:
+        raise ValueError(
+            f"Expected more than 1 value per channel when training, but the global batch has {int(total)}."
+        )
+    mean = (means * sizes).sum(0) / total
+    return mean, ((variances + (means - mean) ** 2) * sizes).sum(0) / total, total
+
+
+def _differentiable(
+    x: Tensor, weight: Tensor, bias: Tensor, total: Tensor, eps: float, counts: bool, team: Team
+) -> Tensor:
+    """The same in slow, plain operations, which can be differentiated twice."""
+    others, shape = [0, *range(2, x.dim())], [1, -1] + [1] * (x.dim() - 2)
+    mean = Sum.apply(x.sum(others, dtype=weight.dtype) * counts, team, "batch norm") / total
+    centred = x - mean.view(shape)
+    variance = Sum.apply(centred.square().sum(others) * counts, team, "batch norm") / total
+    result: Tensor = centred * (weight * (variance + eps).rsqrt()).view(shape) + bias.view(shape)
+    return result.to(x.dtype)
+
+
+class _Normalise(torch.autograd.Function):
+    """Given the global statistics, torch's kernels for evaluation do all the heavy work."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        mean: Tensor,
+        variance: Tensor,
+        total: Tensor,
+        eps: float,
+        counts: bool,
+        team: Team,
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight, bias, mean, variance, total)
+        ctx.settings = eps, counts, team
+        return F.batch_norm(x, mean, variance, weight, bias, eps=eps)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, bias, mean, variance, total = ctx.saved_tensors
+        eps, counts, team = ctx.settings
+        if not counts:
+            gradient = gradient * 0
+        if torch.is_grad_enabled():
+            inputs = [tensor for tensor in (x, weight, bias) if tensor.requires_grad]
+            output = _differentiable(x, weight, bias, total, eps, counts, team)
+            found = iter(torch.autograd.grad(output, inputs, gradient, create_graph=True))
+            return *(next(found) if tensor.requires_grad else None for tensor in (x, weight, bias)), *[
+                None
+            ] * 6
+        to_x, to_weight, to_bias = torch.ops.aten.native_batch_norm_backward(
+            gradient,
+            x,
+            weight,
+            mean,
+            variance,
+            mean,
+            (variance + eps).rsqrt(),
+            False,
+            eps,
+            [ctx.needs_input_grad[0], True, True],
+        )
+        if ctx.needs_input_grad[0]:
+            # What flows through the statistics is affine in the normalised input: one more batch norm.
+            sums = team.all_reduce(torch.stack([to_weight, to_bias]), "sum", "backward through batch norm")
+            slope, shift = sums * (-weight * (variance + eps).rsqrt() / total)
+            if counts:
+                to_x += F.batch_norm(x, mean, variance, slope, shift, eps=eps)
+        return to_x, to_weight, to_bias, *[None] * 6
+
+
+class _Intercept(TorchFunctionMode):
+    """Replaces F.batch_norm, and so leaves momentum, counters and a subclass's extras to the module."""
+
+    def __init__(self, counts: bool, team: Team) -> None:
+        super().__init__()
+        self._counts, self._team = counts, team
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return (self._batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+
+    def _batch_norm(
+        self,
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        if not training:
+            return F.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
+        dtype = torch.promote_types(input.dtype, torch.float32)
+        with torch.no_grad():
+            mean, variance, total = _statistics(input, dtype, self._counts, self._team)
+            for running, new in ((running_mean, mean), (running_var, variance * (total / (total - 1)))):
+                if running is not None:
+                    running.data.lerp_(new.to(running.dtype), momentum)  # like torch's, unseen by autograd
+        weight = torch.ones_like(mean) if weight is None else weight.to(dtype)
+        bias = torch.zeros_like(mean) if bias is None else bias.to(dtype)
+        result: Tensor = _Normalise.apply(
+            input, weight, bias, mean, variance, total, eps, self._counts, self._team
+        )
+        return result
+
+
+class GlobalBatchNorm:
+    def __init__(self, team: Team, passes: Passes) -> None:
+        self._team, self._passes = team, passes
+        self._installed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._known: Slice | None = None  # the slice being computed on, where that is certain
+
+    def install(self, model: nn.Module) -> None:
+        layers = [
+            module
+            for module in model.modules()
+            if isinstance(module, _BatchNorm) and module not in self._installed
+        ]
+        for layer in layers:
+            models.wrap_forward(layer, self._around_layer)
+            self._installed.add(layer)
+        if layers:
+            for module in models.entry_points(model):
+                models.wrap_forward(module, self._around_model)
+
+    def unsynchronised_buffers(self, model: nn.Module) -> Iterator[str]:
+        for name, module in model.named_modules():
+            if isinstance(module, _BatchNorm) and module not in self._installed:
+                yield from (key for key, _ in module.named_buffers(prefix=name))
+
+    @contextlib.contextmanager
+    def during_backward(self, part: Slice | None) -> Iterator[None]:
+        """Activation checkpointing runs the layers again, on the slice that `backward` refers to."""
+        before, self._known = self._known, part
+        try:
+            yield
+        finally:
+            self._known = before
+
+    @eager
+    def _recognise(self, inputs: Any) -> Slice | None:
+        before, self._known = self._known, self._passes.find(inputs) or self._known
+        return before
+
+    def _around_model(
+        self, forward: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A loop that looks ahead feeds the model another slice than the latest."""
+        if self._team.refusing:
+            return forward(model, *args, **kwargs)
+        before = self._recognise((args, kwargs))
+        try:
+            return forward(model, *args, **kwargs)
+        finally:
+            self._known = before
+
+    def _around_layer(
+        self, forward: Callable[..., Any], layer: _BatchNorm, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if isinstance(layer, nn.SyncBatchNorm):
+            forward = _BatchNorm.forward  # its own would use the default group, and refuses the CPU
+        # In eval mode the chief may be alone, so only a slice is normalised globally.
+        uses_batch = layer.training or (layer.running_mean is None and self._known is not None)
+        if self._team.refusing or not uses_batch:
+            return forward(layer, *args, **kwargs)
+        return self._globally(forward, layer, *args, **kwargs)
+
+    @eager
+    def _globally(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with _Intercept(not is_stand_in(self._known or self._passes.latest), self._team):
+            return forward(*args, **kwargs)

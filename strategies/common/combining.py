@@ -1,0 +1,113 @@
+"""`gather` and `reduce`: the replicas' results as one process would have them."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchdist import trees
+from torchdist.collectives.team import Team
+from torchdist.data import Slice
+from torchdist.strategies.common.weighting import Count, Weight, is_stand_in, share
+
+_OPS = ("mean", "sum", "min", "max")
+_ON_NUMBERS: dict[str, Callable[[list[Any]], Any]] = {"sum": sum, "min": min, "max": max}
+
+
+class Sum(torch.autograd.Function):
+    """The sum over replicas, which is its own derivative, to any order."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, team: Team, name: str) -> Tensor:
+        ctx.team, ctx.name = team, name
+        return team.all_reduce(tensor, "sum", name).clone()  # a Function's output must not be a view
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return Sum.apply(gradient, ctx.team, f"backward through {ctx.name}"), None, None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, team: Team) -> Tensor:
+        whole, counts = team.all_gather(rows, "gather")
+        ctx.team, ctx.start, ctx.count = team, sum(counts[: team.rank]), len(rows)
+        return whole
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        # Each replica's loss has its own weight, so the sum is the global loss's gradient.
+        return Sum.apply(gradient, ctx.team, "backward through gather").narrow(0, ctx.start, ctx.count), None
+
+
+def gather(value: Any, part: Slice | None, team: Team) -> Any:
+    kept = slice(0) if is_stand_in(part) else slice(None)
+    if isinstance(value, Tensor):
+        return _Gather.apply((value if value.dim() else value[None])[kept], team)
+    if isinstance(value, np.ndarray):
+        return np.concatenate(team.gather_values(np.atleast_1d(value)[kept], "gather(array)"))
+    contents = trees.fields(value)
+    is_rows = type(value) in (list, tuple) and next(trees.tensors(value), None) is None
+    if is_rows and isinstance(value, tuple) and any(isinstance(item, list | np.ndarray) for item in value):
+        is_rows = False  # (names, labels) is two columns
+    if contents is not None and not is_rows:
+        return trees.rebuild(value, {key: gather(item, part, team) for key, item in contents.items()})
+    rows = [
+        row
+        for each in team.gather_values(list(value if is_rows else [value])[kept], "gather(list)")
+        for row in each
+    ]
+    return tuple(rows) if isinstance(value, tuple) else rows
+
+
+def reduce(value: Any, op: str, count: Count, part: Slice | None, team: Team, device: torch.device) -> Any:
+    if op not in _OPS:
+        raise ValueError(f"Unknown op {op!r}. Use one of: {', '.join(_OPS)}.")
+    weight = share(count, part, team, device, "reduce") if op == "mean" else float(not is_stand_in(part))
+    return reduce_weighted(value, op, weight, team)
+
+
+def reduce_weighted(value: Any, op: str, weight: Weight, team: Team) -> Any:
+    if isinstance(value, Tensor):
+        return team.all_reduce(
+            _contribution(value.detach(), op, weight), "sum" if op == "mean" else op, f"reduce by {op}"
+        )
+    if isinstance(value, np.ndarray):
+        return reduce_weighted(torch.from_numpy(value.copy()), op, weight, team).numpy()
+    if isinstance(value, numbers.Real | np.bool_):
+        mine = [value.item() if isinstance(value, np.generic) else value, float(weight)]
+        pairs = [pair for pair in team.gather_values(mine, f"reduce by {op}(number)") if pair[1]]
+        if op == "mean":
+            return sum(number * fraction for number, fraction in pairs) if pairs else math.nan
+        found = [number for number, _ in pairs]
+        return math.nan if any(number != number for number in found) else _ON_NUMBERS[op](found)
+    contents = trees.fields(value)
+    if contents is None:
+        raise TypeError(f"reduce takes tensors, numbers and containers of them, not {type(value).__name__}.")
+    return trees.rebuild(
+        value, {key: reduce_weighted(item, op, weight, team) for key, item in contents.items()}
+    )
+
+
+def _contribution(tensor: Tensor, op: str, weight: Weight) -> Tensor:
+    """A replica of no weight contributes what changes nothing, even if its own value is NaN."""
+    whole_numbers = not (tensor.is_floating_point() or tensor.is_complex())
+    if whole_numbers and op in ("mean", "sum"):
+        tensor = tensor.to(torch.get_default_dtype() if op == "mean" else torch.int64)
+    if isinstance(weight, Tensor):
+        weight = weight.to(tensor.device)
+        return torch.where(weight > 0, tensor * weight, 0).to(tensor.dtype)
+    if weight:
+        return tensor * weight if op == "mean" else tensor
+    if op in ("mean", "sum") or tensor.dtype == torch.bool:
+        return torch.full_like(tensor, op == "min")
+    low, high = (
+        (torch.iinfo(tensor.dtype).min, torch.iinfo(tensor.dtype).max)
+        if whole_numbers
+        else (-math.inf, math.inf)
+    )
+    return torch.full_like(tensor, high if op == "min" else low)

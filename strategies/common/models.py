@@ -1,0 +1,99 @@
+"""Checking, moving and wrapping the user's models, which keep their class and identity."""
+
+import functools
+import itertools
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module inside torch.compile's wrapper, which has no public accessor."""
+    inner: nn.Module = getattr(model, "_orig_mod", model)
+    return inner
+
+
+def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    for group in optimizer.param_groups:
+        yield from group["params"]
+
+
+def check(model: object, optimizers: Iterable[object], prepared: Iterable[nn.Module]) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"prepare takes a model first and then its optimizers, not {type(model).__name__}. "
+            "Loaders go through strategy.distribute."
+        )
+    if isinstance(uncompiled(model), nn.parallel.DistributedDataParallel | nn.DataParallel):
+        raise ValueError(f"The model is already wrapped in {type(model).__name__}. Pass the plain model.")
+    for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise ValueError(
+                f"{name} has no values yet. Run one batch through a lazy model, or load the weights, first."
+            )
+    known = {id(parameter) for module in (model, *prepared) for parameter in module.parameters()}
+    for optimizer in optimizers:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(
+                f"prepare takes one model and then its optimizers, not {type(optimizer).__name__}. Call it "
+                "once for each model. Loaders go through strategy.distribute, and schedulers need nothing."
+            )
+        for parameter in parameters_of(optimizer):
+            if id(parameter) not in known:
+                raise stranger(parameter)
+
+
+def stranger(parameter: Tensor) -> ValueError:
+    return ValueError(
+        f"The optimizer holds a parameter of shape {list(parameter.shape)} that is not the model's, so "
+        "replicas would train it apart. Build the optimizer from model.parameters(), make any other "
+        "parameter an attribute of the model, and call strategy.prepare again after adding one."
+    )
+
+
+def move(model: nn.Module, optimizers: Iterable[Optimizer], device: torch.device) -> None:
+    before = [parameter.device for parameter in model.parameters()]
+    model.to(device)
+    if any(place != device for place in before):
+        for optimizer in optimizers:
+            if optimizer.state:
+                optimizer.load_state_dict(optimizer.state_dict())  # puts the state beside its parameters
+
+
+def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
+    """Have `around(forward, module, *args, **kwargs)` run in place of this one module's `forward`.
+
+    A deep copy or a pickle rebinds the method to the new module, for which it is the plain one.
+    """
+    plain = getattr(module.forward, "__func__", None)
+    if plain is None or getattr(module.forward, "__self__", None) is not module:
+        vars(module)["_plain_forward"] = module.forward
+        plain = _stored_forward
+    original = weakref.ref(module)
+
+    @functools.wraps(plain)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if self is not original():
+            return plain(self, *args, **kwargs)
+        return around(plain, self, *args, **kwargs)
+
+    forward.__name__ = "forward"
+    vars(module)["forward"] = types.MethodType(forward, module)
+
+
+def _stored_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return vars(module)["_plain_forward"](*args, **kwargs)
+
+
+def entry_points(model: nn.Module) -> Iterator[nn.Module]:
+    """The model, or the members of a container that cannot be called itself."""
+    if type(model).forward is not nn.Module.forward:
+        yield model
+    else:
+        for child in model.children():
+            yield from entry_points(child)

@@ -1,0 +1,128 @@
+"""Mixed precision: autocast around the model, and loss scaling for fp16."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+
+from torchdist import trees
+from torchdist.callsite import warn
+from torchdist.strategies.common import models
+from torchdist.strategies.common.clipping import gradient_values
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_INITIAL_SCALE = 2.0**16
+_GROWTH_INTERVAL = 2000
+
+
+def check(precision: str | None, model: nn.Module, optimizers: Iterable[Optimizer]) -> torch.dtype | None:
+    if precision is None:
+        return None
+    if not isinstance(precision, str) or precision not in _DTYPES:
+        raise ValueError(f"Unknown precision {precision!r}. Use 'bf16', 'fp16' or None.")
+    if precision == "fp16":
+        if any(
+            parameter.requires_grad and parameter.dtype == torch.float16 for parameter in model.parameters()
+        ):
+            raise ValueError(
+                "precision='fp16' trains float32 weights, but these are float16. Remove .half()."
+            )
+        if any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
+            raise ValueError(
+                "LBFGS cannot skip a step that overflows, as precision='fp16' needs. Use 'bf16'."
+            )
+    return _DTYPES[precision]
+
+
+def autocast(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    def widen(tensor: Tensor) -> Tensor:
+        return tensor.float() if tensor.dtype == dtype else tensor
+
+    def around(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device.type, dtype):
+            output = forward(*args, **kwargs)
+        return trees.map_tensors(widen, output)  # the loss is computed outside autocast
+
+    for module in models.entry_points(model):
+        models.wrap_forward(module, around)
+
+
+class LossScaler:
+    """Gradients are scaled only during `backward`, so the loop never sees a scaled one.
+
+    Replicas judge the same summed gradients, so they skip the same steps without a word.
+    """
+
+    def __init__(
+        self, device: torch.device, prepared: Collection[nn.Module], optimizers: Collection[Optimizer]
+    ) -> None:
+        self._models, self._optimizers = prepared, optimizers
+        self.scale = torch.full((), _INITIAL_SCALE, dtype=torch.float32, device=device)
+        self.good_steps = torch.zeros((), dtype=torch.int64, device=device)
+        self._overflows: weakref.WeakKeyDictionary[Optimizer, Tensor] = weakref.WeakKeyDictionary()
+
+    def _multiply_gradients(self, factor: Tensor) -> None:
+        with torch.no_grad():
+            if values := gradient_values(
+                {parameter for model in self._models for parameter in model.parameters()}
+            ):
+                torch._foreach_mul_(values, factor)
+
+    @contextlib.contextmanager
+    def scaling(self) -> Iterator[Tensor]:
+        if not self._optimizers:
+            raise ValueError(
+                "precision='fp16' must skip steps that overflow. Pass the optimizer to strategy.prepare."
+            )
+        self._multiply_gradients(self.scale)  # a power of two, so what has accumulated comes back exact
+        try:
+            yield self.scale
+        finally:
+            self._multiply_gradients(1 / self.scale)
+        self.inspect()
+
+    def _overflowed(self, optimizer: Optimizer) -> Tensor:
+        norm: Tensor = torch.nn.utils.get_total_norm(gradient_values(models.parameters_of(optimizer)))
+        return ~norm.isfinite().to(self.scale.device)
+
+    def inspect(self) -> None:
+        """Look for overflows now, since clipping by value would hide them."""
+        for optimizer in self._optimizers:
+            self._overflows[optimizer] = self._overflowed(optimizer)
+
+    @contextlib.contextmanager
+    def skipping_overflow(self, optimizer: Optimizer) -> Iterator[Tensor]:
+        """Inside, `step` changes nothing if the gradients overflowed. Yields 1 if it does update, else 0."""
+        overflow = self._overflows.pop(optimizer, None)
+        if overflow is None:
+            warn(
+                "With precision='fp16', small gradients vanish unless they come from strategy.backward(loss)."
+            )
+            overflow = self._overflowed(optimizer)
+        hidden = {}
+        # GradScaler's protocol: a fused optimizer takes the flag on the device, so the host need not wait.
+        if getattr(optimizer, "_step_supports_amp_scaling", False) and not overflow.is_cpu:
+            vars(optimizer).update(found_inf=overflow.float(), grad_scale=None)
+        elif overflow:
+            hidden = {parameter: parameter.grad for parameter in models.parameters_of(optimizer)}
+        try:
+            for parameter in hidden:
+                parameter.grad = None
+            yield (~overflow).long()
+        finally:
+            vars(optimizer).pop("found_inf", None)
+            vars(optimizer).pop("grad_scale", None)
+            for parameter, gradient in hidden.items():
+                parameter.grad = gradient
+        self.good_steps = (self.good_steps + 1) * ~overflow
+        grows = self.good_steps >= _GROWTH_INTERVAL
+        self.good_steps = self.good_steps * ~grows
+        self.scale = (
+            (self.scale * torch.where(overflow, 0.5, torch.where(grows, 2.0, 1.0)))
+            .clamp(2.0**-24, 2.0**40)
+            .float()
+        )

@@ -1,0 +1,69 @@
+"""Checks that the replicas built the same model, and gives them all the chief's values."""
+
+import itertools
+import json
+import zlib
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from torchdist.collectives import operations
+from torchdist.collectives.team import Team
+from torchdist.errors import ReplicaMismatchError
+from torchdist.strategies.common import models
+
+
+def _outline(model: nn.Module, optimizers: Iterable[Optimizer], arguments: str) -> dict[str, str]:
+    outline = {"the call": arguments}
+    names: dict[int, str] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        first = names.setdefault(id(parameter), name)
+        frozen = "" if parameter.requires_grad else ", frozen"
+        outline[f"parameter {name}"] = (
+            operations.describe(parameter) + frozen if first == name else f"tied to {first}"
+        )
+    for name, buffer in model.named_buffers():
+        outline[f"buffer {name}"] = operations.describe(buffer)
+    for number, optimizer in enumerate(optimizers):
+        outline[f"optimizer {number}"] = type(optimizer).__name__
+        for place, held in enumerate(models.parameters_of(optimizer)):
+            outline[f"optimizer {number}'s parameter {place}"] = names.get(id(held), "another model's")
+    outline["the order of the parameters"] = f"checksum {zlib.crc32(json.dumps(list(outline)).encode())}"
+    return outline
+
+
+def copy_model_from_chief(
+    model: nn.Module, optimizers: Iterable[Optimizer], arguments: str, team: Team
+) -> None:
+    mine = _outline(model, optimizers, arguments)
+    checksums = team.gather_values(zlib.crc32(json.dumps(mine).encode()), "prepare()")
+    if odd := [rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]]:
+        chiefs, theirs = (team.broadcast_value(mine, "prepare()", rank) for rank in (0, odd[0]))
+        differing = [item for item in {**chiefs, **theirs} if chiefs.get(item) != theirs.get(item)]
+        item = min(differing, key=lambda item: item.startswith(("optimizer", "the order")))
+        raise ReplicaMismatchError(
+            f"The models differ between ranks: {item} is {chiefs.get(item, 'missing')} on rank 0 but "
+            f"{theirs.get(item, 'missing')} on rank {odd[0]}. Build the same model and optimizer on every "
+            "rank.",
+            odd,
+        )
+    tensors = [tensor.detach() for tensor in itertools.chain(model.parameters(), model.buffers())]
+    # Sparse buffers and expanded views are constants that cannot be written in place.
+    writable = [
+        tensor
+        for tensor in tensors
+        if tensor.layout == torch.strided and (0 not in tensor.stride() or tensor.numel() <= 1)
+    ]
+    team.copy_from_chief(writable, "prepare()'s weights")
+
+
+def copy_optimizer_from_chief(optimizer: Optimizer, team: Team) -> None:
+    """For an optimizer that has state already: perhaps only the chief has loaded it."""
+    if team.size > 1 and any(team.gather_values(bool(optimizer.state), "prepare()'s optimizer")):
+        state = team.broadcast_value(
+            optimizer.state_dict() if team.rank == 0 else None, "prepare()'s optimizer state"
+        )
+        if team.rank != 0:
+            optimizer.load_state_dict(state)

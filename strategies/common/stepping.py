@@ -1,0 +1,44 @@
+"""Puts the strategy in charge of an optimizer's `step`, and counts the updates."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchdist.variables import LocalCell
+
+
+def wrap_step(optimizer: Optimizer, around: Callable[[Optimizer, Callable[..., Any], Any], Any]) -> None:
+    """Have `around(optimizer, step, closure)` run in place of this one optimizer's `step`.
+
+    Step hooks will not do: they cannot skip a step, or clean up after one that raises.
+    """
+    plain = optimizer.step
+
+    # A scheduler made earlier looks for its mark, which `wraps` keeps; a later one needs a bound method.
+    @functools.wraps(getattr(plain, "__func__", plain))
+    def step(self: Optimizer, closure: Any = None, **options: Any) -> Any:
+        return around(self, functools.partial(plain, **options) if options else plain, closure)
+
+    vars(optimizer)["step"] = types.MethodType(step, optimizer)
+
+
+class StepCounter(LocalCell):
+    """`global_step`'s cell. Counting costs a step no tensor operation."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(torch.zeros((), dtype=torch.int64, device="cpu"), device)
+        self._counted: Any = 0
+
+    def count(self, updates: int | Tensor) -> None:
+        with self._lock:
+            self._counted = self._counted + updates
+
+    def update(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        with self._lock:
+            self._value, self._counted = self._value + self._counted, 0
+            return super().update(function)

@@ -1,0 +1,101 @@
+"""Chooses the strategy from the arguments, the environment and the launcher."""
+
+import os
+from typing import Any
+
+from torchdist import cluster as clusters
+from torchdist import context
+from torchdist.collectives.control.job import DEFAULT_TIMEOUT
+from torchdist.collectives.world import World
+from torchdist.strategies import settings
+from torchdist.strategies.base import Strategy
+from torchdist.strategies.mirrored import MirroredStrategy, MultiWorkerMirroredStrategy
+from torchdist.strategies.one_device import DefaultStrategy, OneDeviceStrategy
+
+STRATEGIES: dict[str, type[Strategy]] = {
+    kind.name: kind for kind in (OneDeviceStrategy, MirroredStrategy, MultiWorkerMirroredStrategy)
+}
+
+_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
+_default: list[Strategy] = []
+
+
+def choose(name: str | None, options: dict[str, Any]) -> type[Strategy] | None:
+    """The strategy that was asked for by name, if any, with its arguments checked."""
+    settings.refuse_unknown(options)
+    chosen = name if name is not None else os.environ.get("TORCHDIST_STRATEGY", "").strip() or None
+    if chosen is None:
+        return None
+    if not isinstance(chosen, str) or chosen not in STRATEGIES:
+        source = " in TORCHDIST_STRATEGY" if name is None else ""
+        raise ValueError(f"Unknown strategy {chosen!r}{source}. Use one of: {', '.join(STRATEGIES)}.")
+    kind = STRATEGIES[chosen]
+    foreign = [
+        option for option, value in options.items() if value is not None and option not in kind._options
+    ]
+    if foreign and name is not None:
+        raise ValueError(
+            f"{chosen} has no option {foreign[0]!r}. Its options are: {', '.join(kind._options)}."
+        )
+    return kind
+
+
+def _environment() -> dict[str, str]:
+    return {
+        key: value
+        for key, value in os.environ.items()
+        if key.startswith("TORCHDIST_") or key in _LAUNCHER_VARIABLES
+    }
+
+
+def _serves(strategy: Strategy, kind: type[Strategy] | None, options: dict[str, Any]) -> bool:
+    """Whether the open strategy is the one that is asked for again."""
+    given = {option: value for option, value in options.items() if value is not None}
+    asked = settings.resolve(tuple(option for option in strategy._options if option in given), given)
+    return (
+        kind in (None, type(strategy))
+        and strategy._environment in (None, _environment())
+        and asked.items() <= strategy._settings.items()
+    )
+
+
+def get_strategy(name: str | None = None, **options: Any) -> Strategy:
+    """The process's strategy, made current. Asked for again, it is the same object.
+
+    A setting comes from the argument, else from `TORCHDIST_<NAME>`, else from the launcher.
+    """
+    kind = choose(name, options)
+    current = context.current()
+    if isinstance(current, Strategy) and _serves(current, None if name is None else kind, options):
+        return current
+    cluster = clusters.resolve()
+    if kind is None and cluster.world_size == 1:
+        kind = OneDeviceStrategy
+    elif kind is None and cluster.local_world_size is not None:
+        kind = MirroredStrategy if cluster.on_one_host else MultiWorkerMirroredStrategy
+    if kind is not None:
+        return _make(kind, options)
+    # The launcher does not say where the ranks are, so they must meet to find out.
+    world = World.join(
+        cluster, settings.resolve(MirroredStrategy._options, options).get("timeout", DEFAULT_TIMEOUT)
+    )
+    try:
+        return _make(MultiWorkerMirroredStrategy if any(world.hosts) else MirroredStrategy, options)
+    finally:
+        world.leave()
+
+
+def _make(kind: type[Strategy], options: dict[str, Any]) -> Strategy:
+    strategy = kind(**{option: value for option, value in options.items() if option in kind._options})
+    strategy._environment = _environment()
+    return strategy
+
+
+def current_strategy() -> Strategy:
+    """The current strategy. Where there is none, a one-device strategy that does not become current."""
+    current = context.current()
+    if isinstance(current, Strategy):
+        return current
+    if not _default or _default[0]._closed:
+        _default[:] = [DefaultStrategy()]
+    return _default[0]

@@ -1,0 +1,50 @@
+"""One replica of `td.launch`."""
+
+import contextlib
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+
+import cloudpickle
+
+from torchdist.strategies.factory import get_strategy
+
+
+def _die_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os.killpg(0, signal.SIGKILL)  # the process group is this replica and its loader workers
+
+
+def main() -> None:
+    pipe = Connection(int(sys.argv[1]))
+    os.set_inheritable(pipe.fileno(), False)
+    threading.Thread(
+        target=_die_with_parent, args=(os.getppid(),), name="torchdist-orphan", daemon=True
+    ).start()
+    sys.path[:], sys.argv[:] = pipe.recv()
+    work = pipe.recv_bytes()
+    strategy, failure = None, None
+    try:
+        fn, args, name, options = pickle.loads(work)
+        strategy = get_strategy(name, **options)
+        report = True, cloudpickle.dumps(fn(strategy, *args)), 0.0, ""
+    except BaseException as error:
+        failure, data, when = error, b"", time.monotonic()
+        with contextlib.suppress(Exception):
+            data = cloudpickle.dumps(error)
+        report = False, data, when, traceback.format_exc()
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    pipe.send_bytes(pickle.dumps(report))
+    if strategy is not None:
+        strategy._close(failure)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,178 @@
+"""Starts the replicas, collects their results, and leaves none of them behind.
+
+Children are fresh interpreters: forking a process that has used autograd, OpenMP or CUDA is unsafe,
+and multiprocessing's spawn would run the caller's main module again.
+"""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing import connection
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import cloudpickle
+import torch.distributed as dist
+
+from torchdist.errors import CollectiveAbortedError, PeerLostError
+from torchdist.strategies import factory, settings
+
+T = TypeVar("T")
+
+MAX_REPLICAS = 1024
+_GRACE_SECONDS = 3.0  # after a failure, for the others to hear of it and clean up
+_EXIT_SECONDS = 30.0
+_PACKAGE_PARENT = str(Path(factory.__file__).absolute().parents[2])
+
+
+class RemoteTraceback(Exception):
+    """Where a replica's exception was raised, shown as the cause of the one that `launch` raises."""
+
+
+class _Failure(NamedTuple):
+    is_echo: bool  # of another replica's failure
+    when: float
+    error: BaseException
+
+
+class _Child:
+    def __init__(self, rank: int, environment: dict[str, str]) -> None:
+        self.rank = rank
+        self.pipe, theirs = connection.Pipe()
+        with theirs:
+            command = [sys.executable, "-m", "torchdist.strategies.launching.child", str(theirs.fileno())]
+            # A session of its own, so that its loader workers can be ended with it.
+            self.process = subprocess.Popen(
+                command,
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+
+    def has_exited(self) -> bool:
+        """Without reaping it, so that its process group's number cannot be reused before `end`."""
+        return os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+
+    def end(self) -> None:
+        if self.process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+        self.pipe.close()
+
+    def outcome(self) -> Any:
+        """Its result, or a _Failure."""
+        try:
+            if not self.pipe.poll():
+                raise EOFError
+            succeeded, data, when, trace = pickle.loads(self.pipe.recv_bytes())
+        except (EOFError, OSError):
+            _wait_for_exit([self], 1.0)
+            self.end()
+            code = self.process.returncode
+            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+            error = PeerLostError(
+                f"rank {self.rank} (pid {self.process.pid}) {how} before it returned.", [self.rank]
+            )
+            return _Failure(False, time.monotonic(), error)
+        if succeeded:
+            return pickle.loads(data)
+        try:
+            raised: BaseException = pickle.loads(data)
+        except Exception:
+            raised = RuntimeError(trace.strip().splitlines()[-1])
+        raised.__cause__ = RemoteTraceback(f"on rank {self.rank}\n{trace.rstrip()}")
+        echo = isinstance(raised, PeerLostError | CollectiveAbortedError) and self.rank not in raised.ranks
+        return _Failure(echo, when, raised)
+
+
+def _environment(rank: int, replicas: int, port: int) -> dict[str, str]:
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("TORCHELASTIC_")}
+    cores = len(os.sched_getaffinity(0))
+    return {
+        "OMP_NUM_THREADS": str(max(1, cores // replicas)),
+        **inherited,
+        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _PACKAGE_PARENT])),
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "GROUP_RANK": "0",
+        "WORLD_SIZE": str(replicas),
+        "LOCAL_WORLD_SIZE": str(replicas),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",  # as under torchrun, the launcher hosts the store
+    }
+
+
+def _wait_for_exit(children: list[_Child], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        if all(child.process.returncode is not None or child.has_exited() for child in children):
+            return
+        time.sleep(0.01)
+
+
+def _collect(children: list[_Child]) -> list[Any]:
+    outcomes: dict[int, Any] = {}
+    failures: list[_Failure] = []
+    deadline = float("inf")
+    while len(outcomes) < len(children) and time.monotonic() < deadline:
+        running = [child for child in children if child.rank not in outcomes]
+        ready = connection.wait([child.pipe for child in running], 0.1)
+        for child in running:
+            if child.pipe in ready or child.has_exited():
+                outcomes[child.rank] = outcome = child.outcome()
+                if isinstance(outcome, _Failure):
+                    failures.append(outcome)
+                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+    _wait_for_exit(children, deadline - time.monotonic() if failures else _EXIT_SECONDS)
+    if failures:
+        raise min(failures, key=lambda failure: failure[:2]).error
+    return [outcomes[child.rank] for child in children]
+
+
+def launch(
+    fn: Callable[..., T], /, *args: Any, replicas: int = 2, strategy: str = "mirrored", **options: Any
+) -> list[T]:
+    """Call `fn(strategy, *args)` in that many local processes, and return the results by rank.
+
+    Raises the first failure, with its traceback as the cause. `options` are those of `get_strategy`.
+    """
+    if not callable(fn):
+        raise TypeError(f"launch takes a function first, not {type(fn).__name__}.")
+    if isinstance(replicas, bool) or not isinstance(replicas, int) or not 1 <= replicas <= MAX_REPLICAS:
+        raise ValueError(f"replicas must be a whole number from 1 to {MAX_REPLICAS}, not {replicas!r}.")
+    if kind := factory.choose(strategy, options):
+        settings.resolve(kind._options, options)
+    try:
+        work = cloudpickle.dumps((fn, args, strategy, options))
+    except Exception as error:
+        raise TypeError(
+            f"The function or its arguments cannot be sent to other processes ({error}). "
+            "Make files, locks and connections inside the function."
+        ) from error
+    listener = socket.create_server(("127.0.0.1", 0), backlog=MAX_REPLICAS)
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    children: list[_Child] = []
+    try:
+        for rank in range(replicas):
+            children.append(_Child(rank, _environment(rank, replicas, port)))
+        for child in children:
+            with contextlib.suppress(OSError):  # it has died already, which is reported below
+                child.pipe.send((sys.path, sys.argv))
+                child.pipe.send_bytes(work)
+        return _collect(children)
+    finally:
+        for child in children:
+            child.end()
+        del store

@@ -1,0 +1,230 @@
+"""One model's gradients: either the global ones, the same on every replica, or each replica's addend."""
+
+import functools
+import json
+import weakref
+import zlib
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchdist.collectives import bulk
+from torchdist.collectives.team import Team
+from torchdist.collectives.transports.routes import Routes
+from torchdist.strategies.mirrored import engine
+from torchdist.strategies.mirrored.overlap import Overlap
+
+# A gradient's kind is one character. A sparse one's is its number of sparse dimensions.
+# They sort in this order, so the greatest among the ranks' is the kind of their sum.
+NONE, DENSE = "-", "d"
+
+
+def _kind(gradient: Tensor | None) -> str:
+    return NONE if gradient is None else str(gradient.sparse_dim()) if gradient.is_sparse else DENSE
+
+
+def merge_kinds(reports: list[str]) -> str:
+    return reports[0] if len(reports) == 1 else "".join(map(max, zip(*reports, strict=True)))
+
+
+def _dense_gradient(parameter: Tensor) -> Tensor:
+    gradient = parameter.grad
+    if gradient is None or gradient.is_sparse:
+        gradient = parameter.grad = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+    return gradient
+
+
+def _sum_sparse(parameter: Tensor, sparse_dims: int, team: Team) -> None:
+    if parameter.grad is None:
+        indices = torch.empty((sparse_dims, 0), dtype=torch.int64, device=parameter.device)
+        values = parameter.new_empty((0, *parameter.shape[sparse_dims:]))
+    else:
+        mine = parameter.grad.detach().coalesce()
+        indices, values = mine.indices(), mine.values()
+    indices, values = (team.all_gather(part, "backward's sparse gradient")[0] for part in (indices.T, values))
+    parameter.grad = torch.sparse_coo_tensor(
+        indices.T, values, parameter.shape, check_invariants=False
+    ).coalesce()
+
+
+def sum_gradients(parameters: Sequence[Tensor], team: Team) -> None:
+    """For parameters that have a gradient of the same kind on every rank."""
+    kinds = [_kind(parameter.grad) for parameter in parameters]
+    dense = [
+        _dense_gradient(parameter) for parameter, kind in zip(parameters, kinds, strict=True) if kind == DENSE
+    ]
+    checksum = zlib.crc32(json.dumps([kinds, [parameter.shape for parameter in parameters]]).encode())
+    signature = f"a step with {len(parameters)} assigned gradients (checksum {checksum})"
+    team.meet(signature, b"", lambda _, routes: bulk.sum_in_place(dense, routes))
+    for parameter, kind in zip(parameters, kinds, strict=True):
+        if kind != DENSE:
+            _sum_sparse(parameter, int(kind), team)
+
+
+class ModelGradients:
+    def __init__(
+        self, model: nn.Module, named: dict[str, nn.Parameter], on_gradient: Callable[..., Any]
+    ) -> None:
+        self.parameters: list[Tensor] = list(named.values())
+        self.partial = False  # whether the gradients are addends
+        self.arrivals: list[int] = []  # in the backward pass that is running, or ran last
+        self._names, self._model, self._on_gradient = list(named), weakref.ref(model), on_gradient
+        self._summed: list[weakref.ref[Tensor] | None] = [None] * len(named)
+        self._overlap: Overlap | None = None
+        self._reentrant = False  # some gradient has arrived twice in one pass, which the Reducer refuses
+        sparse = {
+            id(module.weight)
+            for module in model.modules()
+            if getattr(module, "sparse", False) is True and hasattr(module, "weight")
+        }
+        self._unbucketed = {
+            index
+            for index, parameter in enumerate(self.parameters)
+            if id(parameter) in sparse or parameter.is_complex()
+        }
+        self._hooks: dict[int, tuple[Any, Any, torch.dtype]] = {}
+        self.rehook()
+
+    def when_dropped(self, callback: Callable[[], None]) -> None:
+        """Call it once every module that holds one of the parameters is gone."""
+        model = self._model()
+        assert model is not None
+        holders = [
+            module for module in model.modules() if next(module.parameters(recurse=False), None) is not None
+        ]
+        alive = set(map(id, holders))
+
+        def count_down(holder: int) -> None:
+            alive.discard(holder)
+            if not alive:
+                callback()
+
+        for holder in holders:
+            weakref.finalize(holder, count_down, id(holder)).atexit = False
+
+    def rehook(self) -> None:
+        """Frozen parameters are hooked too, so that nothing needs doing when they are unfrozen."""
+        self.unhook()
+        for index, parameter in enumerate(self.parameters):
+            if parameter.is_floating_point() or parameter.is_complex():
+                node = engine.accumulator(parameter)
+                handle = node.register_prehook(functools.partial(self._on_gradient, self, index))
+                self._hooks[index] = node, handle, parameter.dtype
+
+    def unhook(self) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1][1].remove()
+        self._close_overlap()
+
+    def _close_overlap(self) -> None:
+        if self._overlap is not None:
+            self._overlap.close()
+            self._overlap = None
+
+    def audit(self, owned: Container[int]) -> None:
+        """Raise if the model has changed in a way that lets gradients slip past the hooks."""
+        changed = [
+            self._names[index]
+            for index, (_, _, dtype) in self._hooks.items()
+            if self.parameters[index].dtype != dtype
+        ]
+        if (model := self._model()) is not None:
+            changed += [
+                name
+                for name, parameter in model.named_parameters()
+                if parameter.requires_grad and id(parameter) not in owned
+            ]
+        if changed:
+            raise RuntimeError(
+                f"The parameter {changed[0]} was added, replaced or converted after prepare, so replicas "
+                "would train it apart. Call strategy.prepare again after changing the model."
+            )
+
+    def swap(self, gradients: list[Tensor | None]) -> list[Tensor | None]:
+        before = [parameter.grad for parameter in self.parameters]
+        for parameter, gradient in zip(self.parameters, gradients, strict=True):
+            parameter.grad = gradient
+        return before
+
+    def is_summed(self, index: int) -> bool:
+        gradient, known = self.parameters[index].grad, self._summed[index]
+        return gradient is None or (known is not None and known() is gradient)
+
+    def note_summed(self, index: int) -> None:
+        gradient = self.parameters[index].grad
+        self._summed[index] = None if gradient is None else weakref.ref(gradient)
+
+    def begin(self, team: Team) -> None:
+        """Turn global gradients into addends: the chief keeps them and the others start from nothing."""
+        if self.partial:
+            return
+        self.partial = True
+        for index, parameter in enumerate(self.parameters):
+            if parameter.grad is None:
+                continue
+            if not self.is_summed(index):
+                parameter.grad = parameter.grad.detach() / team.size  # assigned by the loop: take the mean
+            elif team.rank != 0:
+                parameter.grad = None
+
+    def kinds(self) -> str:
+        return "".join([_kind(parameter.grad) for parameter in self.parameters])
+
+    def can_overlap(self) -> bool:
+        return self._overlap is not None and not self._reentrant and not self._overlap.routes.closed
+
+    def overlap_reduction(self) -> None:
+        if self._overlap is not None and self.can_overlap():
+            self._overlap.arm()
+
+    def launch_remaining_buckets(self) -> None:
+        if self._overlap is not None:
+            self._overlap.launch_rest(self.arrivals)
+
+    def abandon(self) -> bool:
+        return self._overlap is not None and self._overlap.abandon()
+
+    def add_up_dense(self, kinds: str, routes: Routes) -> None:
+        """Inside the meeting. `kinds` is the same on every rank."""
+        dense = [index for index, kind in enumerate(kinds) if kind == DENSE]
+        if routes.is_backend(self.parameters[0].device):
+            self._reentrant |= len(set(self.arrivals)) < len(self.arrivals)
+            bucketed = self._add_up_in_buckets(dense, kinds, routes)
+            dense = [index for index in dense if index not in bucketed]
+        bulk.sum_in_place([_dense_gradient(self.parameters[index]) for index in dense], routes)
+
+    def _add_up_in_buckets(self, dense: list[int], kinds: str, routes: Routes) -> Container[int]:
+        if self._overlap is not None and self._overlap.routes is not routes:
+            self._close_overlap()  # from before a reset
+        self._unbucketed.update(index for index, kind in enumerate(kinds) if kind not in (NONE, DENSE))
+        done: dict[int, int] = {}
+        if self._overlap is not None:
+            self._overlap.finish()
+            done = self._overlap.members
+            for index in done:
+                if kinds[index] == NONE:
+                    self.parameters[index].grad = None  # unused everywhere, so the optimizer must skip it
+        wanted = (done.keys() | dense) - self._unbucketed
+        if wanted != done.keys():
+            order = self._chiefs_order(wanted, routes)
+            self._close_overlap()
+            if order:
+                self._overlap = Overlap({index: self.parameters[index] for index in order}, routes)
+        return done
+
+    def _chiefs_order(self, indices: set[int], routes: Routes) -> list[int]:
+        """Buckets fill soonest when laid out in the order in which the gradients arrive."""
+        places = {index: place for place, index in enumerate(self.arrivals)}
+        order = sorted(indices, key=lambda index: (places.get(index, len(self.arrivals)), -index))
+        shared = torch.tensor(order, dtype=torch.int64, device="cpu")
+        bulk.share_in_place([shared], [[len(order)] + [0] * (routes.size - 1)], routes)
+        return shared.tolist()
+
+    def finish(self, kinds: str, team: Team) -> None:
+        for index, kind in enumerate(kinds):
+            if kind not in (NONE, DENSE):
+                _sum_sparse(self.parameters[index], int(kind), team)
+            self.note_summed(index)
+        self.partial = False

@@ -1,0 +1,162 @@
+"""The mirrored strategies, on one host and on several."""
+
+import contextlib
+import copy
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchdist import cluster as clusters
+from torchdist.cluster import Cluster
+from torchdist.eager import eager
+from torchdist.strategies.base import Strategy
+from torchdist.strategies.common import combining, devices, models, weighting
+from torchdist.strategies.common.batchnorm import GlobalBatchNorm
+from torchdist.strategies.common.replication import copy_model_from_chief, copy_optimizer_from_chief
+from torchdist.strategies.common.weighting import Count, Weight
+from torchdist.strategies.mirrored import sharding
+from torchdist.strategies.mirrored.synchroniser import Synchroniser
+
+T = TypeVar("T")
+
+
+class MultiWorkerMirroredStrategy(Strategy):
+    name = "multi_worker_mirrored"
+    _options = (*Strategy._options, "transport")
+
+    def _resolve_cluster(self) -> Cluster:
+        cluster = clusters.resolve()
+        devices.check_enough_gpus(self._settings.get("device"), cluster.local_world_size or 1)
+        return cluster
+
+    def _start(self) -> torch.device:
+        hosts, transport = self._world.hosts, self._settings.get("transport", "auto")
+        local_size = self.cluster.local_world_size or hosts.count(hosts[self.rank])
+        device = devices.choose(
+            self._settings.get("device"), self.local_rank, local_size, self.world_size == 1
+        )
+        if device.type not in ("cpu", "cuda") or transport == {"cpu": "nccl", "cuda": "shm"}[device.type]:
+            raise ValueError(
+                f"transport={transport!r} cannot carry a model on {device}. Use transport='auto', on a CPU "
+                "or a CUDA GPU."
+            )
+        signature = f"get_strategy({self.name!r}, device={device.type!r})"
+        self._world.start_default_group(
+            self._team, signature, devices.backend(device, transport), self._timeout
+        )
+        self._gradients = Synchroniser(self._team, self._passes, self._diverge, lambda: self._syncing)
+        self._batch_norm = GlobalBatchNorm(self._team, self._passes)
+        self._shards: weakref.WeakKeyDictionary[Optimizer, sharding.ShardedUpdate] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._last_weight: Weight = 1 / self.world_size
+        return device
+
+    def _prepare(
+        self, model: nn.Module, optimizers: tuple[Optimizer, ...], shard_update: bool, sync_batchnorm: bool
+    ) -> None:
+        if shard_update:
+            for optimizer in optimizers:
+                sharding.check_shardable(optimizer)
+        copy_model_from_chief(
+            model, optimizers, f"shard_update={shard_update}, sync_batchnorm={sync_batchnorm}", self._team
+        )
+        self._gradients.add(model)
+        if sync_batchnorm and self.world_size > 1:
+            self._batch_norm.install(model)
+        for optimizer in optimizers:
+            if optimizer not in self._optimizers:
+                copy_optimizer_from_chief(optimizer, self._team)
+                self._gradients.watch_learning_rates(optimizer)
+            if shard_update and self.world_size > 1 and optimizer not in self._shards:
+                self._shards[optimizer] = sharding.ShardedUpdate(optimizer, self._team)
+
+    @eager
+    def _backward(
+        self,
+        loss: Tensor,
+        count: Count,
+        reduction: str,
+        batch: Any,
+        scale: Tensor | None,
+        options: dict[str, Any],
+    ) -> None:
+        self._diverge()
+        part = self._slice_for("backward", batch, weighs=count is None and reduction == "mean", trains=True)
+        if reduction == "sum":
+            weight: Weight = float(not weighting.is_stand_in(part))
+        else:
+            weight = weighting.share(count, part, self._team, self.device, "backward")
+        self._last_weight = weight
+        # A replica with nothing to learn from may well return a constant.
+        constant = not loss.requires_grad and (isinstance(weight, Tensor) or weight == 0)
+        with self._batch_norm.during_backward(part), self._gradients.collecting(loss, options):
+            if not constant:
+                with weighting.guarding_weightless(loss, weight):
+                    weighting.run_backward(loss, weight if scale is None else weight * scale, options)
+
+    @eager
+    def _settle_gradients(self, parameters: Iterable[Tensor]) -> bool:
+        return self._gradients.settle(parameters)
+
+    def _update_weights(
+        self, optimizer: Optimizer, step: Callable[..., T], closure: Callable[[], Any] | None
+    ) -> Any:
+        def global_closure() -> Any:
+            """An optimizer may branch on the loss, as LBFGS does, so all replicas must see the same."""
+            assert closure is not None
+            self._last_weight = 1 / self.world_size
+            with torch.enable_grad():
+                loss = closure()
+            self._settle_gradients(models.parameters_of(optimizer))
+            return (
+                None
+                if loss is None
+                else combining.reduce_weighted(loss, "mean", self._last_weight, self._team)
+            )
+
+        shards = self._shards.get(optimizer)
+        if shards is None:
+            return step() if closure is None else step(global_closure)
+        loss = None if closure is None else global_closure()
+        shards.step(optimizer, step)
+        return loss
+
+    def _whole_state(self, obj: Any) -> dict[str, Any]:
+        if isinstance(obj, Optimizer) and obj in self._shards:
+            return self._shards[obj].whole_state(obj)
+        state = super()._whole_state(obj)
+        if isinstance(obj, nn.Module) and self.world_size > 1 and not self._team.refusing:
+            # Without sync_batchnorm each replica keeps statistics of its own. As in DDP, the chief's count.
+            names = [name for name in self._batch_norm.unsynchronised_buffers(obj) if name in state]
+            if names:
+                state = copy.copy(state)
+                state.update({name: state[name].clone() for name in names})
+                self._team.copy_from_chief(
+                    [state[name] for name in names], f"state_dict({len(names)} buffers)"
+                )
+        return state
+
+    @contextlib.contextmanager
+    def local(self) -> Iterator[None]:
+        with super().local(), self._gradients.set_aside():
+            yield
+
+    def _stop(self) -> None:
+        self._gradients.close()
+
+
+class MirroredStrategy(MultiWorkerMirroredStrategy):
+    name = "mirrored"
+
+    def _start(self) -> torch.device:
+        if self.cluster.local_world_size not in (None, self.world_size):
+            raise ValueError(
+                f"mirrored is for one host, but only {self.cluster.local_world_size} of the "
+                f"{self.world_size} ranks are on this one. Use multi_worker_mirrored, or name no strategy."
+            )
+        return super()._start()

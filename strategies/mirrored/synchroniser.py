@@ -1,0 +1,251 @@
+"""Decides when the replicas add up their gradients, and whose.
+
+Each replica's loss is weighted by its share, so the global gradient is the plain sum of theirs.
+A backward pass ends with one meeting, at which each rank says which parameters have a gradient.
+"""
+
+import contextlib
+import functools
+import itertools
+import json
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchdist.collectives.matching import Payload
+from torchdist.collectives.team import Team
+from torchdist.collectives.transports.routes import Routes
+from torchdist.data import Passes
+from torchdist.errors import CollectiveError, ReplicaMismatchError
+from torchdist.strategies.common import models, weighting
+from torchdist.strategies.mirrored import engine
+from torchdist.strategies.mirrored.gradients import ModelGradients, merge_kinds, sum_gradients
+
+_AUDIT_EVERY = 64
+
+
+class Synchroniser:
+    def __init__(
+        self, team: Team, passes: Passes, diverge: Callable[[], None], syncing: Callable[[], bool]
+    ) -> None:
+        self._team, self._passes, self._diverge, self._syncing = team, passes, diverge, syncing
+        self._models: dict[int, ModelGradients] = {}
+        self._owners: dict[int, tuple[ModelGradients, int]] = {}  # by the parameter's id
+        self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+        self._numbers = itertools.count()
+        self._managed = False  # inside strategy.backward
+        self._overlapping = False
+        self._bare_task: int | None = None
+        self._aside: dict[ModelGradients, list[Tensor | None]] | None = None
+        self._rounds = 0
+        self._pending = (
+            False  # a backward pass has run since the last meeting, even if it left no gradient here
+        )
+
+    def add(self, model: nn.Module) -> None:
+        known = {
+            self._owners[id(parameter)][0]
+            for parameter in model.parameters()
+            if id(parameter) in self._owners
+        }
+        for gradients in known:
+            gradients.rehook()
+        named = {
+            name: parameter
+            for name, parameter in model.named_parameters()
+            if id(parameter) not in self._owners
+        }
+        if not named:
+            return
+        number = next(self._numbers)
+        gradients = self._models[number] = ModelGradients(model, named, self._on_gradient)
+        self._owners.update(
+            {id(parameter): (gradients, index) for index, parameter in enumerate(gradients.parameters)}
+        )
+        gradients.when_dropped(functools.partial(self._drop, number))
+
+    def _drop(self, number: int) -> None:
+        if (gradients := self._models.pop(number, None)) is not None:
+            for parameter in gradients.parameters:
+                del self._owners[id(parameter)]
+            gradients.unhook()
+
+    def close(self) -> None:
+        for number in list(self._models):
+            self._drop(number)
+
+    def watch_learning_rates(self, optimizer: Optimizer) -> None:
+        self._optimizers[next(self._numbers)] = optimizer
+
+    # During a backward pass
+
+    def _on_gradient(self, gradients: ModelGradients, index: int, incoming: tuple[Tensor | None, ...]) -> Any:
+        """Runs just before autograd adds to a parameter's `.grad`."""
+        if not self._managed:
+            return self._on_bare_gradient(gradients, incoming[0])
+        if not gradients.arrivals:
+            gradients.begin(self._team)
+            if self._overlapping:
+                gradients.overlap_reduction()
+        gradients.arrivals.append(index)
+        return None
+
+    @contextlib.contextmanager
+    def collecting(self, loss: Tensor, options: dict[str, Any]) -> Iterator[None]:
+        """Around a weighted backward pass."""
+        syncing, everyone = self._syncing(), list(self._models.values())
+        self._overlapping = (
+            syncing
+            and not options.get("create_graph")
+            and any(gradients.can_overlap() for gradients in everyone)
+            and not any(
+                "Checkpoint" in type(node).__name__ for node in weighting.nodes(loss)
+            )  # the reentrant kind
+        )
+        for gradients in everyone:
+            gradients.arrivals.clear()
+        self._managed = self._pending = True
+        try:
+            yield
+            self._managed = False
+            if self._rounds % _AUDIT_EVERY == 0 or not any(gradients.arrivals for gradients in everyone):
+                for gradients in everyone:
+                    gradients.audit(self._owners)
+            if syncing:
+                self._synchronise("backward()")
+        except BaseException as error:
+            self._managed = False
+            if any([gradients.abandon() for gradients in everyone]):  # noqa: C419 - all must be visited
+                self._team.fail("backward()", error)  # its buckets would meet the wrong step's
+            raise
+
+    def _on_bare_gradient(self, gradients: ModelGradients, gradient: Tensor | None) -> Any:
+        if self._aside is not None:
+            if gradients not in self._aside:
+                self._aside[gradients] = gradients.swap([None] * len(gradients.parameters))
+            return None
+        self._pending = True
+        gradients.begin(self._team)
+        if engine.current_pass() != self._bare_task:
+            self._bare_task = engine.current_pass()
+            engine.after_pass(self._after_bare_backward)
+        return None if gradient is None else (gradient / self._team.size,)
+
+    def _after_bare_backward(self) -> None:
+        self._bare_task = None
+        self._diverge()
+        part = self._passes.use("backward", None, weighs=False, trains=True) if self._team.size > 1 else None
+        if part is not None and not part.is_even:
+            self._passes.warn_once(
+                "bare",
+                f"loss.backward() weighs all replicas alike, but their slices have {part.sizes[:16]} rows, "
+                "so the gradient is not the global batch's. Use strategy.backward(loss).",
+            )
+        if self._syncing() and self._pending:
+            self._synchronise("loss.backward()")
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Gradients computed inside are this rank's own affair, and are gone afterwards."""
+        outer, self._aside = self._aside, {}
+        try:
+            yield
+        finally:
+            for gradients, kept in self._aside.items():
+                gradients.swap(kept)
+            self._aside = outer
+
+    # The meeting
+
+    def _report(self) -> bytes:
+        kinds = {
+            number: gradients.kinds() for number, gradients in list(self._models.items()) if gradients.partial
+        }
+        rates = {
+            number: [float(group["lr"]) for group in optimizer.param_groups if _on_host(group.get("lr"))]
+            for number, optimizer in self._optimizers.items()
+        }
+        return json.dumps([kinds, rates]).encode()
+
+    def _synchronise(self, signature: str) -> None:
+        self._rounds += 1
+        for gradients in list(self._models.values()):
+            gradients.launch_remaining_buckets()
+        while (outcome := self._team.meet(signature, self._report(), self._add_up)) is None:
+            pass  # some rank had no gradient for a model, and now knows that it takes part
+        plans, drift = outcome
+        self._pending = False
+        for gradients, kinds in plans:
+            gradients.finish(kinds, self._team)
+        if drift is not None:
+            raise drift
+
+    def _add_up(
+        self, payloads: list[Payload], routes: Routes
+    ) -> tuple[list[tuple[ModelGradients, str]], CollectiveError | None] | None:
+        unanimous = payloads.count(payloads[0]) == len(payloads)
+        reports = [json.loads(payload) for payload in (payloads[:1] if unanimous else payloads)]
+        numbers = sorted({number for kinds, _ in reports for number in kinds})
+        if any(len(kinds) < len(numbers) for kinds, _ in reports):
+            for number in numbers:
+                self._models[int(number)].begin(self._team)
+            return None
+        plans = [
+            (self._models[int(number)], merge_kinds([kinds[number] for kinds, _ in reports]))
+            for number in numbers
+        ]
+        for gradients, kinds in plans:
+            gradients.add_up_dense(kinds, routes)
+        return plans, _drift([rates for _, rates in reports])
+
+    # Before gradients are used
+
+    def settle(self, parameters: Iterable[Tensor]) -> bool:
+        if self._aside:
+            return False
+        owned = []
+        for parameter in parameters:
+            if (owner := self._owners.get(id(parameter))) is not None:
+                owned.append((parameter, *owner))
+            elif self._team.size > 1:
+                raise models.stranger(parameter)
+        unsynchronised = self._pending
+        if unsynchronised:
+            self._synchronise("a step after no_sync()")
+        assigned = [parameter for parameter, gradients, index in owned if not gradients.is_summed(index)]
+        if assigned:
+            self._average(assigned)
+            for parameter in assigned:
+                gradients, index = self._owners[id(parameter)]
+                gradients.note_summed(index)
+        return unsynchronised or bool(assigned)
+
+    def _average(self, parameters: list[Tensor]) -> None:
+        """Gradients that the loop assigned itself, from torch.autograd.grad say, are each slice's own."""
+        part = self._passes.use("step", None, weighs=True, trains=True) if self._team.size > 1 else None
+        weight = 1 / self._team.size if part is None else part.share
+        with torch.no_grad():
+            for parameter in parameters:
+                assert parameter.grad is not None
+                parameter.grad = parameter.grad * weight if weight else torch.zeros_like(parameter.grad)
+        sum_gradients(parameters, self._team)
+
+
+def _on_host(rate: Any) -> bool:
+    return rate.is_cpu if isinstance(rate, Tensor) else isinstance(rate, int | float)
+
+
+def _drift(rates: list[dict[str, list[float]]]) -> CollectiveError | None:
+    for number, chiefs in rates[0].items():
+        if odd := [rank for rank, theirs in enumerate(rates) if theirs.get(number, chiefs) != chiefs]:
+            return ReplicaMismatchError(
+                f"The learning rates have drifted apart: {chiefs} on rank 0 but {rates[odd[0]][number]} on "
+                f"rank {odd[0]}. Step schedulers on every rank, and give them a value that all share, as in "
+                "scheduler.step(strategy.reduce(loss)).",
+                odd,
+            )
+    return None

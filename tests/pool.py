@@ -1,0 +1,91 @@
+"""Real processes that are started once and then run many functions, since importing torch is slow."""
+
+import contextlib
+import functools
+import tempfile
+import threading
+import traceback
+import warnings
+from multiprocessing.connection import Client, Listener
+from pathlib import Path
+
+import cloudpickle
+import torch
+
+import torchdist as td
+
+_pools = {}
+
+
+def _serve(first, address):
+    # `first` keeps the processes connected while each function gets a strategy of its own.
+    with Client(address) as pipe:
+        pipe.send(first.rank)
+        while work := pipe.recv_bytes():
+            function, args, name, options = cloudpickle.loads(work)
+            td.reset()
+            torch.set_default_dtype(torch.float32)
+            kind = {"mirrored": td.MirroredStrategy, "multi_worker_mirrored": td.MultiWorkerMirroredStrategy}
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", td.TorchdistWarning)
+                try:
+                    strategy = kind[name](**{"timeout": 60, **options})
+                    outcome, failure = function(strategy, *args), None
+                except BaseException:
+                    outcome, failure = None, traceback.format_exc()
+                    td.abort("another rank's test failed")
+                while td.current_strategy() is not first:
+                    td.current_strategy().close()
+            ours = [str(each.message) for each in caught if each.category is td.TorchdistWarning]
+            pipe.send_bytes(cloudpickle.dumps((outcome, failure, ours)))
+
+
+class Pool:
+    def __init__(self, replicas):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            Listener(str(Path(folder, "pool")), backlog=8) as listener,
+        ):
+            launch = functools.partial(td.launch, _serve, listener.address, replicas=replicas)
+            self._thread = threading.Thread(target=launch, daemon=True)
+            self._thread.start()
+            pipes = [listener.accept() for _ in range(replicas)]
+        self._pipes = [pipe for _, pipe in sorted((pipe.recv(), pipe) for pipe in pipes)]
+
+    def run(self, function, args, name, options):
+        for pipe in self._pipes:
+            pipe.send_bytes(cloudpickle.dumps((function, args, name, options)))
+        return [cloudpickle.loads(pipe.recv_bytes()) for pipe in self._pipes]
+
+    def close(self):
+        for pipe in self._pipes:
+            with contextlib.suppress(OSError):
+                pipe.send_bytes(b"")
+            pipe.close()
+        self._thread.join(30)
+
+
+def run_with_warnings(function, *args, replicas=2, strategy="mirrored", **options):
+    """Like td.launch. Returns the results, and each rank's warnings from torchdist."""
+    if replicas not in _pools:
+        _pools[replicas] = Pool(replicas)
+    try:
+        results, failures, warned = zip(*_pools[replicas].run(function, args, strategy, options), strict=True)
+    except BaseException:
+        _pools.pop(replicas).close()
+        raise
+    told = [f"rank {rank}: {text}" for rank, text in enumerate(failures) if text]
+    assert not told, "\n".join(sorted(told, key=lambda text: "another rank's test failed" in text)[:2])
+    return list(results), list(warned)
+
+
+def run(function, *args, **options):
+    """Like td.launch, but any warning from torchdist is a failure."""
+    results, warned = run_with_warnings(function, *args, **options)
+    assert not any(warned), warned
+    return results
+
+
+def close_all():
+    while _pools:
+        _pools.popitem()[1].close()

@@ -1,0 +1,60 @@
+"""Promise 1. A new strategy joins by adding its setups."""
+
+import functools
+
+import pytest
+import torch
+
+import torchdist as td
+from tests import pool
+from tests.strategies.loops import LOOPS, run_loop
+from tests.strategies.plain import Plain
+
+TOLERANCE = 1e-9
+NEEDS_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two GPUs")
+
+SETUPS = [
+    pytest.param(
+        {"replicas": replicas, "transport": transport, "device": "cpu"}, id=f"{replicas}-{transport}"
+    )
+    for replicas in (1, 2, 3)
+    for transport in ("shm", "gloo")
+] + [pytest.param({"replicas": 2, "transport": "nccl"}, id="2-nccl", marks=NEEDS_GPUS)]
+
+
+@functools.cache
+def oracle(name):
+    return run_loop(Plain(), name, False)
+
+
+def assert_same(actual, expected, tolerance, path="result"):
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys(), path
+        for key in expected:
+            assert_same(actual[key], expected[key], tolerance, f"{path}[{key!r}]")
+    elif isinstance(expected, list):
+        assert len(actual) == len(expected), path
+        for index, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_same(*pair, tolerance, f"{path}[{index}]")
+    elif isinstance(expected, torch.Tensor | float):
+        torch.testing.assert_close(
+            actual, expected, rtol=0, atol=tolerance, msg=lambda text: f"{path}: {text}"
+        )
+    else:
+        assert actual == expected, path
+
+
+@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.parametrize("shard_update", [False, True], ids=["whole", "sharded"])
+@pytest.mark.parametrize("setup", SETUPS)
+def test_replicas_match_the_plain_loop(setup, shard_update, name):
+    chiefs, *others = pool.run(run_loop, name, shard_update, **setup)
+    assert_same(chiefs, oracle(name), TOLERANCE)
+    for result in others:
+        assert_same(result, chiefs, 0)
+
+
+@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.filterwarnings("error::torchdist.TorchdistWarning")
+def test_one_device_matches_the_plain_loop(name):
+    assert_same(run_loop(td.get_strategy("one_device", device="cpu"), name, True), oracle(name), TOLERANCE)

@@ -1,0 +1,52 @@
+"""Run an ordinary PyTorch training loop on many devices and hosts, with the same result.
+
+The names listed here and in `torchdist.utils` are public. Every other module is internal.
+"""
+
+from torchdist import utils
+from torchdist.collectives import CancelScope, Group, OrderingToken, abort, reset
+from torchdist.context import has_strategy, in_cross_replica_context
+from torchdist.errors import (
+    CollectiveAbortedError,
+    CollectiveCancelledError,
+    CollectiveError,
+    CollectiveMismatchError,
+    CollectiveTimeoutError,
+    PeerLostError,
+    TorchdistWarning,
+)
+from torchdist.strategies.base import Strategy
+from torchdist.strategies.factory import current_strategy, get_strategy
+from torchdist.strategies.flags import add_arguments, from_arguments
+from torchdist.strategies.launching import launch
+from torchdist.strategies.mirrored import MirroredStrategy, MultiWorkerMirroredStrategy
+from torchdist.strategies.one_device import OneDeviceStrategy
+from torchdist.variables import Variable
+
+__all__ = [
+    "CancelScope",
+    "CollectiveAbortedError",
+    "CollectiveCancelledError",
+    "CollectiveError",
+    "CollectiveMismatchError",
+    "CollectiveTimeoutError",
+    "Group",
+    "MirroredStrategy",
+    "MultiWorkerMirroredStrategy",
+    "OneDeviceStrategy",
+    "OrderingToken",
+    "PeerLostError",
+    "Strategy",
+    "TorchdistWarning",
+    "Variable",
+    "abort",
+    "add_arguments",
+    "current_strategy",
+    "from_arguments",
+    "get_strategy",
+    "has_strategy",
+    "in_cross_replica_context",
+    "launch",
+    "reset",
+    "utils",
+]

@@ -1,0 +1,22 @@
+"""The one description that every launcher's variables resolve to."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """This process's place in the job. `host` and `port` are where the ranks meet."""
+
+    launcher: str = "none"
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_world_size: int | None = 1  # None where the launcher does not say
+    node_rank: int | None = None
+    host: str | None = None
+    port: int | None = None
+
+    @property
+    def on_one_host(self) -> bool:
+        """Whether the launcher says that every rank is on this host."""
+        return self.local_world_size == self.world_size

@@ -1,0 +1,74 @@
+"""Transfers of a whole model's tensors, in place, inside one call.
+
+Large tensors travel as they are. Small ones are packed, since each transfer has a fixed cost.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from torchdist.collectives.operations import as_bytes
+from torchdist.collectives.transports.routes import Routes
+
+_LARGE_BYTES = 256 << 10
+_PACK_BYTES = 4 << 20
+
+
+def _packs(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
+    """Indices of the tensors that travel together; the same on every member."""
+    filling: dict[tuple[torch.dtype, torch.device], tuple[list[int], int]] = {}
+    for index, tensor in enumerate(tensors):
+        size = tensor.nbytes
+        if size >= _LARGE_BYTES:
+            yield [index]
+        elif size:
+            kind = tensor.dtype, tensor.device
+            pack, filled = filling.pop(kind, ([], 0))
+            pack.append(index)
+            if filled + size >= _PACK_BYTES:
+                yield pack
+            else:
+                filling[kind] = pack, filled + size
+    for pack, _ in filling.values():
+        yield pack
+
+
+def sum_in_place(tensors: Sequence[Tensor], routes: Routes) -> None:
+    if routes.size == 1:
+        return
+    with torch.no_grad():
+        for pack in _packs(tensors):
+            members = [tensors[index] for index in pack]
+            direct = len(members) == 1 and members[0].is_contiguous()
+            flat = members[0].view(-1) if direct else torch.cat([tensor.reshape(-1) for tensor in members])
+            routes.to(flat.device).all_reduce(flat, flat, "sum")
+            if not direct:
+                for tensor, part in zip(
+                    members, flat.split([tensor.numel() for tensor in members]), strict=True
+                ):
+                    tensor.copy_(part.view_as(tensor))
+
+
+def share_in_place(tensors: Sequence[Tensor], shares: Sequence[Sequence[int]], routes: Routes) -> None:
+    """Complete each tensor, of which member `r` holds the next `shares[i][r]` elements in logical order."""
+    if routes.size == 1:
+        return
+    with torch.no_grad():
+        for pack in _packs(tensors):
+            wholes = [tensors[index].contiguous() for index in pack]
+            cut = [
+                as_bytes(whole).split([count * whole.element_size() for count in shares[index]])
+                for index, whole in zip(pack, wholes, strict=True)
+            ]
+            by_member = list(zip(*cut, strict=True))
+            pieces = [parts[0] if len(parts) == 1 else torch.cat(parts) for parts in by_member]
+            routes.to(wholes[0].device).all_gather(pieces)
+            for member, parts in enumerate(by_member):
+                if len(parts) > 1 and member != routes.rank:
+                    torch.split_with_sizes_copy(
+                        pieces[member], [len(part) for part in parts], out=list(parts)
+                    )
+            for index, whole in zip(pack, wholes, strict=True):
+                if whole is not tensors[index]:
+                    tensors[index].copy_(whole)

@@ -1,0 +1,154 @@
+"""One member's side of one call, and the ways that users hold, order and cancel calls."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+from torchdist.callsite import user_line
+from torchdist.collectives.control import job as jobs
+from torchdist.collectives.matching import Match, Payload
+from torchdist.errors import quote
+
+if TYPE_CHECKING:
+    from torchdist.collectives.member import Member
+    from torchdist.collectives.transports.routes import Routes
+
+T = TypeVar("T")
+
+
+class Operation(NamedTuple):
+    """What a call is: what must agree, what to tell the others, and what to do once all have joined.
+
+    An exception that `run` raises fails the group. One that it returns is raised to its caller alone.
+    """
+
+    signature: str
+    payload: Payload
+    run: Callable[[list[Payload], "Routes"], Any]
+
+
+class Call:
+    number: int
+
+    def __init__(self, member: "Member", operation: Operation, key: str, timeout: float) -> None:
+        self.member, self.key, self.timeout = member, key, timeout
+        self.signature, self.payload, self.run = operation
+        self.where = user_line()
+        self.issued = time.monotonic()
+        self.step: int | None = None  # the strategy.run step that it belongs to
+        self.token: OrderingToken | None = None
+        self.scopes: tuple[CancelScope, ...] = ()
+        self.owner: object = None  # keeps the Group alive, and so in its group, while the call is in flight
+        self.match: Match | None = None
+        self.cancelled = self.reported = self.done = False
+        self.result: Any = None
+        self.unfinished = threading.Lock()
+        self.unfinished.acquire()
+
+    def describe(self) -> str:
+        return f"{self.signature}{f' with key {self.key}' if self.key else ''} at {self.where}"
+
+    def finish(self, result: Any) -> None:
+        if self.done:
+            return
+        self.result, self.done = result, True
+        if self.token is not None:
+            self.token._release(self)
+        for scope in self.scopes:
+            scope._calls.discard(self)
+        self.owner = self.match = None
+        del self.run, self.payload
+        self.unfinished.release()
+
+    def outcome(self) -> Any:
+        if isinstance(self.result, BaseException):
+            raise self.result
+        return self.result
+
+
+class Handle(Generic[T]):
+    """A call made with `async_op=True`. Leave its tensors alone until it is done."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def wait(self) -> T:
+        """The call's result, or its error."""
+        self._call.member.wait(self._call)
+        result: T = self._call.outcome()
+        return result
+
+    def done(self) -> bool:
+        return self._call.done
+
+    def cancel(self) -> bool:
+        """Withdraw the call. False if it is too late: every member had joined, so it runs to its end."""
+        return self._call.member.cancel(self._call)
+
+
+class OrderingToken:
+    """Calls that share a token start in the order issued, even on different groups."""
+
+    def __init__(self) -> None:
+        self._unstarted: dict[Call, None] = {}
+
+    def _enlist(self, call: Call) -> None:
+        call.token = self
+        self._unstarted[call] = None
+
+    def _release(self, call: Call) -> None:
+        self._unstarted.pop(call, None)
+
+    def _admits(self, call: Call) -> bool:
+        for earlier in list(self._unstarted):
+            if earlier is call:
+                break
+            # A group runs its calls in the order matched, so there it is enough to have been matched.
+            if earlier.member.key != call.member.key or earlier.match is None:
+                return False
+        return True
+
+
+_open_scopes: ContextVar[tuple["CancelScope", ...]] = ContextVar("torchdist_cancel_scopes", default=())
+
+
+class CancelScope:
+    """Ends the calls made inside it on `cancel()`, or when an exception leaves it."""
+
+    def __init__(self, on_error: str = "cancel") -> None:
+        if on_error not in ("cancel", "abort"):
+            raise ValueError(f"on_error must be 'cancel' or 'abort', not {on_error!r}.")
+        self._on_error = on_error
+        self._cancelled = False
+        self._calls: set[Call] = set()
+
+    def cancel(self) -> None:
+        """Cancel the calls in flight, and those made inside from now on. Safe from any thread."""
+        self._cancelled = True
+        for call in sorted(self._calls.copy(), key=lambda call: -call.issued):
+            call.member.cancel(call)
+
+    def __enter__(self) -> "CancelScope":
+        _open_scopes.set((*_open_scopes.get(), self))
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        _open_scopes.set(_open_scopes.get()[:-1])
+        if error is not None and self._calls:
+            if self._on_error == "abort":
+                jobs.abort(f"{quote(error)} left a CancelScope with calls in flight")
+            else:
+                self.cancel()
+
+
+def join_open_scopes(call: Call) -> None:
+    call.scopes = _open_scopes.get()
+    for scope in call.scopes:
+        scope._calls.add(call)
+        if scope._cancelled:
+            call.cancelled = True

@@ -1,0 +1,1 @@
+"""Small messages between the processes of a job: who is alive, who waits, who gave up."""

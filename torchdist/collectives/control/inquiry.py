@@ -1,0 +1,79 @@
+"""Finds out who is holding up a call, and puts it into words."""
+
+import time
+
+from torchdist.collectives.control.roster import Claim, Roster
+from torchdist.collectives.control.wire import Message
+from torchdist.errors import CollectiveTimeoutError, name_ranks
+
+ANSWER_SECONDS = 0.4
+NO_ANSWER = "does not answer: it is frozen, cut off or holds the GIL"
+
+
+def timeout_error(complaint: Message, ranks: list[int], finding: str) -> CollectiveTimeoutError:
+    started = complaint["completed"] > 0
+    return CollectiveTimeoutError(
+        f"{complaint['what']} timed out {'during execution' if started else 'waiting for other workers'} "
+        f"after {complaint['seconds']:g} s: {finding}. If the wait is expected, raise `timeout`.",
+        ranks,
+        "execution" if started else "rendezvous",
+    )
+
+
+class Inquiry:
+    """Every member is asked what it is doing, so that one who only waits is never blamed."""
+
+    def __init__(self, roster: Roster, asker: Claim, complaint: Message) -> None:
+        self.roster, self.asker, self.complaint = roster, asker, complaint
+        self.answers: dict[int, Message] = {}
+        self.asked = {claim.rank for claim in roster.present()}
+        self._deadline = time.monotonic() + ANSWER_SECONDS
+        self._missing: list[int] | None = complaint["missing"]
+        if self._missing is None and roster.formed:
+            self._missing = roster.matcher.missing(asker.rank, complaint["key"], complaint["call"])
+
+    def is_over(self) -> bool:
+        return len(self.answers) >= len(self.asked) or time.monotonic() > self._deadline
+
+    def _culprits(self) -> list[int]:
+        everyone = range(self.roster.size)
+        if not self.roster.formed:
+            return [rank for rank in everyone if not self.answers.get(rank, {}).get("waiting")]
+        if self._missing is not None:
+            late = [rank for rank in self._missing if not self.answers.get(rank, {}).get("held_up")]
+            if late:
+                return late
+        return sorted(self.asked - self.answers.keys()) or [
+            rank
+            for rank, answer in sorted(self.answers.items())
+            if not answer["held_up"] and answer["completed"] <= self.complaint["completed"]
+        ]
+
+    def _state_of(self, rank: int) -> str:
+        claim = self.roster.claims.get(rank)
+        if claim is None:
+            return f"rank {rank} has not joined group {self.roster.key}"
+        if rank in self.asked and rank not in self.answers:
+            return f"{claim.process.describe(rank)} {NO_ANSWER}"
+        return f"{claim.process.describe(rank)} is alive but has not made the call"
+
+    def _finding(self, culprits: list[int]) -> str:
+        if not culprits:
+            return "every rank is in the call and answers, so the network between them is slow or broken"
+        return f"missing {name_ranks(culprits)} ({'; '.join(map(self._state_of, culprits[:4]))})"
+
+    def error(self) -> CollectiveTimeoutError:
+        culprits = self._culprits()
+        return timeout_error(self.complaint, culprits, self._finding(culprits))
+
+    def report(self) -> str:
+        culprits = self._culprits()
+        waiting = {rank for rank, answer in self.answers.items() if answer["waiting"]} - set(culprits)
+        lines = [
+            f"{name_ranks(waiting | {self.asker.rank})} waited {self.complaint['seconds']:g} s so far in "
+            f"{self.complaint['what']}: {self._finding(culprits)}. The job goes on until its timeout."
+        ]
+        for rank in culprits[:4]:
+            if rank in self.answers:
+                lines.append(f"rank {rank} is at (most recent call last):\n{self.answers[rank]['stack']}")
+        return "\n".join(lines)

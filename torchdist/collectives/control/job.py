@@ -1,0 +1,200 @@
+"""This process's view of the job: its members, and the news that concerns them all."""
+
+import atexit
+import itertools
+import os
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+import torch.distributed as dist
+
+from torchdist.collectives.control.hub import Hub
+from torchdist.collectives.control.roster import Process
+from torchdist.collectives.control.wire import Message
+from torchdist.errors import CollectiveAbortedError, CollectiveError, PeerLostError
+
+DEFAULT_TIMEOUT = 1800.0
+
+
+class Attendee(Protocol):
+    """A group's member, as the job needs it."""
+
+    number: int
+    completed: int
+
+    def receive(self, message: Message) -> None: ...
+    def wake(self) -> None: ...
+    def close(self, error: CollectiveError) -> None: ...
+
+
+def this_process(rank: int, node_rank: int | None = None, address: str = "127.0.0.1") -> Process:
+    # Shared memory is opened through /proc, so containers count as hosts of their own.
+    try:
+        kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        spaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
+    except OSError:
+        kernel, spaces = "", []
+    host = socket.gethostname()
+    return Process(rank, host, os.getpid(), f"{host} {kernel} {spaces} {node_rank}", address)
+
+
+class Job:
+    """`reset` starts a new epoch, in which every group forms again from nothing."""
+
+    def __init__(
+        self,
+        process: Process,
+        chief: Process,
+        store: dist.Store,
+        timeout: float,
+        send: Callable[[Message], None],
+    ) -> None:
+        self.process, self.chief, self.store, self.timeout, self.send = process, chief, store, timeout, send
+        self.epoch = 0
+        self.aborts: dict[int, CollectiveAbortedError] = {}
+        self.silent: dict[int, tuple[Process, str]] = {}
+        self.troubled = False  # whether anything has failed in this epoch
+        self.alone = False  # whether this is the only process
+        self.lock = threading.RLock()
+        self._members: dict[int, Attendee] = {}
+        self._numbers = itertools.count()
+        self._dropped: deque[Attendee] = deque()
+
+    @classmethod
+    def hosting(cls, hub: Hub, process: Process, store: dist.Store, timeout: float) -> "Job":
+        job = cls(process, process, store, timeout, lambda message: hub.handle(process.rank, message))
+        job.alone = hub.world_size == 1
+        hub.admit(process, job.receive)
+        return job
+
+    def enrol(self, member: Attendee) -> None:
+        member.number = next(self._numbers)
+        self._members[member.number] = member
+
+    def drop(self, member: Attendee) -> None:
+        """Safe in a finalizer, which may run in the middle of anything; `sweep` does the work."""
+        self._dropped.append(member)
+
+    def sweep(self) -> None:
+        with self.lock:
+            while self._dropped:
+                member = self._dropped.popleft()
+                if self._members.pop(member.number, None) is not None:
+                    self.send({"type": "leave", "member": member.number, "completed": member.completed})
+                    member.close(CollectiveError("This group was closed."))
+
+    def receive(self, message: Message) -> None:
+        if "member" in message:
+            if member := self._members.get(message["member"]):
+                member.receive(message)
+            return
+        if message["type"] == "abort":
+            self._note_abort(message)
+        elif message["how"] is None:
+            self.silent.pop(message["process"]["rank"], None)
+        else:
+            self.silent[message["process"]["rank"]] = Process(**message["process"]), message["how"]
+        for member in list(self._members.values()):
+            member.wake()
+
+    def silence_among(self, processes: list[int] | None) -> PeerLostError | None:
+        """Rank 0 concerns every group, since without its hub no fault could be named."""
+        for rank, (process, how) in list(self.silent.items()):
+            if processes is None or rank == 0 or rank in processes:
+                culprit = processes.index(rank) if processes and rank in processes else rank
+                return PeerLostError(f"{process.describe(culprit)} {how}.", [culprit])
+        return None
+
+    def _note_abort(self, message: Message) -> None:
+        reason, rank = message["reason"], message["rank"]
+        error = CollectiveAbortedError(
+            f"Collectives were aborted by rank {rank}: {reason}. Call td.reset() in every process to go on.",
+            [rank],
+            reason,
+        )
+        self.aborts.setdefault(message["epoch"], error)
+        self.troubled |= message["epoch"] == self.epoch
+
+    def abort(self, reason: str) -> None:
+        message = {"type": "abort", "epoch": self.epoch, "reason": reason, "rank": self.process.rank}
+        self.receive(message)
+        self.send(message)
+
+    def reset(self) -> None:
+        with self.lock:
+            # Threads may each call reset after one failure; the second must not undo the first's new work.
+            if self.alone and not self.troubled:
+                return
+            reason = "td.reset() was called while this call was in flight"
+            self._end_epoch({"type": "reset"}, CollectiveAbortedError(f"{reason}.", [], reason))
+            self.aborts.pop(self.epoch - 1, None)
+
+    def leave(self, how: str, finished: bool) -> None:
+        with self.lock:
+            farewell = {"type": "exit", "how": how, "finished": finished}
+            self._end_epoch(farewell, CollectiveAbortedError("This process is leaving the job.", [], how))
+
+    def _end_epoch(self, news: Message, error: CollectiveError) -> None:
+        members, self._members = self._members, {}
+        self.send(
+            {**news, "completed": {str(number): member.completed for number, member in members.items()}}
+        )
+        for member in members.values():
+            member.close(error)
+        self.epoch += 1
+        self.troubled = self.epoch in self.aborts
+
+
+_current: Job | None = None
+_switching = threading.RLock()
+_inherited: list[Job] = []
+
+
+def current() -> Job:
+    """The job that this process has joined, or else a job of its own threads."""
+    global _current
+    if _current is None:
+        with _switching:
+            if _current is None:
+                atexit.unregister(_leave_at_exit)
+                atexit.register(_leave_at_exit)
+                _current = Job.hosting(Hub(1), this_process(0), dist.HashStore(), DEFAULT_TIMEOUT)
+    return _current
+
+
+def switch(job: Job | None) -> None:
+    """Make `job` current. Existing groups move to it at their next call."""
+    global _current
+    with _switching:
+        _leave_at_exit()
+        _current = job
+
+
+def _leave_at_exit() -> None:
+    # A thread that is still inside gloo when the interpreter shuts down would crash it.
+    if _current is not None and _current.alone:
+        _current.leave("finished", True)
+
+
+def _disown_after_fork() -> None:
+    global _current, _switching
+    if _current is not None:
+        _inherited.append(_current)  # gloo's destructors would wait for threads that did not survive the fork
+    _current, _switching = None, threading.RLock()
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)
+
+
+def abort(reason: str) -> None:
+    """Fail every collective call of the job, now and until `reset`. Safe from any thread."""
+    current().abort(str(reason)[:2000])
+
+
+def reset() -> None:
+    """Make collectives usable again. Every process must call it; it does not wait for them."""
+    current().reset()

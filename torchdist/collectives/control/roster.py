@@ -1,0 +1,86 @@
+"""The hub's record of one group: who has claimed which rank, and what they wait for."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from torchdist.collectives.matching import Matcher
+from torchdist.errors import CollectiveError, CollectiveMismatchError
+
+
+@dataclass
+class Process:
+    rank: int
+    host: str
+    pid: int
+    machine: str  # equal for processes that can share memory
+    address: str  # where its peers reach it
+
+    def describe(self, member_rank: int | None = None) -> str:
+        if member_rank in (None, self.rank):
+            return f"rank {self.rank} (host {self.host}, pid {self.pid})"
+        return f"rank {member_rank} of the group (job rank {self.rank}, host {self.host}, pid {self.pid})"
+
+
+@dataclass(eq=False)
+class Claim:
+    """One member's place in a group."""
+
+    process: Process
+    member: int  # the process's own number for it
+    rank: int
+    size: int
+    transport: str
+    where: str
+    roster: "Roster"
+    left: bool = False
+    completed: int = 0  # calls, as of leaving
+
+    def describe(self) -> str:
+        return f"pid {self.process.pid} on {self.process.host} at {self.where}"
+
+
+@dataclass(eq=False)
+class Roster:
+    epoch: int
+    key: str
+    size: int
+    claims: dict[int, Claim] = field(default_factory=dict)
+    formed: bool = False
+    failure: CollectiveError | None = None
+    reported: int = -1  # completed calls at the last stall report
+    name: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    def __post_init__(self) -> None:
+        self.matcher = Matcher(self.size)
+
+    def present(self) -> list[Claim]:
+        return [claim for claim in self.claims.values() if not claim.left]
+
+    def is_over_for(self, rank: int) -> bool:
+        """Whether a new claim on that rank starts the key afresh instead of joining this group."""
+        if rank in self.claims:
+            return self.claims[rank].left
+        return self.formed and any(claim.left for claim in self.claims.values())
+
+    def conflict(self, new: Claim) -> CollectiveMismatchError | None:
+        old = self.claims.get(new.rank) or next(iter(self.claims.values()), None)
+        if old is None:
+            return None
+        for setting, theirs, ours in (
+            ("size", old.size, new.size),
+            ("transport", old.transport, new.transport),
+        ):
+            if theirs != ours:
+                return CollectiveMismatchError(
+                    f"rank {new.rank} joined group {self.key} with {setting} {ours} ({new.describe()}) where "
+                    f"rank {old.rank} gave {setting} {theirs} ({old.describe()}). "
+                    f"Every member must give the same group {setting}.",
+                    {old.rank, new.rank},
+                )
+        if old.rank == new.rank:
+            return CollectiveMismatchError(
+                f"Two members claim rank {new.rank} of group {self.key}: {old.describe()} and "
+                f"{new.describe()}. Give each member its own rank, and each group its own key.",
+                [new.rank],
+            )
+        return None

@@ -1,0 +1,191 @@
+"""Joining a job of several processes, and leaving it with a reason."""
+
+import dataclasses
+import json
+import math
+import os
+import secrets
+import select
+import socket
+import sys
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from types import TracebackType
+
+import torch.distributed as dist
+
+from torchdist.cluster import Cluster
+from torchdist.collectives.control import job as jobs
+from torchdist.collectives.control.hub import Hub
+from torchdist.collectives.control.links import HubLink, Link, RankLink
+from torchdist.collectives.control.roster import Process
+from torchdist.collectives.control.wire import Connection, Message
+from torchdist.errors import CollectiveTimeoutError, quote
+
+_HUB_KEY = "torchdist/hub"
+_LINGER_SECONDS = 5.0
+
+# Kept for the life of the process: a rank that joins again must not reach a store that is closing.
+_stores: dict[tuple[str, int], dist.Store] = {}
+
+
+def _silence_limit() -> float:
+    text = os.environ.get("TORCHDIST_SILENCE_LIMIT", "").strip() or "45"
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 1:
+        raise ValueError(f"TORCHDIST_SILENCE_LIMIT={text!r} must be a number of seconds, at least 1.")
+    return seconds
+
+
+def _listen(loopback: bool, port: int = 0) -> socket.socket:
+    if not loopback and socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
+    return socket.create_server(("127.0.0.1" if loopback else "", port), backlog=4096)
+
+
+def _no_chief(timeout: float, where: str) -> CollectiveTimeoutError:
+    return CollectiveTimeoutError(
+        f"get_strategy() timed out waiting for other workers after {timeout:g} s: missing rank 0, which "
+        f"was not reached {where}. Check that it was started, and MASTER_ADDR and MASTER_PORT.",
+        [0],
+        "rendezvous",
+    )
+
+
+def _open_store(cluster: Cluster, timeout: float, deadline: float) -> dist.Store:
+    if dist.is_initialized():
+        store: dist.Store = dist.distributed_c10d._get_default_store()  # it has no public accessor
+        return store
+    assert cluster.host is not None and cluster.port is not None
+    address = cluster.host, cluster.port
+    if address not in _stores:
+        hosts_it = cluster.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        # TCPStore's own retries are deaf to Ctrl-C and overshoot their timeout.
+        while not hosts_it:
+            try:
+                socket.create_connection(address, timeout=min(timeout, 5)).close()
+                break
+            except OSError as error:
+                if time.monotonic() > deadline:
+                    raise _no_chief(timeout, f"at {cluster.host}:{cluster.port} ({error})") from None
+                time.sleep(0.05)
+        _stores[address] = dist.TCPStore(
+            *address,
+            is_master=hosts_it,
+            timeout=timedelta(seconds=max(timeout, 30)),
+            wait_for_workers=False,
+            multi_tenant=True,
+        )
+    return _stores[address]
+
+
+class Session:
+    """This process's membership of the job. While it is open, it is the current job."""
+
+    def __init__(self, cluster: Cluster, timeout: float) -> None:
+        self._timeout, self._silence_limit = timeout, _silence_limit()
+        self._deadline = time.monotonic() + timeout
+        self._hub: Hub | None = None
+        self._link: Link
+        self.closed = False
+        store = _open_store(cluster, timeout, self._deadline)
+        self.job = self._host(cluster, store) if cluster.rank == 0 else self._call(cluster, store)
+        jobs.switch(self.job)
+        self._link.start()
+        os.register_at_fork(after_in_child=self._disown)
+        self._next_hook = sys.excepthook
+        sys.excepthook = self._on_uncaught
+
+    def _host(self, cluster: Cluster, store: dist.Store) -> jobs.Job:
+        process, token = jobs.this_process(0, cluster.node_rank), secrets.token_hex(16)
+        listener = _listen(loopback=cluster.on_one_host or cluster.host in ("127.0.0.1", "localhost"))
+        self._hub = Hub(cluster.world_size)
+        self._link = HubLink(self._hub, listener, token, self._silence_limit)
+        host = "127.0.0.1" if listener.getsockname()[0] == "127.0.0.1" else cluster.host or process.host
+        notice = {"address": [host, listener.getsockname()[1]], "token": token, "process": vars(process)}
+        store.set(_HUB_KEY, json.dumps(notice))
+        return jobs.Job.hosting(self._hub, process, store, self._timeout)
+
+    def _call(self, cluster: Cluster, store: dist.Store) -> jobs.Job:
+        """The store may still name the hub of an earlier attempt, so keep reading it until one answers."""
+        process, trouble = jobs.this_process(cluster.rank, cluster.node_rank), "it never announced itself"
+        while time.monotonic() < self._deadline:
+            try:
+                if store.check([_HUB_KEY]):
+                    text = store.get(_HUB_KEY)
+                    notice = json.loads(text)
+                    connection, early = self._greet(notice, process, lambda: store.get(_HUB_KEY) == text)  # noqa: B023
+                    break
+            except (OSError, dist.DistError) as error:
+                trouble = quote(error)
+            time.sleep(0.02)
+        else:
+            raise _no_chief(self._timeout, f"({trouble})")
+        job = jobs.Job(process, Process(**notice["process"]), store, self._timeout, connection.send)
+        self._link = RankLink(connection, job.chief, job.receive, self._silence_limit)
+        for message in early:
+            if message["type"] == "abort":
+                job.receive(message)
+        return job
+
+    def _greet(
+        self, notice: Message, process: Process, still_current: Callable[[], bool]
+    ) -> tuple[Connection, list[Message]]:
+        connection = Connection(socket.create_connection(tuple(notice["address"]), min(self._timeout, 5)))
+        try:
+            process = dataclasses.replace(process, address=connection.socket.getsockname()[0])
+            connection.send({"type": "hello", "token": notice["token"], "process": vars(process)})
+            poller = select.poll()
+            poller.register(connection.socket, select.POLLIN)
+            while time.monotonic() < self._deadline:
+                if not poller.poll(200) and not still_current():
+                    break
+                messages = connection.receive()
+                if any(message["type"] == "welcome" for message in messages):
+                    return connection, messages
+            raise TimeoutError("it does not answer")
+        except BaseException:
+            connection.close()
+            raise
+
+    def _disown(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._link.drop_sockets()
+
+    def _on_uncaught(
+        self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        self._next_hook(kind, error, traceback)
+        if not hasattr(sys, "ps1") and not sys.flags.interactive:  # at a prompt the process lives on
+            self.close(error)
+
+    def close(self, error: BaseException | None = None) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        if isinstance(error, SystemExit) and not error.code:
+            error = None
+        healthy = error is None and not self.job.troubled
+        how = f"raised {quote(error)}" if error else "finished without making this call"
+        self.job.leave(how, finished=error is None)
+        try:
+            if self._hub is not None:
+                self._linger(self._hub, _LINGER_SECONDS if healthy else 0.0)
+        finally:
+            self._link.stop()
+            jobs.switch(None)
+            if sys.excepthook == self._on_uncaught:
+                sys.excepthook = self._next_hook
+
+    def _linger(self, hub: Hub, seconds: float) -> None:
+        """Keep the hub up while the others complete their last calls, or run groups of their own."""
+        start = time.monotonic()
+        while len(hub.departures.keys() | hub.silent.keys()) < hub.world_size:
+            if time.monotonic() - start >= (self._timeout if seconds and hub.serves_others() else seconds):
+                return
+            time.sleep(0.01)

@@ -1,0 +1,288 @@
+"""The public face of a group: checks the arguments and hands each call to the member."""
+
+import contextlib
+import gc
+import numbers
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from typing_extensions import Unpack
+
+from torchdist.callsite import user_line
+from torchdist.collectives import operations
+from torchdist.collectives.calls import Call, Handle, Operation, OrderingToken, join_open_scopes
+from torchdist.collectives.control import job as jobs
+from torchdist.collectives.matching import Payload
+from torchdist.collectives.member import Member
+from torchdist.collectives.transports.routes import TRANSPORTS, Routes
+from torchdist.eager import eager
+
+MAX_SIZE = 1_000_000
+MAX_KEY_LENGTH = 1024
+MAX_TIMEOUT = 14 * 86400.0
+
+Key = str | int
+
+
+class _Options(TypedDict, total=False):
+    key: Key | None
+    timeout: float | None
+    order: OrderingToken | None
+
+
+def check_timeout(timeout: object) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    return min(float(timeout), MAX_TIMEOUT)
+
+
+def check_transport(transport: object) -> str:
+    if not isinstance(transport, str) or transport not in TRANSPORTS:
+        raise ValueError(f"Unknown transport {transport!r}. Use one of: {', '.join(TRANSPORTS)}.")
+    if transport == "nccl" and not (torch.cuda.is_available() and dist.is_nccl_available()):
+        raise ValueError("transport='nccl' needs a GPU and a CUDA build of torch. Use transport='auto'.")
+    return transport
+
+
+def _is_whole(number: object) -> bool:
+    return isinstance(number, numbers.Integral)
+
+
+def _key_text(key: object) -> str:
+    if not isinstance(key, str | numbers.Integral):
+        raise TypeError(f"A key must be a string or an integer, not {type(key).__name__}.")
+    text = repr(str(key)) if isinstance(key, str) else str(int(key))
+    if len(text) > MAX_KEY_LENGTH + 2:
+        raise ValueError(f"A key may have {MAX_KEY_LENGTH} characters at most. Use a shorter one.")
+    return text
+
+
+# The Group that holds each (key, rank) in this process.
+_holders: "weakref.WeakValueDictionary[tuple[str, int], Group]" = weakref.WeakValueDictionary()
+
+
+class Group:
+    """One member of the group with that key. Members are processes of the job, or threads.
+
+    Every call takes `key=`, `timeout=`, `order=` and `async_op=`; docs/collectives.md explains them.
+    """
+
+    def __init__(
+        self, key: Key, size: int, rank: int, *, transport: str = "auto", timeout: float | None = None
+    ) -> None:
+        if not _is_whole(size) or not 1 <= size <= MAX_SIZE:
+            raise ValueError(f"size must be a whole number from 1 to {MAX_SIZE}, not {size!r}.")
+        if not _is_whole(rank) or not 0 <= rank < size:
+            raise ValueError(f"rank must be a whole number from 0 to {size - 1}, not {rank!r}.")
+        self.key, self.size, self.rank = key, int(size), int(rank)
+        self._key, self._transport = _key_text(key), check_transport(transport)
+        self._timeout = None if timeout is None else check_timeout(timeout)
+        self._where = user_line()
+        self._seat: Member | None = None
+        self._refusal: str | None = None  # why no call may be made now
+        self._step: int | None = None  # the strategy.run step under way
+        # In `group = Group(...)` the group being replaced is still alive: claim its rank at the first call.
+        if not self._replaces_another():
+            self._member()
+
+    def __repr__(self) -> str:
+        return f"Group({self._key}, size={self.size}, rank={self.rank})"
+
+    def _replaces_another(self) -> bool:
+        holder = _holders.get((self._key, self.rank), self)
+        return holder is not self and holder._seat is not None and holder._seat.used
+
+    def _member(self) -> Member:
+        job, member = jobs.current(), self._seat
+        if member is not None and member.job is job and member.epoch == job.epoch:
+            return member
+        if self._replaces_another():
+            gc.collect()  # a traceback's cycle may be all that holds the old one
+        with job.lock:
+            if self._seat is member:
+                job.sweep()
+                if member is not None:
+                    self._finalizer.detach()
+                self._seat = Member(job, self._key, self.size, self.rank, self._transport, self._where)
+                self._finalizer: weakref.finalize[Any, Any] = weakref.finalize(self, job.drop, self._seat)
+                _holders[self._key, self.rank] = self
+            assert self._seat is not None
+            return self._seat
+
+    def _call(
+        self,
+        operation: Operation,
+        async_op: bool = False,
+        key: Key | None = None,
+        timeout: float | None = None,
+        order: OrderingToken | None = None,
+    ) -> Any:
+        if self._refusal is not None:
+            raise RuntimeError(f"{operation.signature} needs every rank, but {self._refusal}")
+        if order is not None and not isinstance(order, OrderingToken):
+            raise TypeError(f"order must be a td.OrderingToken, not {type(order).__name__}.")
+        member = self._member()
+        seconds = (self._timeout or member.job.timeout) if timeout is None else check_timeout(timeout)
+        call = Call(member, operation, "" if key is None else _key_text(key), seconds)
+        call.owner = self
+        if self._step is not None and key is None:
+            call.step = self._step
+            call.signature += f" in step {self._step} of run()"
+        if order is not None:
+            order._enlist(call)
+        join_open_scopes(call)
+        member.submit(call, in_background=async_op)
+        if async_op:
+            return Handle(call)
+        member.wait(call)
+        return call.outcome()
+
+    def _check(self, tensor: object, role: str = "input") -> Tensor:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"The {role} must be a tensor, not {type(tensor).__name__}. Use torch.as_tensor.")
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+            raise TypeError(
+                f"The {role} must be a dense tensor. Convert it first, with to_dense() if it is sparse."
+            )
+        if not tensor.is_cpu and (not tensor.is_cuda or self._transport == "shm"):
+            raise ValueError(
+                f"transport={self._transport!r} cannot carry a tensor on {tensor.device}. Use .cpu()."
+            )
+        return tensor
+
+    def _tensor_call(
+        self,
+        operation: Operation,
+        like: Tensor,
+        async_op: bool,
+        options: _Options,
+        deliver: Callable[[Any], Any] | None = None,
+    ) -> Any:
+        """Run it in the caller's modes, on whichever thread, and end it only when the GPU has."""
+        inference = torch.is_inference_mode_enabled()
+        stream = torch.cuda.current_stream(like.device) if like.is_cuda else None
+
+        def run(payloads: list[Payload], routes: Routes) -> Any:
+            if stream is None and deliver is None and not inference:
+                return operation.run(payloads, routes)
+            on_stream = contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
+            with torch.inference_mode(inference), torch.no_grad(), on_stream:
+                result = operation.run(payloads, routes)
+                if stream is not None:
+                    routes.await_gpu()
+                return result if deliver is None else deliver(result)
+
+        return self._call(Operation(operation.signature, operation.payload, run), async_op, **options)
+
+    def _into(self, out: Tensor | None, like: Tensor, shape: Sequence[int]) -> Callable[[Tensor], Any] | None:
+        """Check `out` now, where -1 in `shape` is any length, and say how to fill it later."""
+        if out is None:
+            return None
+        self._check(out, "out= argument")
+        fits = out.dim() == len(shape) and all(
+            size in (-1, has) for size, has in zip(shape, out.shape, strict=True)
+        )
+        if not fits or out.dtype != like.dtype or out.device != like.device:
+            raise ValueError(
+                f"out= must be {like.dtype} of shape {list(shape)} on {like.device}, "
+                f"not {out.dtype} of shape {list(out.shape)} on {out.device}."
+            )
+
+        def deliver(result: Tensor) -> Tensor | ValueError:
+            if result.shape != out.shape:
+                return ValueError(
+                    f"out= has shape {list(out.shape)}, but the result has {list(result.shape)}."
+                )
+            return out if result is out else out.copy_(result)
+
+        return deliver
+
+    @eager
+    def all_reduce(
+        self,
+        t: Tensor,
+        op: str = "sum",
+        *,
+        out: Tensor | None = None,
+        async_op: bool = False,
+        **options: Unpack[_Options],
+    ) -> Any:
+        """Combine the members' tensors by "sum", "mean", "min", "max" or "prod"."""
+        deliver = self._into(out, self._check(t), t.shape)
+        return self._tensor_call(operations.all_reduce(t, op, self.size, out), t, async_op, options, deliver)
+
+    @eager
+    def all_gather(
+        self, t: Tensor, *, out: Tensor | None = None, async_op: bool = False, **options: Unpack[_Options]
+    ) -> Any:
+        """Join the members' tensors along dimension 0, whose length may differ. Scalars are stacked."""
+        deliver = self._into(out, self._check(t), (-1, *t.shape[1:])) or (lambda result: result)
+        operation = operations.all_gather(t, self.size)
+        return self._tensor_call(operation, t, async_op, options, lambda pair: deliver(pair[0]))
+
+    @eager
+    def broadcast(
+        self,
+        t: Tensor,
+        src: int = 0,
+        *,
+        out: Tensor | None = None,
+        async_op: bool = False,
+        **options: Unpack[_Options],
+    ) -> Any:
+        """Member `src`'s tensor. The others pass one of the same shape and dtype."""
+        deliver = self._into(out, self._check(t), t.shape)
+        return self._tensor_call(
+            operations.broadcast(t, src, self.rank, self.size), t, async_op, options, deliver
+        )
+
+    @eager
+    def reduce_scatter(
+        self,
+        t: Tensor,
+        op: str = "sum",
+        *,
+        out: Tensor | None = None,
+        async_op: bool = False,
+        **options: Unpack[_Options],
+    ) -> Any:
+        """This member's rows of `all_reduce(t, op)`, cut as `tensor_split` cuts."""
+        operation = operations.reduce_scatter(self._check(t), op, self.size)
+        rows = operations.share_sizes(len(t), self.size)[self.rank]
+        return self._tensor_call(operation, t, async_op, options, self._into(out, t, (rows, *t.shape[1:])))
+
+    @eager
+    def all_to_all(
+        self,
+        tensors: Sequence[Tensor],
+        *,
+        out: Sequence[Tensor] | None = None,
+        async_op: bool = False,
+        **options: Unpack[_Options],
+    ) -> Any:
+        """Send `tensors[r]` to member `r`. The result holds what each member sent to this one."""
+        for value in (tensors, () if out is None else out):
+            if not isinstance(value, list | tuple):
+                raise TypeError(f"all_to_all takes lists of tensors, not {type(value).__name__}.")
+        operation = operations.all_to_all([self._check(tensor) for tensor in tensors], self.size)
+        like = tensors[0]
+        if out is None:
+            return self._tensor_call(operation, like, async_op, options)
+        if len(out) != self.size:
+            raise ValueError(f"out= must hold {self.size} tensors, one for each member, not {len(out)}.")
+        fillers = [self._into(target, like, (-1, *like.shape[1:]) if like.dim() else ()) for target in out]
+
+        def deliver(results: list[Tensor]) -> Sequence[Tensor] | ValueError:
+            filled = [fill(result) for fill, result in zip(fillers, results, strict=True) if fill]
+            return next((error for error in filled if isinstance(error, ValueError)), out)
+
+        return self._tensor_call(operation, like, async_op, options, deliver)
+
+    @eager
+    def barrier(self, *, async_op: bool = False, **options: Unpack[_Options]) -> Any:
+        """Wait until every member has made this call."""
+        return self._call(Operation("barrier()", b"", lambda payloads, routes: None), async_op, **options)

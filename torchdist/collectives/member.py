@@ -1,0 +1,412 @@
+"""Drives one member's calls from issue to result, for one epoch of the job.
+
+Whoever holds `_driving` does the work: the caller of a blocking call when it can, which costs no
+thread switch, and otherwise a background thread. Other threads only set flags and ring `_bell`.
+"""
+
+import contextlib
+import itertools
+import logging
+import queue
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Generator
+from typing import NoReturn
+
+from torchdist.collectives import waiting
+from torchdist.collectives.boards import Board, HubBoard, SharedBoard
+from torchdist.collectives.calls import Call
+from torchdist.collectives.control.inquiry import ANSWER_SECONDS, NO_ANSWER, timeout_error
+from torchdist.collectives.control.job import Job
+from torchdist.collectives.control.wire import Message
+from torchdist.collectives.matching import Join, Match, Payload
+from torchdist.collectives.standing import Standing
+from torchdist.collectives.transports.routes import Routes
+from torchdist.errors import (
+    CollectiveAbortedError,
+    CollectiveCancelledError,
+    CollectiveError,
+    CollectiveTimeoutError,
+    PeerLostError,
+    from_record,
+    quote,
+    to_record,
+)
+
+STALL_SECONDS = 60.0
+_GLANCE_SECONDS = 0.05
+_EXPLANATION_SECONDS = 3.0
+
+logger = logging.getLogger("torchdist")
+
+
+class Member:
+    number: int
+
+    def __init__(self, job: Job, key: str, size: int, rank: int, transport: str, where: str) -> None:
+        self.job, self.epoch, self.key, self.size, self.rank = job, job.epoch, key, size, rank
+        self.completed = 0
+        self.used = False
+        self.steps = 0  # strategy.run steps begun
+        self.failure: CollectiveError | None = None
+        self.routes: Routes | None = None
+        self._standing = Standing(job)
+        self._transport = transport
+        self._formed: Message | None = None
+        self._hub_board = HubBoard(size, self._send)
+        self._board: Board | None = None
+        self._setting_up = self._set_up()
+        self._setup_call = -1
+        self._spin_seconds = waiting.spin_seconds(size)
+        self._numbers = itertools.count()
+        self._calls: dict[int, Call] = {}
+        self._unposted: deque[Call] = deque()
+        self._to_withdraw: deque[Call] = deque()
+        self._matched: deque[Call] = deque()
+        self._running: Call | None = None
+        self._next_alarm = 0.0
+        self._driving = threading.Lock()
+        self._driver: int | None = None
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._chores: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._helper_alive = threading.Lock()
+        self._caller = threading.get_ident()
+        self._closed = False
+        job.enrol(self)
+        claim = {"epoch": self.epoch, "key": key, "size": size, "rank": rank, "transport": transport}
+        self._send({"type": "enter", "where": where, **claim})
+
+    def _send(self, message: Message) -> None:
+        message["member"] = self.number
+        self.job.send(message)
+
+    # For any thread
+
+    def submit(self, call: Call, in_background: bool) -> None:
+        call.number = next(self._numbers)
+        self._caller, self.used = threading.get_ident(), True
+        self._calls[call.number] = call
+        self._unposted.append(call)
+        if in_background:
+            self._delegate()
+
+    def wait(self, call: Call) -> None:
+        try:
+            if not call.done and not self._try_driving(call):
+                self._delegate()
+                with call.unfinished:
+                    pass
+        except BaseException as error:
+            if not call.done:
+                self._interrupted(error)
+                self._delegate()
+            raise
+
+    def cancel(self, call: Call) -> bool:
+        if not call.done and not call.cancelled:
+            call.cancelled = True
+            self._to_withdraw.append(call)
+            self._delegate()
+        # A signal handler may run on the driving thread, which must not wait for itself.
+        while not call.done and call.match is None and self._driver != threading.get_ident():
+            if call.unfinished.acquire(timeout=0.005):
+                call.unfinished.release()
+        return isinstance(call.result, CollectiveCancelledError) if call.done else call.match is None
+
+    def fail(self, error: CollectiveError, announce: bool = True) -> None:
+        """The first failure stands until `reset`, and is what every member hears."""
+        if self.failure is None:
+            self.failure = error
+            self.job.troubled |= self.epoch == self.job.epoch
+            if announce:
+                self._send({"type": "fail", "error": to_record(error)})
+        self.wake()
+
+    def give_up_step(self, step: int, error: BaseException) -> None:
+        """Fail the peers if, and only if, they make further calls in a step that this member has left."""
+        reason = f"rank {self.rank} left step {step} of run() with {quote(error)}"
+        record = to_record(
+            CollectiveAbortedError(f"{reason}, so this call has no partner.", [self.rank], reason)
+        )
+        self._send({"type": "gave_up", "step": step, "completed": self.completed, "error": record})
+
+    def wake(self) -> None:
+        if self._bell.empty():
+            self._bell.put(None)
+
+    def receive(self, message: Message) -> None:
+        kind = message["type"]
+        if kind in ("match", "withdrawn"):
+            self._hub_board.receive(message)
+        elif kind == "formed":
+            self._formed, self._standing.processes = message, message["processes"]
+        elif kind == "failed":
+            self.fail(from_record(message["error"]), announce=False)
+        elif kind == "probe":
+            self._send({**message, "type": "answer", **self._whereabouts(with_stack=not message["fatal"])})
+        elif kind == "report":
+            logger.warning("%s", message["text"])
+        else:
+            self._standing.receive(message)
+        self.wake()
+
+    def _whereabouts(self, with_stack: bool) -> Message:
+        frames = sys._current_frames() if with_stack else {}
+        frame = frames.get(self._caller) or frames.get(threading.main_thread().ident or 0)
+        return {
+            "waiting": bool(self._calls),
+            "held_up": self._running is not None or bool(self._unposted and self._board),
+            "completed": self.completed,
+            "stack": "".join(traceback.format_stack(frame, limit=30)) if frame else "",
+        }
+
+    def gpu_is_stuck(self, since: float) -> bool:
+        """Whether a transfer that the host counts as completed, but the GPU does not, never will be."""
+        if error := self._standing.fault(self.completed - 1, None, since):
+            self.fail(error)
+        elif time.monotonic() - since > self.job.timeout:
+            stuck = f"a transfer between GPUs timed out during execution on rank {self.rank}"
+            self.fail(
+                CollectiveTimeoutError(f"{stuck}, though every rank is alive. Run with NCCL_DEBUG=WARN.")
+            )
+        return self.failure is not None
+
+    def close(self, error: CollectiveError) -> None:
+        self.failure = self.failure or self._standing.abortion() or error
+        self._closed = True
+        self.wake()
+        self._chores.put(None)
+        if self._driver != threading.get_ident() and self._driving.acquire(timeout=5):
+            try:
+                self._finish_all()
+                self._setting_up.close()
+                self._board = None
+                if self.routes is not None:
+                    self.routes.close()
+            finally:
+                self._driving.release()
+
+    # Who drives
+
+    def _delegate(self) -> None:
+        self.wake()
+        if self._chores.empty():
+            self._chores.put(None)
+        if self._helper_alive.acquire(blocking=False):
+            threading.Thread(target=self._help, name="torchdist-calls", daemon=True).start()
+
+    def _help(self) -> None:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                while self._calls or not self._closed:
+                    if not self._calls:
+                        self._chores.get(timeout=0.5)
+                    with self._driving:
+                        self._drive(None)
+            self._helper_alive.release()
+            if not self._calls or not self._helper_alive.acquire(blocking=False):
+                return
+
+    def _try_driving(self, call: Call) -> bool:
+        if not self._driving.acquire(blocking=False):
+            return False
+        try:
+            self._drive(call)
+        finally:
+            self._driving.release()
+        if self._calls:
+            self._delegate()
+        return True
+
+    def _interrupted(self, error: BaseException) -> None:
+        reason = f"rank {self.rank} was interrupted in a call by {quote(error)}"
+        self.fail(
+            CollectiveAbortedError(
+                f"{reason}. Call td.reset() in every process to go on.", [self.rank], reason
+            )
+        )
+
+    # For the driver alone
+
+    def _drive(self, goal: Call | None) -> None:
+        def ready() -> bool:
+            self._pump()
+            if self._matched:
+                token = self._matched[0].token
+                if token is None or token._admits(self._matched[0]):
+                    self._running = self._matched.popleft()
+                    return True
+            return not self._calls if goal is None else goal.done
+
+        self._driver = threading.get_ident()
+        try:
+            while self._calls if goal is None else not goal.done:
+                if error := self.failure or self._standing.abortion():
+                    raise error
+                if not ready():
+                    self.wait_until(ready)
+                if self._running is not None:
+                    self._execute(self._running)
+        except CollectiveError as error:
+            self.fail(error)
+            self._finish_all()
+        except BaseException as error:
+            self._interrupted(error)
+            if victim := goal or self._running:
+                victim.finish(error)
+            self._finish_all()
+        finally:
+            self._running = self._driver = None
+
+    def _execute(self, call: Call) -> None:
+        assert call.match is not None and self.routes is not None
+        if call.token is not None:
+            call.token._release(call)
+        result = call.match.error or call.run(call.match.payloads, self.routes)
+        self.completed += 1
+        self._running = None
+        self._calls.pop(call.number).finish(result)
+
+    def _finish_all(self) -> None:
+        assert self.failure is not None
+        for pending in (self._unposted, self._to_withdraw, self._matched):
+            pending.clear()
+        while self._calls:
+            self._calls.popitem()[1].finish(from_record(to_record(self.failure)))
+
+    def _set_up(self) -> Generator[None, None, None]:
+        """A generator, so that a cancelled call can leave it half done for the next one."""
+        while self._formed is None:
+            yield
+        self.routes = Routes(self._formed, self.rank, self._transport, self.job.store, self)
+        yield from self.routes.share_memory(self._meet_at_hub)
+        self._spin_seconds = waiting.spin_seconds(self.routes.hosts.count(self.routes.hosts[self.rank]))
+        segment = self.routes.segment
+        self._board = self._hub_board if segment is None else SharedBoard(segment, self.rank)
+
+    def _meet_at_hub(self, payload: Payload) -> Generator[None, None, list[Payload]]:
+        self._setup_call -= 1
+        self._hub_board.post(Join(self.rank, self._setup_call, "", "set-up", "", payload))
+        while not (verdicts := self._hub_board.read()):
+            yield
+        assert isinstance(verdicts[0], Match)
+        return verdicts[0].payloads
+
+    def _pump(self) -> None:
+        """Tell the board what is new here, and take its verdicts. Never blocks."""
+        if self._board is None:
+            next(self._setting_up, None)
+        board = self._board
+        while self._unposted:
+            call = self._unposted[0]
+            if call.cancelled:
+                self._withdrawn(call.number)
+            elif not (
+                board
+                and board.post(
+                    Join(self.rank, call.number, call.key, call.signature, call.where, call.payload)
+                )
+            ):
+                break
+            self._unposted.popleft()
+        while self._to_withdraw:
+            call = self._to_withdraw[0]
+            if call in self._unposted:
+                self._unposted.remove(call)
+                self._withdrawn(call.number)
+            elif not call.done and call.match is None and board and not board.withdraw(call.key, call.number):
+                break
+            self._to_withdraw.popleft()
+        for verdict in board.read() if board else ():
+            if isinstance(verdict, int):
+                self._withdrawn(verdict)
+            else:
+                self._calls[verdict.call].match = verdict
+                self._matched.append(self._calls[verdict.call])
+
+    def _withdrawn(self, number: int) -> None:
+        call = self._calls.pop(number)
+        call.finish(CollectiveCancelledError(f"{call.describe()} was cancelled.", [self.rank]))
+
+    def wait_until(self, ready: Callable[[], bool]) -> None:
+        start = pumped = time.monotonic()
+        while not ready():
+            now = time.monotonic()
+            # The hub rings the bell. Shared memory and ordering tokens must be polled.
+            polling = self._running or self._matched or isinstance(self._board, SharedBoard)
+            if polling and now - start < self._spin_seconds:
+                waiting.yield_core()
+                continue
+            if self._running is not None and now - pumped > _GLANCE_SECONDS:
+                pumped = now
+                self._pump()
+            try:
+                self._judge()
+            except CollectiveError as error:
+                # Bad news sent after a call was complete must not overtake it.
+                if isinstance(error, CollectiveTimeoutError) or not ready():
+                    raise
+                return
+            with contextlib.suppress(queue.Empty):
+                self._bell.get(timeout=waiting.nap_seconds(now - start) if polling else _GLANCE_SECONDS)
+
+    def check(self) -> None:
+        self._pump()
+        self._judge()
+
+    def explain(self, error: Exception) -> NoReturn:
+        deadline = time.monotonic() + _EXPLANATION_SECONDS
+        while time.monotonic() < deadline:
+            self._judge()
+            time.sleep(0.005)
+        raise PeerLostError(
+            f"rank {self.rank} lost a connection of group {self.key}, though every rank seems alive. Check "
+            f"the network between the hosts, and GLOO_SOCKET_IFNAME if they have several. {quote(error)}"
+        )
+
+    def _judge(self) -> None:
+        if self.failure is not None:
+            raise self.failure
+        now = time.monotonic()
+        oldest = self._running or next(iter(self._calls.copy().values()), None)
+        if oldest is None:
+            return
+        if error := self._standing.fault(self.completed, oldest.step, oldest.issued):
+            raise error
+        if now < self._next_alarm:
+            return
+        self._next_alarm = now + _GLANCE_SECONDS
+        for call in self._calls.copy().values():
+            if now - call.issued >= call.timeout:
+                self._time_out(call)
+            if now - call.issued >= STALL_SECONDS and not call.reported:
+                call.reported = True
+                self._complain(call, STALL_SECONDS, fatal=False)
+
+    def _complain(self, call: Call, seconds: float, fatal: bool) -> Message:
+        complaint = {
+            "type": "overdue",
+            "fatal": fatal,
+            "what": call.describe(),
+            "seconds": seconds,
+            "completed": self.completed,
+            "key": call.key if self._board else "",
+            "call": call.number if self._board else self._setup_call,
+            "missing": self._board.missing(call.key, call.number) if self._board and not call.match else None,
+        }
+        self._send(complaint)
+        return complaint
+
+    def _time_out(self, call: Call) -> NoReturn:
+        """The hub finds the culprit and fails the group. If it does not, its own process is the culprit."""
+        complaint = self._complain(call, call.timeout, fatal=True)
+        deadline = time.monotonic() + ANSWER_SECONDS + 0.35
+        while self.failure is None and time.monotonic() < deadline:
+            time.sleep(0.002)
+        processes = self._standing.processes or []
+        culprit = processes.index(0) if 0 in processes else 0
+        finding = f"missing rank {culprit} ({self.job.chief.describe(culprit)} {NO_ANSWER})"
+        raise self.failure or timeout_error(complaint, [culprit], finding)

@@ -1,0 +1,194 @@
+"""The collective operations on tensors, whatever the transport.
+
+Small tensors on the CPU travel inside the message that announces the call, so they need no transfer.
+"""
+
+import ctypes
+import math
+import mmap
+import struct
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchdist.collectives.calls import Operation
+from torchdist.collectives.matching import Payload
+from torchdist.collectives.transports.base import combine
+from torchdist.collectives.transports.routes import Routes
+
+REDUCE_OPS = ("sum", "mean", "min", "max", "prod")
+INLINE_BYTES = 32 << 10  # for all members together
+
+_COUNT = struct.Struct("<q")
+_HUGE_PAGE = 2 << 20
+_libc = ctypes.CDLL(None)
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The tensor with its memory holding exactly its values, in order."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    return tensor.resolve_conj().resolve_neg().contiguous()
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    # A contiguous tensor of one element or none may have any stride, which a view refuses.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def fresh(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """A result. Page faults would cost more than the whole transfer, so a large one asks for huge pages."""
+    tensor = like.new_empty(shape)
+    if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+        skip = -tensor.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
+        _libc.madvise(start, length, mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def describe(tensor: Tensor, any_rows: bool = False) -> str:
+    sizes = [str(size) for size in tensor.shape]
+    if any_rows and sizes:
+        sizes[0] = "*"
+    return (
+        f"{str(tensor.dtype)[6:]}[{', '.join(sizes)}]{'' if tensor.is_cpu else ' on ' + tensor.device.type}"
+    )
+
+
+def _inline(tensor: Tensor, size: int) -> bytes:
+    small = tensor.is_cpu and 0 < tensor.nbytes * size <= INLINE_BYTES
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes) if small else b""
+
+
+def _from_payload(payload: Payload, dtype: torch.dtype) -> Tensor:
+    return torch.frombuffer(payload, dtype=dtype)
+
+
+def _check_op(tensor: Tensor, op: str) -> None:
+    if op not in REDUCE_OPS:
+        raise ValueError(f"Unknown op {op!r}. Use one of: {', '.join(REDUCE_OPS)}.")
+    if op == "mean" and not (tensor.is_floating_point() or tensor.is_complex()):
+        raise TypeError(f"op='mean' cannot give {tensor.dtype}. Convert the tensor to float, or use 'sum'.")
+    unordered = op in ("min", "max") and tensor.is_complex()
+    storage_only = tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) or (
+        tensor.is_floating_point() and tensor.element_size() == 1
+    )
+    if unordered or storage_only:
+        raise TypeError(f"torch has no {op!r} for {tensor.dtype}. Convert the tensor to another dtype first.")
+
+
+def _can_fill(out: Tensor, source: Tensor) -> bool:
+    apart = out.untyped_storage().data_ptr() != source.untyped_storage().data_ptr()
+    return apart and out.is_contiguous() and not out.is_conj() and not out.is_neg()
+
+
+def all_reduce(
+    tensor: Tensor, op: str, size: int, out: Tensor | None = None, name: str = "all_reduce"
+) -> Operation:
+    """`out` is used only where a failure cannot harm the input or leave a write pending."""
+    _check_op(tensor, op)
+    source, combining = dense(tensor), "sum" if op == "mean" else op
+
+    def run(payloads: list[Payload], routes: Routes) -> Tensor:
+        if payloads[0]:
+            result = combine([_from_payload(payload, source.dtype) for payload in payloads], combining)
+            result = result if source.dim() == 1 else result.view(source.shape)
+        else:
+            if out is not None and routes.is_direct(source.device) and _can_fill(out, tensor):
+                result = out
+            else:
+                result = fresh(source, source.shape)
+            if source.numel():
+                routes.to(source.device).all_reduce(source.view(-1), result.view(-1), combining)
+        return result.div_(size) if op == "mean" else result
+
+    return Operation(f"{name}({describe(source)}, op={op})", _inline(source, size), run)
+
+
+def _collect(source: Tensor, rows: list[int], inlined: list[Payload], routes: Routes) -> Tensor:
+    """Every member's rows, end to end. `source` is this member's, if it has any."""
+    result = fresh(source, (sum(rows), *source.shape[1:]))
+    row_bytes = math.prod(source.shape[1:]) * source.element_size()
+    if all(data or not count * row_bytes for data, count in zip(inlined, rows, strict=True)):
+        if result.numel():
+            ctypes.memmove(result.data_ptr(), b"".join(inlined), result.nbytes)
+        return result
+    pieces = list(as_bytes(result).split([count * row_bytes for count in rows]))
+    if rows[routes.rank]:
+        pieces[routes.rank].copy_(as_bytes(source))
+    routes.to(source.device).all_gather(pieces)
+    return result
+
+
+def all_gather(tensor: Tensor, size: int, name: str = "all_gather") -> Operation:
+    """Its result is the concatenation and each member's number of rows."""
+    source = dense(tensor) if tensor.dim() else dense(tensor).view(1)
+
+    def run(payloads: list[Payload], routes: Routes) -> tuple[Tensor, list[int]]:
+        rows = [_COUNT.unpack_from(payload)[0] for payload in payloads]
+        return _collect(source, rows, [payload[_COUNT.size :] for payload in payloads], routes), rows
+
+    payload = _COUNT.pack(len(source)) + _inline(source, size)
+    return Operation(f"{name}({describe(tensor, any_rows=True)})", payload, run)
+
+
+def broadcast(tensor: Tensor, src: int, rank: int, size: int, name: str = "broadcast") -> Operation:
+    if isinstance(src, bool) or not isinstance(src, int) or not 0 <= src < size:
+        raise ValueError(f"src must be a rank of the group, from 0 to {size - 1}, not {src!r}.")
+    source = (dense(tensor) if rank == src else tensor.detach()).unsqueeze(0)
+
+    def run(payloads: list[Payload], routes: Routes) -> Tensor:
+        return _collect(source, [int(member == src) for member in range(size)], payloads, routes)[0]
+
+    payload = _inline(source, size) if rank == src else b""
+    return Operation(f"{name}({describe(tensor)}, src={src})", payload, run)
+
+
+def _exchange(source: Tensor, rows: list[list[int]], routes: Routes) -> list[Tensor]:
+    """Member `a` sends the next `rows[a][b]` rows of its source to member `b`."""
+    incoming = [row[routes.rank] for row in rows]
+    result = fresh(source, (sum(incoming), *source.shape[1:]))
+    row_bytes = math.prod(source.shape[1:]) * source.element_size()
+    if row_bytes and any(map(any, rows)):
+        sizes = [[count * row_bytes for count in row] for row in rows]
+        routes.to(source.device).all_to_all(as_bytes(source), as_bytes(result), sizes)
+    return list(result.split(incoming))
+
+
+def share_sizes(total: int, parts: int) -> list[int]:
+    """As even as can be, the first parts taking the remainder."""
+    return [total // parts + (part < total % parts) for part in range(parts)]
+
+
+def reduce_scatter(tensor: Tensor, op: str, size: int) -> Operation:
+    _check_op(tensor, op)
+    if not tensor.dim():
+        raise ValueError("reduce_scatter cuts along dimension 0, which a scalar lacks. Use all_reduce.")
+    source = dense(tensor)
+
+    def run(payloads: list[Payload], routes: Routes) -> Tensor:
+        parts = _exchange(source, [share_sizes(len(source), size)] * size, routes)
+        result = combine(parts, "sum" if op == "mean" else op, fresh(source, parts[0].shape))
+        return result.div_(size) if op == "mean" else result
+
+    return Operation(f"reduce_scatter({describe(source)}, op={op})", b"", run)
+
+
+def all_to_all(tensors: Sequence[Tensor], size: int, name: str = "all_to_all") -> Operation:
+    kinds = {describe(tensor, any_rows=True) for tensor in tensors}
+    if len(tensors) != size or len(kinds) != 1:
+        raise ValueError(
+            f"all_to_all takes one tensor for each of the {size} members, alike but for dimension 0. "
+            f"It got {len(tensors)}: {', '.join(describe(tensor) for tensor in tensors[:8])}."
+        )
+    scalars = not tensors[0].dim()
+    parts = [dense(tensor).view(1) if scalars else dense(tensor) for tensor in tensors]
+    counts = struct.Struct(f"<{size}q")
+
+    def run(payloads: list[Payload], routes: Routes) -> list[Tensor]:
+        source = torch.cat(parts, out=fresh(parts[0], (sum(map(len, parts)), *parts[0].shape[1:])))
+        results = _exchange(source, [list(counts.unpack(payload)) for payload in payloads], routes)
+        return [result[0] for result in results] if scalars else results
+
+    return Operation(f"{name}({kinds.pop()})", counts.pack(*map(len, parts)), run)

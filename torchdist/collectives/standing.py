@@ -1,0 +1,50 @@
+"""Whether a member's calls can still complete, given all the news that has reached it."""
+
+import time
+from typing import NamedTuple
+
+from torchdist.collectives.control.job import Job
+from torchdist.collectives.control.wire import Message
+from torchdist.errors import CollectiveError, from_record
+
+# How long a forming group waits for a rank that a departed process may have been meant to take.
+_DOUBT_SECONDS = 1.0
+
+
+class _Absence(NamedTuple):
+    """A peer that completed so many calls and joins no more: at all, or in one `run` step."""
+
+    completed: int
+    step: int | None
+    error: CollectiveError
+
+
+class Standing:
+    def __init__(self, job: Job) -> None:
+        self._job, self._epoch = job, job.epoch
+        self.processes: list[int] | None = None  # by rank, once the group has formed
+        self._absences: dict[tuple[int, bool], _Absence] = {}
+        self._doubt: CollectiveError | None = None
+
+    def receive(self, message: Message) -> None:
+        error = from_record(message["error"])
+        if message["type"] == "doubt":
+            self._doubt = self._doubt or error
+        else:
+            step = message["step"]
+            self._absences[message["rank"], step is None] = _Absence(message["completed"], step, error)
+
+    def abortion(self) -> CollectiveError | None:
+        return self._job.aborts.get(self._epoch)
+
+    def fault(self, completed: int, step: int | None, since: float) -> CollectiveError | None:
+        """Why a call issued at `since`, after `completed` others, will never complete."""
+        if error := self.abortion():
+            return error
+        # In the order of the news, so that the cause is named and not a rank that died of it.
+        for absence in list(self._absences.values()):
+            if absence.completed <= completed and absence.step in (None, step):
+                return absence.error
+        if self._doubt and self.processes is None and time.monotonic() - since > _DOUBT_SECONDS:
+            return self._doubt
+        return self._job.silence_among(self.processes) if self._job.silent else None

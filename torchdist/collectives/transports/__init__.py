@@ -1,0 +1,1 @@
+"""Ways to move the tensors of a call that every member has joined."""

@@ -1,0 +1,108 @@
+"""Members anywhere, over TCP. A gloo call cannot be interrupted, so none is ever awaited for long."""
+
+import contextlib
+import ctypes
+import os
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchdist.collectives.transports.backend import NEVER, Backend
+from torchdist.collectives.transports.base import Watch, off_thread
+
+_GLANCE = timedelta(milliseconds=50)
+_CONNECT = timedelta(seconds=120)
+_UNUSED_TAG = 0x7D15
+
+
+class _PatientStore(dist.Store):
+    """Waits in Python, so that a thread waiting for a dead peer's address can be called off."""
+
+    def __init__(self, store: dist.Store) -> None:
+        super().__init__()
+        self._store = store
+        self.called_off = False
+
+    def set(self, key: str, value: Any) -> None:
+        self._store.set(key, value)
+
+    def check(self, keys: list[str]) -> bool:
+        return self._store.check(keys)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        pause = 0.001
+        while not self._store.check(keys):
+            if self.called_off:
+                raise RuntimeError("called off")
+            time.sleep(pause)
+            pause = min(2 * pause, 0.05)
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._store.get(key)
+
+
+class Gloo(Backend):
+    def __init__(self, store: dist.Store, rank: int, size: int, address: str, watch: Watch) -> None:
+        self._store = _PatientStore(store)
+        kind: Any = dist.ProcessGroupGloo
+
+        def connect() -> Any:
+            # Private, but the public constructor binds to whatever the host name resolves to.
+            options = kind._Options()
+            interfaces = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
+            devices = [kind.create_device(interface=name) for name in interfaces]
+            options._devices = devices or [kind.create_device(hostname=address)]
+            options._threads = 2 * len(options._devices)
+            options._timeout = _CONNECT
+            backend = kind(self._store, rank, size, options)
+            backend._set_default_timeout(NEVER)
+            return backend
+
+        try:
+            super().__init__(off_thread(connect, watch), watch)
+        except BaseException:
+            self._store.called_off = True
+            raise
+
+    def finish(self) -> None:
+        for work in self._started:
+            while not self._glance(work):
+                self._watch.check()
+        self._started.clear()
+
+    def _glance(self, work: dist.Work) -> bool:
+        try:
+            return work.wait(_GLANCE)
+        except RuntimeError:
+            if not work.is_completed():
+                return False
+        try:
+            return work.wait()
+        except RuntimeError as error:
+            self._watch.explain(error)
+
+    def _idle(self) -> bool:
+        return all(work.is_completed() for work in self._started)
+
+    def close(self) -> None:
+        backend, self._backend = self._backend, None
+        if not self._idle():
+            # A receive that times out closes the connections, which wakes the calls stuck on them.
+            for peer in set(range(self._size)) - {self._rank}:
+                with contextlib.suppress(RuntimeError):
+                    backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(
+                        timedelta(milliseconds=1)
+                    )
+            deadline = time.monotonic() + 0.1
+            while not self._idle() and time.monotonic() < deadline:
+                time.sleep(0.002)
+        if self._idle():
+            del backend  # joins its threads while the works, and so their tensors, are still held here
+            self._started.clear()
+        else:
+            # That misses now and then, and the destructor would wait for ever: never run it.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object((backend, self._started, self._store)))

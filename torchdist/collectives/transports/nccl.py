@@ -1,0 +1,64 @@
+"""Members with a GPU each. Calls are ordered on the CUDA stream; the host does not wait for them."""
+
+import os
+import threading
+import time
+from collections import deque
+from typing import Any
+
+import torch.distributed as dist
+
+from torchdist.collectives.transports.backend import NEVER, Backend
+from torchdist.collectives.transports.base import Watch
+
+_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+_environment = threading.Lock()
+
+
+class Nccl(Backend):
+    def __init__(self, store: dist.Store, rank: int, size: int, watch: Watch) -> None:
+        kind: Any = dist.ProcessGroupNCCL
+        options = kind.Options()
+        options._timeout = NEVER
+        # Read once, by the constructor. Left on, torch's watchdog would kill the process on a fault.
+        with _environment:
+            previous, os.environ[_HANDLING] = os.environ.get(_HANDLING), "0"
+            try:
+                super().__init__(kind(store, rank, size, options), watch)
+            finally:
+                del os.environ[_HANDLING]
+                if previous is not None:
+                    os.environ[_HANDLING] = previous
+        self._running: deque[tuple[float, dist.Work]] = deque()
+        self._polling = threading.Lock()
+        self._closing = threading.Event()
+        self._sentry = threading.Thread(target=self._stand_guard, name="torchdist-nccl", daemon=True)
+        self._sentry.start()
+
+    def finish(self) -> None:
+        for work in self._started:
+            work.wait()  # only makes the current stream wait
+            self._running.append((time.monotonic(), work))
+        self._started.clear()
+
+    def running_since(self) -> float | None:
+        """When the oldest call that the GPU has not completed was started."""
+        with self._polling:
+            while self._running and self._running[0][1].is_completed():
+                self._running.popleft()
+            return self._running[0][0] if self._running else None
+
+    def _stand_guard(self) -> None:
+        """The training thread may be stuck in CUDA behind a lost peer's call; only an abort frees it."""
+        while not self._closing.wait(0.1):
+            since = self.running_since()
+            if (since is not None or self._started) and self._watch.gpu_is_stuck(since or time.monotonic()):
+                break
+        self._backend.abort()  # unlike shutdown, it cannot wait for a peer
+
+    def close(self) -> None:
+        deadline = time.monotonic() + 10
+        while self._sentry.is_alive() and self.running_since() is not None and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self._closing.set()
+        self._sentry.join(10)

@@ -1,0 +1,154 @@
+"""Picks a member's transport for each device, and connects it on first use."""
+
+import json
+import os
+from collections.abc import Callable, Generator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torchdist.callsite import warn
+from torchdist.collectives.control.wire import Message
+from torchdist.collectives.matching import Payload
+from torchdist.collectives.transports import segment as segments
+from torchdist.collectives.transports.backend import Backend
+from torchdist.collectives.transports.base import Transport, Watch
+from torchdist.collectives.transports.gloo import Gloo
+from torchdist.collectives.transports.hierarchy import Hierarchy
+from torchdist.collectives.transports.nccl import Nccl
+from torchdist.collectives.transports.shm import SharedMemory
+
+TRANSPORTS = ("auto", "shm", "gloo", "nccl")
+
+Meeting = Callable[[Payload], Generator[None, None, list[Payload]]]
+
+
+class _Alone:
+    def all_reduce(self, source: Tensor, result: Tensor, op: str) -> None:
+        result.copy_(source)
+
+    def all_gather(self, pieces: list[Tensor]) -> None:
+        """Its own piece is the only one."""
+
+    def all_to_all(self, source: Tensor, result: Tensor, sizes: list[list[int]]) -> None:
+        result.copy_(source)
+
+
+class Routes:
+    """Connecting is itself collective, so it happens only inside a call that all have joined."""
+
+    def __init__(self, formed: Message, rank: int, transport: str, store: dist.Store, watch: Watch) -> None:
+        self.rank, self.size = rank, len(formed["hosts"])
+        self.hosts: list[int] = formed["hosts"]
+        self.segment: segments.Segment | None = None
+        self._transport, self.watch, self.address = transport, watch, formed["address"]
+        self.store = dist.PrefixStore(f"torchdist/{formed['name']}", store)
+        self._neighbours = [member for member, host in enumerate(self.hosts) if host == self.hosts[rank]]
+        self._leaders = sorted(
+            {host: member for member, host in reversed(list(enumerate(self.hosts)))}.values()
+        )
+        self._shared: Transport | None = _Alone() if self.size == 1 else None
+        self._backends: dict[str, Backend] = {}
+        self._lanes = 0
+        self.closed = False
+
+    @property
+    def on_one_host(self) -> bool:
+        return len(self._leaders) == 1
+
+    def share_memory(self, meet: Meeting) -> Generator[None, None, None]:
+        """Map one segment on each host, or none on any. Yields whenever it would have to wait."""
+        if self._transport == "gloo" or len(self._leaders) == self.size:
+            return
+        first, count = self._neighbours[0], len(self._neighbours)
+        segment, descriptor, offer, trouble = None, None, [], ""
+        try:
+            if self.rank == first and count > 1:
+                try:
+                    segment, descriptor = segments.create(count)
+                    offer = [os.getpid(), descriptor, os.fstat(descriptor).st_ino]
+                except OSError as error:
+                    needed = segments.bytes_needed(count) / 2**20
+                    trouble = (
+                        f"{segments.DIRECTORY} cannot supply {needed:.0f} MB ({error.strerror or error})"
+                    )
+            offer = json.loads((yield from meet(json.dumps(offer).encode()))[first])
+            if offer and self.rank != first:
+                try:
+                    segment = segments.attach(offer[0], offer[1], offer[2], count)
+                except OSError as error:
+                    trouble = f"rank {first}'s shared memory cannot be opened ({error})"
+            troubles = yield from meet(trouble.encode())
+        finally:
+            if descriptor is not None:
+                os.close(descriptor)
+        for rank, text in enumerate(troubles):
+            if text:
+                warn(
+                    f"Using gloo, which is slower than shared memory: on rank {rank}, {text.decode()}. "
+                    f"Enlarge {segments.DIRECTORY} (docker run --shm-size=1g), or pass transport='gloo'."
+                )
+                return
+        host = (
+            _Alone()
+            if segment is None
+            else SharedMemory(segment, self._neighbours.index(self.rank), self.watch)
+        )
+        if self.on_one_host:
+            self.segment, self._shared = segment, host
+        else:
+            leaders = (lambda: self._gloo("leaders", self._leaders)) if self.rank == first else None
+            self._shared = Hierarchy(host, count, leaders, lambda: self._gloo("all"))
+
+    def is_direct(self, device: torch.device) -> bool:
+        """Whether transfers are done by the calling thread, so that nothing is written after a failure."""
+        return self.size == 1 or (self.segment is not None and device.type == "cpu")
+
+    def is_backend(self, device: torch.device) -> bool:
+        """Whether plain gloo or NCCL carries this device's tensors."""
+        return self.size > 1 and (self._shared is None or device.type != "cpu")
+
+    def to(self, device: torch.device) -> Transport:
+        if self._shared is not None and not self.is_backend(device):
+            return self._shared
+        return self._backend("all", device)
+
+    def open_lane(self, device: torch.device) -> Backend:
+        """A connection of its own, for transfers that overlap the group's other calls."""
+        self._lanes += 1
+        return self._backend(f"lane{self._lanes}", device)
+
+    def _backend(self, name: str, device: torch.device) -> Backend:
+        if device.type == "cpu" or self._transport == "gloo":
+            return self._gloo(name)
+        name = f"{name}/nccl"
+        if name not in self._backends:
+            self._backends[name] = Nccl(dist.PrefixStore(name, self.store), self.rank, self.size, self.watch)
+        return self._backends[name]
+
+    def _gloo(self, name: str, members: list[int] | None = None) -> Backend:
+        if name not in self._backends:
+            members = members or list(range(self.size))
+            store = dist.PrefixStore(name, self.store)
+            self._backends[name] = Gloo(
+                store, members.index(self.rank), len(members), self.address, self.watch
+            )
+        return self._backends[name]
+
+    def await_gpu(self) -> None:
+        """Wait until NCCL has completed what was started, so that the call that met a fault raises it."""
+        gpus = [backend for backend in self._backends.values() if isinstance(backend, Nccl)]
+        self.watch.wait_until(lambda: all(backend.running_since() is None for backend in gpus))
+        self.watch.check()
+
+    def close_lane(self, lane: Backend) -> None:
+        for name, backend in list(self._backends.items()):
+            if backend is lane:
+                self._backends.pop(name).close()
+
+    def close(self) -> None:
+        self.closed = True
+        while self._backends:
+            self._backends.popitem()[1].close()
+        self.segment = self._shared = None

@@ -1,0 +1,131 @@
+"""All the processes of the job, connected once and shared by the strategies that are open."""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from torchdist.cluster import Cluster
+from torchdist.collectives.control.session import Session
+from torchdist.collectives.group import Group
+from torchdist.collectives.team import Team
+from torchdist.collectives.transports.base import off_thread
+from torchdist.collectives.transports.routes import Routes
+
+_SIOCGIFADDR = 0x8915
+_lone_numbers = itertools.count()
+
+
+def _interface_of(address: str) -> str | None:
+    with socket.socket() as probe:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(reply[20:24]) == address:
+                    return name
+    return None
+
+
+@contextlib.contextmanager
+def _gloo_bound_to(address: str) -> Iterator[None]:
+    """Left alone, gloo binds to what the host name resolves to, which is often loopback or nothing."""
+    interface = None if "GLOO_SOCKET_IFNAME" in os.environ else _interface_of(address)
+    if interface is not None:
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+    try:
+        yield
+    finally:
+        if interface is not None:
+            del os.environ["GLOO_SOCKET_IFNAME"]
+
+
+class World:
+    _open: "World | None" = None
+
+    def __init__(self, cluster: Cluster, timeout: float) -> None:
+        self.cluster = cluster
+        self._users = 0
+        self._pid = os.getpid()
+        self._owns_default_group = False
+        self._session = Session(cluster, timeout) if cluster.world_size > 1 else None
+        self._numbers = itertools.count() if self._session else _lone_numbers
+        self.hosts = [0]  # by rank; equal for ranks that share a host
+        if self._session is not None:
+            try:
+                team = self.new_team("gloo", timeout)
+                self.hosts = team.meet("get_strategy()", b"", lambda _, routes: routes.hosts)
+            except BaseException as error:
+                self._session.close(error)
+                raise
+
+    @classmethod
+    def join(cls, cluster: Cluster, timeout: float) -> "World":
+        """Connect, or share the open connection. Pair each call with a `leave`."""
+        world = cls._open if cluster.world_size > 1 else None
+        if world is None:
+            world = cls(cluster, timeout)
+            cls._open = world if cluster.world_size > 1 else cls._open
+        world._users += 1
+        return world
+
+    @property
+    def local_rank(self) -> int:
+        cluster = self.cluster
+        if cluster.local_world_size is not None or cluster.local_rank:
+            return cluster.local_rank
+        return self.hosts[: cluster.rank].count(self.hosts[cluster.rank])
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a forked child, which must leave the job alone."""
+        return os.getpid() != self._pid
+
+    def new_team(self, transport: str, timeout: float) -> Team:
+        key = f"world {next(self._numbers)}" if self._session else f"alone {self._pid} {next(self._numbers)}"
+        return Team(
+            Group(
+                f"torchdist {key}",
+                self.cluster.world_size,
+                self.cluster.rank,
+                transport=transport,
+                timeout=timeout,
+            )
+        )
+
+    def start_default_group(self, team: Team, signature: str, backend: str, timeout: float) -> None:
+        """Make torch.distributed's default group, for other libraries, unless the user has."""
+
+        def start(_: object, routes: Routes) -> None:
+            if dist.is_initialized():
+                return
+            store = dist.PrefixStore("default", routes.store) if self._session else dist.HashStore()
+            patience = timedelta(seconds=max(timeout, 60))
+            with _gloo_bound_to(routes.address):
+                off_thread(
+                    lambda: dist.init_process_group(
+                        backend, store=store, rank=team.rank, world_size=team.size, timeout=patience
+                    ),
+                    routes.watch,
+                )
+            self._owns_default_group = True
+
+        team.meet(signature, b"", start)
+
+    def leave(self, error: BaseException | None = None) -> None:
+        self._users -= 1
+        if self._users:
+            return
+        if World._open is self:
+            World._open = None
+        healthy = error is None and not (self._session and self._session.job.troubled)
+        if self._session is not None:
+            self._session.close(error)
+        # Shutting NCCL down waits for the peers, which after a failure may never come.
+        if self._owns_default_group and dist.is_initialized() and (healthy or dist.get_backend() == "gloo"):
+            dist.destroy_process_group()

@@ -1,0 +1,113 @@
+"""Checks that every replica was given the same dataset, without loading any row."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset, TensorDataset
+
+from torchdist import trees
+from torchdist.callsite import warn
+from torchdist.collectives.team import Team
+from torchdist.errors import ReplicaMismatchError, name_ranks
+
+_SAMPLED_ROWS = 32
+_SAMPLED_COLUMNS = 256
+_SAME_SPLIT = (
+    "Every rank must build the same dataset: seed the split with a generator of its own, as in "
+    "random_split(..., generator=torch.Generator().manual_seed(0)). If each rank is meant to have "
+    "its own data, pass sharded=True."
+)
+
+
+def refuse_distributed_sampler(loader: Any) -> None:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    for sampler in (getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)):
+        if isinstance(sampler, DistributedSampler) or isinstance(
+            getattr(sampler, "sampler", None), DistributedSampler
+        ):
+            raise ValueError(
+                "This loader already has a DistributedSampler, so its data would be split twice. Remove the "
+                "sampler (use shuffle=True) and give the global batch size, or keep it and pass sharded=True."
+            )
+
+
+def length_of(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _sample(rows: Any) -> list[float]:
+    """A few numbers that change if the rows or their order do."""
+    numbers = []
+    for index in range(0, len(rows), max(1, len(rows) // _SAMPLED_ROWS)):
+        row = rows[index]
+        for part in (trees.fields(row) or {0: row}).values() if not isinstance(row, list) else [row]:
+            if isinstance(part, Tensor) and part.layout == torch.strided and not part.is_meta:
+                numbers.append(float(part.detach().reshape(-1)[:_SAMPLED_COLUMNS].cpu().abs().double().sum()))
+            elif isinstance(part, np.ndarray) and part.dtype.kind in "biuf":
+                numbers.append(float(np.abs(part.flat[:_SAMPLED_COLUMNS].astype(float)).sum()))
+            elif isinstance(part, int | float | np.integer | np.floating):
+                numbers.append(float(part))
+    return numbers
+
+
+def _fingerprint(dataset: Any) -> tuple[list[int], list[float], list[float]]:
+    """Checksums of its splits; samples of its rows; samples of attributes that may be its rows."""
+    if isinstance(dataset, Subset):
+        splits, rows, hints = _fingerprint(dataset.dataset)
+        indices = dataset.indices.cpu() if isinstance(dataset.indices, Tensor) else dataset.indices
+        return [*splits, zlib.crc32(repr(np.asarray(indices).tolist()).encode())], rows, hints
+    if isinstance(dataset, ConcatDataset):
+        splits, rows, hints = (
+            [x for part in parts for x in part]
+            for parts in zip(*map(_fingerprint, dataset.datasets), strict=True)
+        )
+        return splits, rows, hints
+    if isinstance(dataset, TensorDataset):
+        return [], [number for tensor in dataset.tensors for number in _sample(tensor)], []
+    if type(dataset) in (list, tuple, range) or isinstance(dataset, Tensor | np.ndarray):
+        return [], _sample(dataset), []
+    size = length_of(dataset)
+    columns = [
+        value
+        for value in getattr(dataset, "__dict__", {}).values()
+        if isinstance(value, Tensor | np.ndarray | list) and length_of(value) == size
+    ]
+    return [], [], [number for column in columns for number in _sample(column)]
+
+
+def _close(first: list[float], second: list[float]) -> bool:
+    # Hosts may round their preprocessing differently.
+    return len(first) == len(second) and bool(
+        np.allclose(first, second, rtol=1e-4, atol=1e-6, equal_nan=True)
+    )
+
+
+def check_lengths(lengths: list[int | None], what: str) -> None:
+    if odd := [rank for rank, length in enumerate(lengths) if length != lengths[0]]:
+        raise ReplicaMismatchError(
+            f"The {what} has a different length on each rank: {lengths[0]} on rank 0 but {lengths[odd[0]]} "
+            f"on rank {odd[0]}. {_SAME_SPLIT}",
+            odd,
+        )
+
+
+def check_same_data(loader: Any, indexed: bool, team: Team) -> None:
+    dataset = loader.dataset if isinstance(loader, DataLoader) else loader
+    mine = [length_of(dataset), *(_fingerprint(dataset) if indexed else ([], [], []))]
+    lengths, splits, rows, hints = zip(*team.gather_values(mine, "distribute()"), strict=True)
+    check_lengths(list(lengths), "dataset")
+    ranks = range(team.size)
+    if odd := [rank for rank in ranks if splits[rank] != splits[0] or not _close(rows[rank], rows[0])]:
+        raise ReplicaMismatchError(
+            f"The dataset on {name_ranks(odd)} was split or generated differently from rank 0's: the same "
+            f"index holds another row. {_SAME_SPLIT}",
+            odd,
+        )
+    if odd := [rank for rank in ranks if not _close(hints[rank], hints[0])]:
+        warn(f"The dataset's attributes on {name_ranks(odd)} hold other values than on rank 0. {_SAME_SPLIT}")

@@ -1,0 +1,86 @@
+"""Counting, cutting and moving the rows of a batch."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchdist import trees
+
+_SCALARS = (str, bytes, int, float, type(None), np.generic)
+
+
+def _holds_arrays(value: Any) -> bool:
+    if isinstance(value, _SCALARS):
+        return False
+    contents = trees.fields(value)
+    return contents is None or any(map(_holds_arrays, contents.values()))
+
+
+def _is_column(value: Any) -> bool:
+    """Whether its items are rows: a tensor, an array, or a list of plain values such as texts."""
+    if isinstance(value, Tensor | np.ndarray):
+        return value.ndim > 0
+    if not isinstance(value, list | tuple) or hasattr(value, "_fields") or _holds_arrays(value):
+        return False
+    # (texts, labels) is two columns, and not two rows.
+    return isinstance(value, list) or not any(isinstance(item, list | tuple) for item in value)
+
+
+def _lengths(value: Any, path: str) -> Iterator[tuple[str, int]]:
+    if _is_column(value):
+        yield path, len(value)
+    elif (contents := trees.fields(value)) is not None:
+        for key, item in contents.items():
+            yield from _lengths(item, f"{path}[{key!r}]")
+    elif not isinstance(value, (*_SCALARS, Tensor, np.ndarray)):
+        raise ValueError(f"{path} is a {type(value).__name__}, which has no rows")
+
+
+def count_rows(batch: Any) -> int:
+    """The length of dimension 0. Raises ValueError, saying why, if the batch has no single one."""
+    lengths = list(_lengths(batch, "batch"))
+    if not lengths:
+        raise ValueError("it holds nothing with a dimension 0")
+    for path, length in lengths:
+        if length != lengths[0][1]:
+            raise ValueError(f"{lengths[0][0]} has {lengths[0][1]} rows but {path} has {length}")
+    return lengths[0][1]
+
+
+def guess_rows(batch: Any) -> int:
+    """For a batch that stays whole, and so may have any form."""
+    first = batch[0] if type(batch) in (list, tuple) and batch else batch
+    if isinstance(first, Tensor) and first.ndim:
+        return first.shape[0]
+    try:
+        return next(_lengths(batch, "batch"), ("", 1))[1]
+    except ValueError:
+        return len(batch) if hasattr(batch, "__len__") else 1
+
+
+def cut(batch: Any, start: int, stop: int) -> Any:
+    """Those rows of every column. Scalars belong to the whole batch, and stay."""
+    if _is_column(batch):
+        return batch[start:stop]
+    contents = trees.fields(batch)
+    if contents is None:
+        return batch
+    return trees.rebuild(batch, {key: cut(item, start, stop) for key, item in contents.items()})
+
+
+def move(batch: Any, device: torch.device) -> Any:
+    if isinstance(batch, Tensor):
+        return batch.to(device, non_blocking=device.type != "cpu")
+    if type(batch) is list:
+        return [move(item, device) for item in batch]
+    if isinstance(batch, _SCALARS):
+        return batch
+    if callable(getattr(batch, "to", None)) and not isinstance(batch, Mapping):
+        return batch.to(device)  # packed sequences and graphs know which of their parts may move
+    contents = trees.fields(batch)
+    if contents is None:
+        return batch
+    return trees.rebuild(batch, {key: move(item, device) for key, item in contents.items()})

@@ -1,0 +1,184 @@
+"""Which slice a call refers to, and warnings for loops where that is probably not the one meant."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from torchdist import trees
+from torchdist.callsite import warn
+
+
+@dataclass(eq=False)
+class Slice:
+    """One replica's part of a global batch."""
+
+    sizes: list[int]  # every replica's rows; 0 where one holds a stand-in
+    rank: int
+    used: bool = False  # by backward, gather or reduce
+    rows_seen: bool = False  # the loop has read `local_rows`, and so knows about stand-ins
+    tensors: list["weakref.ref[Tensor]"] = field(default_factory=list)
+
+    @property
+    def rows(self) -> int:
+        return self.sizes[self.rank]
+
+    @property
+    def offset(self) -> int:
+        return sum(self.sizes[: self.rank])
+
+    @property
+    def share(self) -> float:
+        return self.rows / sum(self.sizes)
+
+    @property
+    def is_even(self) -> bool:
+        return min(self.sizes) == max(self.sizes)
+
+    def is_held(self) -> bool:
+        return any(reference() is not None for reference in self.tensors)
+
+    def weighs_like(self, other: "Slice | None") -> bool:
+        if other is None:
+            return self.is_even
+        mine, theirs = sum(self.sizes), sum(other.sizes)
+        return all(a * theirs == b * mine for a, b in zip(self.sizes, other.sizes, strict=True))
+
+
+@dataclass(eq=False)
+class Pass:
+    """One `iter()` of a distributed loader."""
+
+    loader: int
+    where: str
+    latest: Slice | None = None
+    previous: Slice | None = None
+    looks_ahead: bool = False
+    combined: bool = False
+    stand_in: Slice | None = None  # the last slice in which some replica held one
+
+
+class Passes:
+    def __init__(self) -> None:
+        self._under_way: list[Pass] = []  # the one advanced last is last
+        self._fresh: list[Pass] = []  # advanced since the last call that used a slice
+        self._last: Pass | None = None
+        self._unsettled: Pass | None = None  # an evaluation that ended with something left to check
+        self._slices: dict[int, Slice] = {}  # by the id of each live tensor
+        self._warned: set[str] = set()
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warn(message)
+
+    def begin(self, loader: object, where: str) -> Pass:
+        if self._unsettled is not None and self._unsettled.loader == id(loader):
+            self.settle(combining=False)
+        return Pass(id(loader), where)
+
+    def advance(self, current: Pass, part: Slice, batch: Any) -> None:
+        slices = self._slices
+        for tensor in trees.tensors(batch):
+            slices[id(tensor)] = part
+            part.tensors.append(weakref.ref(tensor))
+            weakref.finalize(tensor, slices.pop, id(tensor), None).atexit = False
+        current.previous, current.latest = current.latest, part
+        current.stand_in = part if 0 in part.sizes else current.stand_in
+        self._under_way = [*(other for other in self._under_way if other is not current), current]
+        self._fresh = [
+            *(other for other in self._fresh if other is not current and other in self._under_way),
+            current,
+        ]
+        self._last = current
+
+    def end(self, current: Pass, exhausted: bool) -> None:
+        self._under_way = [other for other in self._under_way if other is not current]
+        if exhausted and current.latest is not None and len(current.latest.sizes) > 1:
+            doubtful = not current.combined or (current.stand_in is not None and not current.stand_in.used)
+            if doubtful and (self._unsettled is None or current.stand_in is not None):
+                self._unsettled = current
+
+    @property
+    def latest(self) -> Slice | None:
+        """The latest slice of the innermost pass under way."""
+        return self._under_way[-1].latest if self._under_way else None
+
+    def find(self, value: Any) -> Slice | None:
+        """The slice that a tensor, or a view of one, came in."""
+        for tensor in trees.tensors(value):
+            if part := self._slices.get(id(tensor)) or self._slices.get(id(tensor._base)):
+                return part
+        return None
+
+    def use(self, call: str, batch: Any, weighs: bool, trains: bool = False) -> Slice | None:
+        """The slice that this call refers to. `weighs` is whether its size matters, or only a stand-in."""
+        if batch is None:
+            part = self.latest
+            if part is None or len(part.sizes) > 1:
+                self._doubt(call, part, weighs, trains)
+        elif (part := self.find(batch)) is None:
+            raise ValueError(
+                f"{call}(batch=...) takes a tensor just as the distributed loader yielded it, but this one "
+                "is not from any slice. Pass the original, not a copy or a result computed from it."
+            )
+        if part is not None:
+            part.used = True
+        for current in self._under_way:
+            current.combined |= current.latest is part or current.previous is part
+        self._fresh = []
+        if batch is not None:
+            self._unsettled = None  # a loop that names its slices may well use them after their pass
+        self.settle(combining=not trains)
+        return part
+
+    def _doubt(self, call: str, part: Slice | None, weighs: bool, trains: bool) -> None:
+        current = self._under_way[-1] if self._under_way else self._last
+        if current is None or current.latest is None:
+            return
+        previous = current.previous
+        if part is not None and previous is not None and not previous.used and not part.used:
+            current.looks_ahead |= previous.is_held()
+        if part is None:
+            # After its pass, only training can be meant for the last slice; a metric is meant for all.
+            suspects = [current.latest] if trains and (current.looks_ahead or not current.latest.used) else []
+        else:
+            suspects = [previous] if current.looks_ahead and previous is not None else []
+            zipped = [other for other in self._fresh if other is not current and other in self._under_way]
+            if trains or (previous is not None and previous.used):
+                suspects += [other.latest for other in zipped if other.latest is not None]
+        for suspect in suspects:
+            if (
+                suspect.is_held()
+                and not suspect.weighs_like(part)
+                and (weighs or 0 in suspect.sizes or (part and 0 in part.sizes))
+            ):
+                self.warn_once(
+                    "batch",
+                    f"{call}() refers to {'no slice' if part is None else 'the latest slice'}, but this "
+                    "loop also holds an earlier one that is split differently among the replicas: it looks "
+                    f"ahead or zips loaders. Say which is meant with {call}(..., batch=x), where x is any "
+                    "tensor of that slice.",
+                )
+
+    def settle(self, combining: bool) -> None:
+        """Judge the evaluation that ended last, now that it is known whether its results are combined."""
+        ended, self._unsettled = self._unsettled, None
+        if ended is None:
+            return
+        stand_in = ended.stand_in
+        if not combining and not ended.combined:
+            self.warn_once(
+                "evaluation",
+                f"The pass at {ended.where} gave each replica a slice of every batch, and its results were "
+                "never combined, so they cover only part of the data. Use strategy.gather or "
+                "strategy.reduce, or run it on one rank inside strategy.local().",
+            )
+        elif stand_in is not None and not stand_in.used and not stand_in.rows_seen:
+            self.warn_once(
+                "evaluation",
+                f"The pass at {ended.where} had a batch with fewer rows than replicas, so some replicas "
+                "held a stand-in row, which the loop seems to have counted. Call strategy.gather or "
+                "strategy.reduce on each batch, or keep only the first loader.local_rows rows.",
+            )

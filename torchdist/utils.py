@@ -1,0 +1,43 @@
+"""For libraries that must work with any strategy, or none."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torchdist import context
+from torchdist.variables import Variable
+
+__all__ = [
+    "call_replica_local_fn",
+    "global_batch_size_supported",
+    "is_distributed_variable",
+    "maybe_preemption_handler_scope",
+]
+
+T = TypeVar("T")
+
+
+def global_batch_size_supported(strategy: object) -> bool:
+    """Whether a loader's batch size is the global one under this strategy."""
+    return bool(getattr(strategy, "_batch_size_is_global", strategy is None))
+
+
+def call_replica_local_fn(
+    fn: Callable[..., T], /, *args: Any, strategy: context.StrategyLike | None = None, **kwargs: Any
+) -> T:
+    """Call `fn` in replica context, where it sees this replica's own variables."""
+    strategy = strategy or context.current()
+    if strategy is not None and strategy._has_replica_local_variables and context.in_cross_replica_context():
+        result: T = strategy.run(fn, *args, **kwargs)
+        return result
+    return fn(*args, **kwargs)
+
+
+def is_distributed_variable(v: object) -> bool:
+    """Whether this is a `Variable` that was made under any strategy but `one_device`."""
+    return isinstance(v, Variable) and v._strategy is not None and v._strategy._distributes_variables
+
+
+def maybe_preemption_handler_scope(model: object) -> contextlib.AbstractContextManager[Any]:
+    """The preemption scope of the model's checkpointer, or an empty context if it has none."""
+    return contextlib.nullcontext()
