@@ -161,10 +161,11 @@ class Synchroniser:
 
     # The meeting
 
-    def _report(self) -> bytes:
-        kinds = {
-            number: gradients.kinds() for number, gradients in list(self._models.items()) if gradients.partial
-        }
+    def _report(self, kinds: dict[int, str]) -> bytes:
+        for number, gradients in list(self._models.items()):
+            if gradients.partial and number not in kinds:
+                kinds[number] = gradients.kinds()
+                gradients.launch_remaining_buckets()  # afterwards, since it gives every member a gradient
         rates = {
             number: [float(group["lr"]) for group in optimizer.param_groups if _on_host(group.get("lr"))]
             for number, optimizer in self._optimizers.items()
@@ -173,9 +174,8 @@ class Synchroniser:
 
     def _synchronise(self, signature: str) -> None:
         self._rounds += 1
-        for gradients in list(self._models.values()):
-            gradients.launch_remaining_buckets()
-        while (outcome := self._team.meet(signature, self._report(), self._add_up)) is None:
+        own_kinds: dict[int, str] = {}
+        while (outcome := self._team.meet(signature, self._report(own_kinds), self._add_up)) is None:
             pass  # some rank had no gradient for a model, and now knows that it takes part
         plans, drift = outcome
         self._pending = False

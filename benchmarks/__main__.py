@@ -1,0 +1,12 @@
+import argparse
+import importlib
+
+SUITES = ("data_parallel", "collectives")
+
+parser = argparse.ArgumentParser(prog="scripts/bench", description="Time torchdist beside its peers.")
+parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)} (default: all)")
+chosen = parser.parse_args().suites or SUITES
+if unknown := set(chosen) - set(SUITES):
+    parser.error(f"unknown suite {unknown.pop()!r}; choose from {', '.join(SUITES)}")
+for suite in chosen:
+    importlib.import_module(f"benchmarks.{suite}").main()
