@@ -16,7 +16,7 @@ import torchdist as td
 from benchmarks.harness import Row, interleave, show, show_ratios
 from benchmarks.workloads import WORKLOADS, Workload, optimizer_for
 
-ROUNDS = 15
+ROUNDS = 11
 # Of the distance that the weights travelled. Summing in another order costs this much in float32.
 MAX_DRIFT = 0.01
 

@@ -1,5 +1,6 @@
 """Times contenders in turn within one run, because only ratios from one run mean anything."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -29,8 +30,9 @@ def interleave(
     rounds: int,
     steps: int,
     line_up: Callable[[], object] = lambda: None,
+    summarise: Callable[[list[float]], float] = statistics.mean,
 ) -> dict[str, list[float]]:
-    """Each contender's median step in each round, after one round to warm up. The order rotates."""
+    """Each contender's mean step in each round, after one round to warm up. The order rotates."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     names = list(contenders)
     for number in range(rounds + 1):
@@ -41,7 +43,7 @@ def interleave(
                 contenders[name]()
                 laps.append(time.perf_counter())
             if number:
-                times[name].append(statistics.median(b - a for a, b in zip(laps, laps[1:], strict=False)))
+                times[name].append(summarise([b - a for a, b in itertools.pairwise(laps)]))
     return times
 
 

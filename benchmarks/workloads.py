@@ -1,5 +1,6 @@
 """The models that are timed, each with one global batch."""
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -25,9 +26,7 @@ class Workload(NamedTuple):
 
 
 def _mlp(*widths: int) -> nn.Module:
-    layers = [
-        layer for a, b in zip(widths, widths[1:], strict=False) for layer in (nn.Linear(a, b), nn.ReLU())
-    ]
+    layers = [layer for a, b in itertools.pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 
@@ -47,10 +46,10 @@ def _transformer() -> nn.Module:
 
 
 WORKLOADS = {
-    "MLP": Workload(lambda: _mlp(1024, 2048, 2048, 2048, 10), (1024,), 64, 5),
+    "MLP": Workload(lambda: _mlp(1024, 2048, 2048, 2048, 10), (1024,), 64, 3),
     "digits MLP": Workload(lambda: _mlp(64, 128, 10), (64,), 32, 100),
-    "convnet": Workload(_convnet, (3, 32, 32), 16, 5),
-    "transformer": Workload(_transformer, (32, 256), 8, 5),
+    "convnet": Workload(_convnet, (3, 32, 32), 16, 3),
+    "transformer": Workload(_transformer, (32, 256), 8, 3),
 }
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import threading
 import time
@@ -7,6 +8,7 @@ import torch.distributed as dist
 
 import torchdist as td
 from tests import pool
+from tests.jobs import Hosts, Jobs
 
 
 @pytest.fixture(autouse=True)
@@ -34,3 +36,16 @@ def leaves_nothing_behind():
 def pools():
     yield
     pool.close_all()
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    with contextlib.closing(Jobs(tmp_path)) as jobs:
+        yield jobs
+
+
+@pytest.fixture
+def hosts():
+    with contextlib.closing(Hosts()) as hosts:
+        hosts.open()
+        yield hosts

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pickle
 import tempfile
 import threading
 import traceback
@@ -9,10 +10,10 @@ import warnings
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
 
-import cloudpickle
 import torch
 
 import torchdist as td
+from torchdist.strategies.launching import pickling
 
 _pools = {}
 
@@ -22,7 +23,7 @@ def _serve(first, address):
     with Client(address) as pipe:
         pipe.send(first.rank)
         while work := pipe.recv_bytes():
-            function, args, name, options = cloudpickle.loads(work)
+            function, args, name, options = pickle.loads(work)
             td.reset()
             torch.set_default_dtype(torch.float32)
             kind = {"mirrored": td.MirroredStrategy, "multi_worker_mirrored": td.MultiWorkerMirroredStrategy}
@@ -37,7 +38,7 @@ def _serve(first, address):
                 while td.current_strategy() is not first:
                     td.current_strategy().close()
             ours = [str(each.message) for each in caught if each.category is td.TorchdistWarning]
-            pipe.send_bytes(cloudpickle.dumps((outcome, failure, ours)))
+            pipe.send_bytes(pickling.dumps((outcome, failure, ours)))
 
 
 class Pool:
@@ -54,8 +55,8 @@ class Pool:
 
     def run(self, function, args, name, options):
         for pipe in self._pipes:
-            pipe.send_bytes(cloudpickle.dumps((function, args, name, options)))
-        return [cloudpickle.loads(pipe.recv_bytes()) for pipe in self._pipes]
+            pipe.send_bytes(pickling.dumps((function, args, name, options)))
+        return [pickle.loads(pipe.recv_bytes()) for pipe in self._pipes]
 
     def close(self):
         for pipe in self._pipes:

@@ -67,7 +67,9 @@ def gather(value: Any, part: Slice | None, team: Team) -> Any:
 def reduce(value: Any, op: str, count: Count, part: Slice | None, team: Team, device: torch.device) -> Any:
     if op not in _OPS:
         raise ValueError(f"Unknown op {op!r}. Use one of: {', '.join(_OPS)}.")
-    weight = share(count, part, team, device, "reduce") if op == "mean" else float(not is_stand_in(part))
+    weight = (
+        share(count, part, team, device, "reduce", math.nan) if op == "mean" else float(not is_stand_in(part))
+    )
     return reduce_weighted(value, op, weight, team)
 
 
@@ -82,7 +84,7 @@ def reduce_weighted(value: Any, op: str, weight: Weight, team: Team) -> Any:
         mine = [value.item() if isinstance(value, np.generic) else value, float(weight)]
         pairs = [pair for pair in team.gather_values(mine, f"reduce by {op}(number)") if pair[1]]
         if op == "mean":
-            return sum(number * fraction for number, fraction in pairs) if pairs else math.nan
+            return sum(number * fraction for number, fraction in pairs)
         found = [number for number, _ in pairs]
         return math.nan if any(number != number for number in found) else _ON_NUMBERS[op](found)
     contents = trees.fields(value)
@@ -100,7 +102,7 @@ def _contribution(tensor: Tensor, op: str, weight: Weight) -> Tensor:
         tensor = tensor.to(torch.get_default_dtype() if op == "mean" else torch.int64)
     if isinstance(weight, Tensor):
         weight = weight.to(tensor.device)
-        return torch.where(weight > 0, tensor * weight, 0).to(tensor.dtype)
+        return torch.where(weight != 0, tensor * weight, 0).to(tensor.dtype)
     if weight:
         return tensor * weight if op == "mean" else tensor
     if op in ("mean", "sum") or tensor.dtype == torch.bool:

@@ -31,8 +31,10 @@ def is_stand_in(part: Slice | None) -> bool:
     return part is not None and part.rows == 0
 
 
-def share(count: Count, part: Slice | None, team: Team, device: torch.device, call: str) -> Weight:
-    """This replica's fraction of all the items. Where no replica has any, every fraction is 0."""
+def share(
+    count: Count, part: Slice | None, team: Team, device: torch.device, call: str, of_nothing: float
+) -> Weight:
+    """This replica's fraction of all the items. Where no replica has any, it is `of_nothing`."""
     if count is None:
         return 1 / team.size if part is None else part.share
     if not (count.numel() == 1 if isinstance(count, Tensor) else isinstance(count, numbers.Real)):
@@ -47,7 +49,7 @@ def share(count: Count, part: Slice | None, team: Team, device: torch.device, ca
     if is_stand_in(part):
         mine = torch.zeros_like(mine)
     total = team.all_reduce(mine, "sum", f"{call}'s count")
-    fraction = torch.where(total > 0, mine / total, 0.0)
+    fraction = (mine / total).nan_to_num(of_nothing)
     return float(fraction) if fraction.is_cpu else fraction
 
 

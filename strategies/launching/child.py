@@ -10,9 +10,8 @@ import time
 import traceback
 from multiprocessing.connection import Connection
 
-import cloudpickle
-
 from torchdist.strategies.factory import get_strategy
+from torchdist.strategies.launching import pickling
 
 
 def _die_with_parent(parent: int) -> None:
@@ -33,11 +32,11 @@ def main() -> None:
     try:
         fn, args, name, options = pickle.loads(work)
         strategy = get_strategy(name, **options)
-        report = True, cloudpickle.dumps(fn(strategy, *args)), 0.0, ""
+        report = True, pickling.dumps(fn(strategy, *args)), 0.0, ""
     except BaseException as error:
         failure, data, when = error, b"", time.monotonic()
         with contextlib.suppress(Exception):
-            data = cloudpickle.dumps(error)
+            data = pickling.dumps(error)
         report = False, data, when, traceback.format_exc()
     for stream in (sys.stdout, sys.stderr):
         stream.flush()

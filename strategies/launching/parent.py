@@ -17,11 +17,11 @@ from multiprocessing import connection
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import cloudpickle
 import torch.distributed as dist
 
 from torchdist.errors import CollectiveAbortedError, PeerLostError
 from torchdist.strategies import factory, settings
+from torchdist.strategies.launching import pickling
 
 T = TypeVar("T")
 
@@ -152,7 +152,7 @@ def launch(
     if kind := factory.choose(strategy, options):
         settings.resolve(kind._options, options)
     try:
-        work = cloudpickle.dumps((fn, args, strategy, options))
+        work = pickling.dumps((fn, args, strategy, options))
     except Exception as error:
         raise TypeError(
             f"The function or its arguments cannot be sent to other processes ({error}). "

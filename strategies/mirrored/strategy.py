@@ -90,7 +90,7 @@ class MultiWorkerMirroredStrategy(Strategy):
         if reduction == "sum":
             weight: Weight = float(not weighting.is_stand_in(part))
         else:
-            weight = weighting.share(count, part, self._team, self.device, "backward")
+            weight = weighting.share(count, part, self._team, self.device, "backward", of_nothing=0.0)
         self._last_weight = weight
         # A replica with nothing to learn from may well return a constant.
         constant = not loss.requires_grad and (isinstance(weight, Tensor) or weight == 0)
@@ -153,10 +153,11 @@ class MultiWorkerMirroredStrategy(Strategy):
 class MirroredStrategy(MultiWorkerMirroredStrategy):
     name = "mirrored"
 
-    def _start(self) -> torch.device:
-        if self.cluster.local_world_size not in (None, self.world_size):
+    def _resolve_cluster(self) -> Cluster:
+        cluster = super()._resolve_cluster()
+        if cluster.local_world_size not in (None, cluster.world_size):
             raise ValueError(
-                f"mirrored is for one host, but only {self.cluster.local_world_size} of the "
-                f"{self.world_size} ranks are on this one. Use multi_worker_mirrored, or name no strategy."
+                f"mirrored is for one host, but only {cluster.local_world_size} of the {cluster.world_size} "
+                "ranks are on this one. Use multi_worker_mirrored, or name no strategy."
             )
-        return super()._start()
+        return cluster

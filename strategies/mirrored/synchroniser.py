@@ -25,7 +25,8 @@ from torchdist.strategies.common import models, weighting
 from torchdist.strategies.mirrored import engine
 from torchdist.strategies.mirrored.gradients import ModelGradients, merge_kinds, sum_gradients
 
-_AUDIT_EVERY = 64
+# By their numbers: the kinds of each model's gradients, and each optimizer's learning rates.
+_Report = tuple[dict[int, str], dict[int, list[float]]]
 
 
 class Synchroniser:
@@ -41,7 +42,13 @@ class Synchroniser:
         self._overlapping = False
         self._bare_task: int | None = None
         self._aside: dict[ModelGradients, list[Tensor | None]] | None = None
-        self._rounds = 0
+        self._suspicious = False  # some module, anywhere, has been given a parameter or a child
+        self._registrations = [
+            nn.modules.module.register_module_parameter_registration_hook(self._suspect),
+            nn.modules.module.register_module_module_registration_hook(self._suspect),
+        ]
+        self._reported: _Report = {}, {}
+        self._encoded = json.dumps(self._reported).encode()
         self._pending = (
             False  # a backward pass has run since the last meeting, even if it left no gradient here
         )
@@ -74,7 +81,12 @@ class Synchroniser:
                 del self._owners[id(parameter)]
             gradients.unhook()
 
+    def _suspect(self, *_: object) -> None:
+        self._suspicious = True
+
     def close(self) -> None:
+        for registration in self._registrations:
+            registration.remove()
         for number in list(self._models):
             self._drop(number)
 
@@ -112,9 +124,10 @@ class Synchroniser:
         try:
             yield
             self._managed = False
-            if self._rounds % _AUDIT_EVERY == 0 or not any(gradients.arrivals for gradients in everyone):
+            if self._suspicious or not any(gradients.arrivals for gradients in everyone):
                 for gradients in everyone:
                     gradients.audit(self._owners)
+                self._suspicious = False
             if syncing:
                 self._synchronise("backward()")
         except BaseException as error:
@@ -170,10 +183,12 @@ class Synchroniser:
             number: [float(group["lr"]) for group in optimizer.param_groups if _on_host(group.get("lr"))]
             for number, optimizer in self._optimizers.items()
         }
-        return json.dumps([kinds, rates]).encode()
+        if (kinds, rates) != self._reported:  # most steps repeat the last one's
+            self._reported = dict(kinds), rates
+            self._encoded = json.dumps(self._reported).encode()
+        return self._encoded
 
     def _synchronise(self, signature: str) -> None:
-        self._rounds += 1
         own_kinds: dict[int, str] = {}
         while (outcome := self._team.meet(signature, self._report(own_kinds), self._add_up)) is None:
             pass  # some rank had no gradient for a model, and now knows that it takes part
@@ -187,16 +202,15 @@ class Synchroniser:
     def _add_up(
         self, payloads: list[Payload], routes: Routes
     ) -> tuple[list[tuple[ModelGradients, str]], CollectiveError | None] | None:
-        unanimous = payloads.count(payloads[0]) == len(payloads)
-        reports = [json.loads(payload) for payload in (payloads[:1] if unanimous else payloads)]
+        unanimous = payloads.count(self._encoded) == len(payloads)
+        reports = [self._reported] if unanimous else [_decode(payload) for payload in payloads]
         numbers = sorted({number for kinds, _ in reports for number in kinds})
         if any(len(kinds) < len(numbers) for kinds, _ in reports):
             for number in numbers:
-                self._models[int(number)].begin(self._team)
+                self._models[number].begin(self._team)
             return None
         plans = [
-            (self._models[int(number)], merge_kinds([kinds[number] for kinds, _ in reports]))
-            for number in numbers
+            (self._models[number], merge_kinds([kinds[number] for kinds, _ in reports])) for number in numbers
         ]
         for gradients, kinds in plans:
             gradients.add_up_dense(kinds, routes)
@@ -235,11 +249,16 @@ class Synchroniser:
         sum_gradients(parameters, self._team)
 
 
+def _decode(payload: Payload) -> _Report:
+    kinds, rates = ({int(number): value for number, value in part.items()} for part in json.loads(payload))
+    return kinds, rates
+
+
 def _on_host(rate: Any) -> bool:
     return rate.is_cpu if isinstance(rate, Tensor) else isinstance(rate, int | float)
 
 
-def _drift(rates: list[dict[str, list[float]]]) -> CollectiveError | None:
+def _drift(rates: list[dict[int, list[float]]]) -> CollectiveError | None:
     for number, chiefs in rates[0].items():
         if odd := [rank for rank, theirs in enumerate(rates) if theirs.get(number, chiefs) != chiefs]:
             return ReplicaMismatchError(

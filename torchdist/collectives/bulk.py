@@ -37,17 +37,18 @@ def _packs(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
 def sum_in_place(tensors: Sequence[Tensor], routes: Routes) -> None:
     if routes.size == 1:
         return
-    with torch.no_grad():
-        for pack in _packs(tensors):
-            members = [tensors[index] for index in pack]
-            direct = len(members) == 1 and members[0].is_contiguous()
-            flat = members[0].view(-1) if direct else torch.cat([tensor.reshape(-1) for tensor in members])
-            routes.to(flat.device).all_reduce(flat, flat, "sum")
-            if not direct:
-                for tensor, part in zip(
-                    members, flat.split([tensor.numel() for tensor in members]), strict=True
-                ):
-                    tensor.copy_(part.view_as(tensor))
+    for pack in _packs(tensors):
+        members = [
+            tensors[index].detach() if tensors[index].requires_grad else tensors[index] for index in pack
+        ]
+        parts = [tensor.ravel() for tensor in members]  # views, where the layout allows
+        flat = parts[0] if len(parts) == 1 else torch.cat(parts)
+        routes.to(flat.device).all_reduce(flat, flat, "sum")
+        if len(parts) > 1:
+            torch.split_with_sizes_copy(flat, [part.numel() for part in parts], out=parts)
+        for tensor, part in zip(members, parts, strict=True):
+            if not tensor.is_contiguous():
+                tensor.copy_(part.view_as(tensor))
 
 
 def share_in_place(tensors: Sequence[Tensor], shares: Sequence[Sequence[int]], routes: Routes) -> None:

@@ -1,6 +1,5 @@
 """The public face of a group: checks the arguments and hands each call to the member."""
 
-import contextlib
 import gc
 import numbers
 import weakref
@@ -94,7 +93,8 @@ class Group:
 
     def _replaces_another(self) -> bool:
         holder = _holders.get((self._key, self.rank), self)
-        return holder is not self and holder._seat is not None and holder._seat.used
+        seat = holder._seat
+        return holder is not self and seat is not None and seat.used and seat.epoch == seat.job.epoch
 
     def _member(self) -> Member:
         job, member = jobs.current(), self._seat
@@ -165,16 +165,20 @@ class Group:
         """Run it in the caller's modes, on whichever thread, and end it only when the GPU has."""
         inference = torch.is_inference_mode_enabled()
         stream = torch.cuda.current_stream(like.device) if like.is_cuda else None
+        if stream is None and deliver is None and not (inference and async_op):
+            return self._call(operation, async_op, **options)
 
         def run(payloads: list[Payload], routes: Routes) -> Any:
-            if stream is None and deliver is None and not inference:
-                return operation.run(payloads, routes)
-            on_stream = contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
-            with torch.inference_mode(inference), torch.no_grad(), on_stream:
-                result = operation.run(payloads, routes)
-                if stream is not None:
-                    routes.await_gpu()
-                return result if deliver is None else deliver(result)
+            if torch.is_inference_mode_enabled() != inference:
+                with torch.inference_mode(inference):
+                    return run(payloads, routes)
+            if stream is not None and torch.cuda.current_stream(like.device) != stream:
+                with torch.cuda.stream(stream):
+                    return run(payloads, routes)
+            result = operation.run(payloads, routes)
+            if stream is not None:
+                routes.await_gpu()
+            return result if deliver is None else deliver(result)
 
         return self._call(Operation(operation.signature, operation.payload, run), async_op, **options)
 
@@ -197,7 +201,11 @@ class Group:
                 return ValueError(
                     f"out= has shape {list(out.shape)}, but the result has {list(result.shape)}."
                 )
-            return out if result is out else out.copy_(result)
+            if result is out:
+                torch.autograd.graph.increment_version(out)  # it may have been written behind torch's back
+            else:
+                out.detach().copy_(result)
+            return out
 
         return deliver
 

@@ -40,20 +40,29 @@ class Matcher:
     def add(self, join: Join) -> tuple[list[Join], CollectiveMismatchError | None] | None:
         """Every member's join, by rank, and their disagreement, if this one completes a call."""
         queues = self._waiting.setdefault(join.key, {})
-        queues.setdefault(join.rank, deque()).append(join)
+        if (queue := queues.get(join.rank)) is None:
+            queues[join.rank] = deque((join,))
+        else:
+            queue.append(join)
         if len(queues) < self._size:
             return None
         joins = [queues[rank].popleft() for rank in range(self._size)]
-        for rank in range(self._size):
-            self._tidy(join.key, rank)
-        return joins, self._misused_key(joins) or _disagreement(joins)
+        if any(queues.values()):
+            self._waiting[join.key] = {rank: queue for rank, queue in queues.items() if queue}
+        else:
+            del self._waiting[join.key]
+        return joins, (self._misused_key(joins) if join.key else None) or _disagreement(joins)
 
     def withdraw(self, rank: int, key: str, call: int) -> bool:
         """Forget a join. False if its call is already complete."""
-        for join in self._waiting.get(key, {}).get(rank, ()):
+        queues = self._waiting.get(key, {})
+        for join in reversed(queues.get(rank, ())):
             if join.call == call:
-                self._waiting[key][rank].remove(join)
-                self._tidy(key, rank)
+                queues[rank].remove(join)
+                if not queues[rank]:
+                    del queues[rank]
+                if not queues:
+                    del self._waiting[key]
                 return True
         return False
 
@@ -65,17 +74,8 @@ class Matcher:
                 return [other for other in range(self._size) if len(queues.get(other, ())) <= place]
         return None
 
-    def _tidy(self, key: str, rank: int) -> None:
-        queues = self._waiting[key]
-        if not queues[rank]:
-            del queues[rank]
-            if not queues:
-                del self._waiting[key]
-
     def _misused_key(self, joins: list[Join]) -> CollectiveMismatchError | None:
         key = joins[0].key
-        if not key:
-            return None
         expected = self._signatures.get(key)
         if expected is None:
             if all(join.signature == joins[0].signature for join in joins):

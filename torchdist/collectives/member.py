@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Generator
 from typing import NoReturn
 
-from torchdist.collectives import waiting
+from torchdist.collectives import buffers, waiting
 from torchdist.collectives.boards import Board, HubBoard, SharedBoard
 from torchdist.collectives.calls import Call
 from torchdist.collectives.control.inquiry import ANSWER_SECONDS, NO_ANSWER, timeout_error
@@ -88,6 +88,9 @@ class Member:
     def submit(self, call: Call, in_background: bool) -> None:
         call.number = next(self._numbers)
         self._caller, self.used = threading.get_ident(), True
+        if error := self.failure or self._standing.abortion():
+            call.finish(from_record(to_record(error)))
+            return
         self._calls[call.number] = call
         self._unposted.append(call)
         if in_background:
@@ -101,7 +104,7 @@ class Member:
                     pass
         except BaseException as error:
             if not call.done:
-                self._interrupted(error)
+                self.give_up("a call", error)
                 self._delegate()
             raise
 
@@ -125,13 +128,20 @@ class Member:
                 self._send({"type": "fail", "error": to_record(error)})
         self.wake()
 
-    def give_up_step(self, step: int, error: BaseException) -> None:
-        """Fail the peers if, and only if, they make further calls in a step that this member has left."""
-        reason = f"rank {self.rank} left step {step} of run() with {quote(error)}"
-        record = to_record(
-            CollectiveAbortedError(f"{reason}, so this call has no partner.", [self.rank], reason)
+    def give_up(self, what: str, error: BaseException, step: int | None = None) -> None:
+        """Fail the peers' further calls: all of them, or only those in that step of `run`."""
+        reason = f"rank {self.rank} left {what} with {quote(error)}"
+        failure = CollectiveAbortedError(
+            f"{reason}, so the ranks are out of step. Call td.reset() in every process to go on.",
+            [self.rank],
+            reason,
         )
-        self._send({"type": "gave_up", "step": step, "completed": self.completed, "error": record})
+        if self.failure is None:
+            self._send(
+                {"type": "gave_up", "step": step, "completed": self.completed, "error": to_record(failure)}
+            )
+            if step is None:
+                self.fail(failure, announce=False)
 
     def wake(self) -> None:
         if self._bell.empty():
@@ -186,6 +196,7 @@ class Member:
                 self._board = None
                 if self.routes is not None:
                     self.routes.close()
+                buffers.release()
             finally:
                 self._driving.release()
 
@@ -221,14 +232,6 @@ class Member:
             self._delegate()
         return True
 
-    def _interrupted(self, error: BaseException) -> None:
-        reason = f"rank {self.rank} was interrupted in a call by {quote(error)}"
-        self.fail(
-            CollectiveAbortedError(
-                f"{reason}. Call td.reset() in every process to go on.", [self.rank], reason
-            )
-        )
-
     # For the driver alone
 
     def _drive(self, goal: Call | None) -> None:
@@ -254,7 +257,7 @@ class Member:
             self.fail(error)
             self._finish_all()
         except BaseException as error:
-            self._interrupted(error)
+            self.give_up("a call", error)
             if victim := goal or self._running:
                 victim.finish(error)
             self._finish_all()

@@ -4,14 +4,15 @@ Small tensors on the CPU travel inside the message that announces the call, so t
 """
 
 import ctypes
+import functools
 import math
-import mmap
 import struct
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from torchdist.collectives.buffers import fresh
 from torchdist.collectives.calls import Operation
 from torchdist.collectives.matching import Payload
 from torchdist.collectives.transports.base import combine
@@ -21,15 +22,15 @@ REDUCE_OPS = ("sum", "mean", "min", "max", "prod")
 INLINE_BYTES = 32 << 10  # for all members together
 
 _COUNT = struct.Struct("<q")
-_HUGE_PAGE = 2 << 20
-_libc = ctypes.CDLL(None)
 
 
 def dense(tensor: Tensor) -> Tensor:
     """The tensor with its memory holding exactly its values, in order."""
     if tensor.requires_grad:
         tensor = tensor.detach()
-    return tensor.resolve_conj().resolve_neg().contiguous()
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    return tensor.contiguous()
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -37,23 +38,16 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def fresh(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """A result. Page faults would cost more than the whole transfer, so a large one asks for huge pages."""
-    tensor = like.new_empty(shape)
-    if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
-        skip = -tensor.data_ptr() % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
-        _libc.madvise(start, length, mmap.MADV_HUGEPAGE)
-    return tensor
+@functools.lru_cache(maxsize=1024)
+def _describe(dtype: torch.dtype, shape: torch.Size, device: torch.device, any_rows: bool) -> str:
+    sizes = [str(size) for size in shape]
+    if any_rows and sizes:
+        sizes[0] = "*"
+    return f"{str(dtype)[6:]}[{', '.join(sizes)}]{'' if device.type == 'cpu' else ' on ' + device.type}"
 
 
 def describe(tensor: Tensor, any_rows: bool = False) -> str:
-    sizes = [str(size) for size in tensor.shape]
-    if any_rows and sizes:
-        sizes[0] = "*"
-    return (
-        f"{str(tensor.dtype)[6:]}[{', '.join(sizes)}]{'' if tensor.is_cpu else ' on ' + tensor.device.type}"
-    )
+    return _describe(tensor.dtype, tensor.shape, tensor.device, any_rows)
 
 
 def _inline(tensor: Tensor, size: int) -> bytes:
@@ -61,38 +55,36 @@ def _inline(tensor: Tensor, size: int) -> bytes:
     return ctypes.string_at(tensor.data_ptr(), tensor.nbytes) if small else b""
 
 
-def _from_payload(payload: Payload, dtype: torch.dtype) -> Tensor:
-    return torch.frombuffer(payload, dtype=dtype)
-
-
-def _check_op(tensor: Tensor, op: str) -> None:
+@functools.cache
+def _check_op(dtype: torch.dtype, op: str) -> None:
     if op not in REDUCE_OPS:
         raise ValueError(f"Unknown op {op!r}. Use one of: {', '.join(REDUCE_OPS)}.")
-    if op == "mean" and not (tensor.is_floating_point() or tensor.is_complex()):
-        raise TypeError(f"op='mean' cannot give {tensor.dtype}. Convert the tensor to float, or use 'sum'.")
-    unordered = op in ("min", "max") and tensor.is_complex()
-    storage_only = tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) or (
-        tensor.is_floating_point() and tensor.element_size() == 1
+    if op == "mean" and not (dtype.is_floating_point or dtype.is_complex):
+        raise TypeError(f"op='mean' cannot give {dtype}. Convert the tensor to float, or use 'sum'.")
+    storage_only = dtype in (torch.uint16, torch.uint32, torch.uint64) or (
+        dtype.is_floating_point and dtype.itemsize == 1
     )
-    if unordered or storage_only:
-        raise TypeError(f"torch has no {op!r} for {tensor.dtype}. Convert the tensor to another dtype first.")
+    if storage_only or (op in ("min", "max") and dtype.is_complex):
+        raise TypeError(f"torch has no {op!r} for {dtype}. Convert the tensor to another dtype first.")
 
 
 def _can_fill(out: Tensor, source: Tensor) -> bool:
     apart = out.untyped_storage().data_ptr() != source.untyped_storage().data_ptr()
-    return apart and out.is_contiguous() and not out.is_conj() and not out.is_neg()
+    return apart and out.is_contiguous() and not (out.is_conj() or out.is_neg() or out.requires_grad)
 
 
 def all_reduce(
     tensor: Tensor, op: str, size: int, out: Tensor | None = None, name: str = "all_reduce"
 ) -> Operation:
     """`out` is used only where a failure cannot harm the input or leave a write pending."""
-    _check_op(tensor, op)
+    _check_op(tensor.dtype, op)
     source, combining = dense(tensor), "sum" if op == "mean" else op
 
     def run(payloads: list[Payload], routes: Routes) -> Tensor:
         if payloads[0]:
-            result = combine([_from_payload(payload, source.dtype) for payload in payloads], combining)
+            result = combine(
+                [torch.frombuffer(payload, dtype=source.dtype) for payload in payloads], combining
+            )
             result = result if source.dim() == 1 else result.view(source.shape)
         else:
             if out is not None and routes.is_direct(source.device) and _can_fill(out, tensor):
@@ -162,7 +154,7 @@ def share_sizes(total: int, parts: int) -> list[int]:
 
 
 def reduce_scatter(tensor: Tensor, op: str, size: int) -> Operation:
-    _check_op(tensor, op)
+    _check_op(tensor.dtype, op)
     if not tensor.dim():
         raise ValueError("reduce_scatter cuts along dimension 0, which a scalar lacks. Use all_reduce.")
     source = dense(tensor)

@@ -9,6 +9,8 @@ from torchdist.errors import CollectiveError, from_record
 
 # How long a forming group waits for a rank that a departed process may have been meant to take.
 _DOUBT_SECONDS = 1.0
+# An exception that took a peer out of step often ends its process too, and that is the better news.
+_DYING_SECONDS = 1.0
 
 
 class _Absence(NamedTuple):
@@ -17,13 +19,14 @@ class _Absence(NamedTuple):
     completed: int
     step: int | None
     error: CollectiveError
+    counts_from: float
 
 
 class Standing:
     def __init__(self, job: Job) -> None:
         self._job, self._epoch = job, job.epoch
         self.processes: list[int] | None = None  # by rank, once the group has formed
-        self._absences: dict[tuple[int, bool], _Absence] = {}
+        self._absences: dict[tuple[int, str, bool], _Absence] = {}
         self._doubt: CollectiveError | None = None
 
     def receive(self, message: Message) -> None:
@@ -32,7 +35,9 @@ class Standing:
             self._doubt = self._doubt or error
         else:
             step = message["step"]
-            self._absences[message["rank"], step is None] = _Absence(message["completed"], step, error)
+            counts_from = time.monotonic() + _DYING_SECONDS if message["type"] == "gave_up" else 0.0
+            absence = _Absence(message["completed"], step, error, counts_from)
+            self._absences[message["rank"], message["type"], step is None] = absence
 
     def abortion(self) -> CollectiveError | None:
         return self._job.aborts.get(self._epoch)
@@ -43,7 +48,11 @@ class Standing:
             return error
         # In the order of the news, so that the cause is named and not a rank that died of it.
         for absence in list(self._absences.values()):
-            if absence.completed <= completed and absence.step in (None, step):
+            if (
+                absence.completed <= completed
+                and absence.step in (None, step)
+                and time.monotonic() >= absence.counts_from
+            ):
                 return absence.error
         if self._doubt and self.processes is None and time.monotonic() - since > _DOUBT_SECONDS:
             return self._doubt

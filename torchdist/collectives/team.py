@@ -15,7 +15,7 @@ from torchdist.collectives.calls import Operation
 from torchdist.collectives.group import Group
 from torchdist.collectives.matching import Payload
 from torchdist.collectives.transports.routes import Routes
-from torchdist.errors import CollectiveAbortedError, CollectiveMismatchError, quote
+from torchdist.errors import CollectiveMismatchError
 
 T = TypeVar("T")
 
@@ -105,11 +105,10 @@ class Team:
 
     def fail(self, what: str, error: BaseException) -> None:
         """This rank is out of step with the others for good: fail the group until `reset`."""
-        reason = f"rank {self.rank} left {what} with {quote(error)}"
-        failure = CollectiveAbortedError(
-            f"{reason}. Call td.reset() in every process to go on.", [self.rank], reason
-        )
-        self.group._member().fail(error if isinstance(error, CollectiveMismatchError) else failure)
+        if type(error) is CollectiveMismatchError:
+            self.group._member().fail(error)
+        else:
+            self.group._member().give_up(what, error)
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -126,7 +125,7 @@ class Team:
             if type(error) is CollectiveMismatchError:
                 member.fail(error)
             else:
-                member.give_up_step(member.steps, error)
+                member.give_up(f"step {member.steps} of run()", error, member.steps)
             raise
         finally:
             self.group._step = None

@@ -52,9 +52,6 @@ def count_rows(batch: Any) -> int:
 
 def guess_rows(batch: Any) -> int:
     """For a batch that stays whole, and so may have any form."""
-    first = batch[0] if type(batch) in (list, tuple) and batch else batch
-    if isinstance(first, Tensor) and first.ndim:
-        return first.shape[0]
     try:
         return next(_lengths(batch, "batch"), ("", 1))[1]
     except ValueError:
@@ -73,7 +70,7 @@ def cut(batch: Any, start: int, stop: int) -> Any:
 
 def move(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, Tensor):
-        return batch.to(device, non_blocking=device.type != "cpu")
+        return batch if batch.device == device else batch.to(device, non_blocking=device.type != "cpu")
     if type(batch) is list:
         return [move(item, device) for item in batch]
     if isinstance(batch, _SCALARS):

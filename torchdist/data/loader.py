@@ -68,7 +68,7 @@ class DistributedLoader(Generic[T]):
         self._position = Position()
         self._first_epoch = 0
         self._slice: Slice | None = None
-        self._whole_rows = 0
+        self._whole_batch: Any = ()  # the latest, where batches are not cut
         self._lengths: list[int | None] = []  # of every replica's own loader, if sharded
         self._source: sources.Indexed | sources.Cut | sources.Sharded | None = None
         if not self._is_whole():
@@ -106,7 +106,7 @@ class DistributedLoader(Generic[T]):
     def local_rows(self) -> int:
         """The rows of the latest slice: 0 if it holds only a stand-in."""
         if self._slice is None:
-            return self._whole_rows
+            return batches.guess_rows(self._whole_batch)
         self._slice.rows_seen = True
         return self._slice.rows
 
@@ -133,7 +133,7 @@ class DistributedLoader(Generic[T]):
     def _whole_batches(self, loaded: Iterator[T], position: Position) -> Iterator[T]:
         position.batches = 0
         for batch in loaded:
-            self._slice, self._whole_rows = None, batches.guess_rows(batch)
+            self._slice, self._whole_batch = None, batch
             position.batches += 1
             yield batches.move(batch, self._device)
 

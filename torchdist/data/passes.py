@@ -126,7 +126,9 @@ class Passes:
         if part is not None:
             part.used = True
         for current in self._under_way:
-            current.combined |= current.latest is part or current.previous is part
+            current.combined |= part in (current.latest, current.previous) or (
+                trains and current in self._fresh
+            )
         self._fresh = []
         if batch is not None:
             self._unsettled = None  # a loop that names its slices may well use them after their pass

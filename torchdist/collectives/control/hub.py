@@ -221,7 +221,7 @@ class Hub:
         self._fail(claim.roster, from_record(message["error"]))
 
     def _on_gave_up(self, claim: Claim, message: Message) -> None:
-        self._tell(claim.roster.present(), {**message, "type": "gone", "rank": claim.rank})
+        self._tell(claim.roster.present(), {**message, "rank": claim.rank})
 
     def _on_overdue(self, claim: Claim, message: Message) -> None:
         roster, fatal = claim.roster, message["fatal"]

@@ -13,6 +13,7 @@ from torchdist.collectives.control.hub import KILLED, Hub, silence
 from torchdist.collectives.control.roster import Process
 from torchdist.collectives.control.wire import MAX_FRAME_BYTES, MAX_GREETING_BYTES, Connection, Message
 
+DEFAULT_SILENCE_LIMIT = 45.0
 _TICK_SECONDS = 0.1
 _GREETING_SECONDS = 60.0
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torchdist.cluster import Cluster
 from torchdist.collectives.control import job as jobs
 from torchdist.collectives.control.hub import Hub
-from torchdist.collectives.control.links import HubLink, Link, RankLink
+from torchdist.collectives.control.links import DEFAULT_SILENCE_LIMIT, HubLink, Link, RankLink
 from torchdist.collectives.control.roster import Process
 from torchdist.collectives.control.wire import Connection, Message
 from torchdist.errors import CollectiveTimeoutError, quote
@@ -31,7 +31,7 @@ _stores: dict[tuple[str, int], dist.Store] = {}
 
 
 def _silence_limit() -> float:
-    text = os.environ.get("TORCHDIST_SILENCE_LIMIT", "").strip() or "45"
+    text = os.environ.get("TORCHDIST_SILENCE_LIMIT", "").strip() or str(DEFAULT_SILENCE_LIMIT)
     try:
         seconds = float(text)
     except ValueError:

@@ -30,7 +30,7 @@ fence = _no_fence if platform.machine() in ("x86_64", "AMD64") else _lock_fence
 
 def _slot_bytes(members: int) -> int:
     # Small enough to stay in the cache between one member's write and another's read.
-    return max(64 << 10, min(512 << 10, (8 << 20) // members // 4096 * 4096))
+    return max(64 << 10, min(2 << 20, (8 << 20) // members // 4096 * 4096))
 
 
 def _header_bytes(members: int) -> int:

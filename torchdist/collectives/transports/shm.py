@@ -1,11 +1,11 @@
 """Members of one host, through slots of shared memory that stay in the cache.
 
-Tensors pass in rounds: each member fills its slot, all meet, and each reads the others'. Rounds
+Tensors pass in rounds: each member fills a slot, all meet, and each reads the others'. Rounds
 alternate between two sets of slots, so nobody overwrites what a slower member is still reading.
 """
 
 from ctypes import memmove
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -13,61 +13,85 @@ from torch import Tensor
 from torchdist.collectives.transports.base import Watch, combine
 from torchdist.collectives.transports.segment import Segment, fence
 
+_ONE_ROUND_BYTES = 64 << 10  # up to here, a second meeting costs more than reducing everything
+_KEPT_VIEWS = 1024
+
 
 class SharedMemory:
     def __init__(self, segment: Segment, rank: int, watch: Watch) -> None:
         self._segment, self._rank, self._watch = segment, rank, watch
         self._size, self._slot_bytes = segment.members, segment.slot_bytes
-        self._offsets = [
-            [segment.slots_offset + (2 * member + side) * segment.slot_bytes for member in range(self._size)]
+        self._addresses = [
+            [
+                segment.address + segment.slots_offset + (2 * member + side) * self._slot_bytes
+                for member in range(self._size)
+            ]
             for side in (0, 1)
         ]
-        self._addresses = [[segment.address + offset for offset in side] for side in self._offsets]
-        self._typed: dict[torch.dtype, list[list[Tensor]]] = {}
-        self._round = 0
+        self._views: dict[tuple[int, torch.dtype, int, int], Tensor] = {}
+        self._round = self._meetings = 0
 
-    def _slots(self, dtype: torch.dtype) -> list[Tensor]:
-        if dtype not in self._typed:
-            count = self._slot_bytes // dtype.itemsize
+    def _next_slots(self) -> list[int]:
+        """By member. They rotate, since a core writes faster to lines that it has just read."""
+        self._round += 1
+        addresses, turn = self._addresses[self._round & 1], (self._round >> 1) % self._size
+        return addresses[turn:] + addresses[:turn]
+
+    def _view(self, address: int, dtype: torch.dtype, start: int, end: int) -> Tensor:
+        """Elements of a slot. A training loop asks for the same ones at every step, so they are kept."""
+        view = self._views.get((address, dtype, start, end))
+        if view is None:
+            if len(self._views) >= _KEPT_VIEWS:
+                self._views.clear()
+            offset = address - self._segment.address + start * dtype.itemsize
             with torch.inference_mode(False):
-                self._typed[dtype] = [
-                    [
-                        torch.frombuffer(self._segment.memory, dtype=dtype, count=count, offset=at)
-                        for at in side
-                    ]
-                    for side in self._offsets
-                ]
-        return self._typed[dtype][self._round & 1]
+                view = torch.frombuffer(self._segment.memory, dtype=dtype, count=end - start, offset=offset)
+            self._views[address, dtype, start, end] = view
+        return view
 
     def _all_arrived(self) -> bool:
-        return min(self._segment.arrivals) >= self._round
+        return min(self._segment.arrivals) >= self._meetings
 
     def _meet(self) -> None:
-        self._round += 1
+        self._meetings += 1
         fence()
-        self._segment.arrivals[self._rank] = self._round
+        self._segment.arrivals[self._rank] = self._meetings
         if not self._all_arrived():
             self._watch.wait_until(self._all_arrived)
         fence()
 
     def all_reduce(self, source: Tensor, result: Tensor, op: str) -> None:
+        total = source.numel()
+        if source.nbytes <= _ONE_ROUND_BYTES:
+            slots = self._next_slots()
+            memmove(slots[self._rank], source.data_ptr(), source.nbytes)
+            self._meet()
+            combine([self._view(slot, source.dtype, 0, total) for slot in slots], op, result)
+            return
         step = self._slot_bytes // source.element_size()
-        for part, out in zip(source.split(step), result.split(step), strict=True):
-            slots, count = self._slots(source.dtype), len(part)
-            memmove(self._addresses[self._round & 1][self._rank], part.data_ptr(), part.nbytes)
-            self._meet()
-            if self._size <= 2:
-                combine(slots if count == step else [slot[:count] for slot in slots], op, out)
-                continue
-            # Each member reduces one share, so that its work does not grow with the group.
-            bounds = [count * member // self._size for member in range(self._size + 1)]
-            start, end = bounds[self._rank : self._rank + 2]
-            mine = self._slots(source.dtype)[self._rank][: end - start]
-            combine([slot[start:end] for slot in slots], op, mine)
-            addresses, width = self._addresses[self._round & 1], source.element_size()
-            self._meet()
-            for address, start, end in zip(addresses, bounds, bounds[1:], strict=False):
-                memmove(out.data_ptr() + start * width, address, (end - start) * width)
+        for low in range(0, total, step):
+            self._reduce_by_shares(source, result, op, low, min(step, total - low))
+
+    def _reduce_by_shares(self, source: Tensor, result: Tensor, op: str, low: int, count: int) -> None:
+        """Each member reduces one share, so that its work does not grow with the group."""
+        rank, size, width = self._rank, self._size, source.element_size()
+        bounds = [count * member // size for member in range(size + 1)]
+        start, end = bounds[rank : rank + 2]
+        origin, target = source.data_ptr() + low * width, result.data_ptr() + low * width
+        slots = self._next_slots()
+        memmove(slots[rank], origin, start * width)
+        memmove(slots[rank] + end * width, origin + end * width, (count - end) * width)
+        self._meet()
+        if start < end:
+            own = source[low + start : low + end]
+            theirs = [self._view(slot, source.dtype, start, end) for slot in slots if slot != slots[rank]]
+            combine([own, *theirs], op, own if result is source else result[low + start : low + end])
+            # It goes back where a part of it came from: those lines are in this core's cache already.
+            memmove(slots[rank - 1] + start * width, target + start * width, (end - start) * width)
+        self._meet()
+        for member, (start, end) in enumerate(pairwise(bounds)):
+            if member != rank:
+                memmove(target + start * width, slots[member - 1] + start * width, (end - start) * width)
 
     def all_gather(self, pieces: list[Tensor]) -> None:
         wanted = [(member, 0, len(piece), piece.data_ptr()) for member, piece in enumerate(pieces)]
@@ -85,7 +109,7 @@ class SharedMemory:
     def _stream(self, source: Tensor, longest: int, wanted: list[tuple[int, int, int, int]]) -> None:
         """Show `source` to all, and copy bytes `start` to `end` of each `member`'s to `target`."""
         for low in range(0, longest, self._slot_bytes):
-            high, addresses = low + self._slot_bytes, self._addresses[self._round & 1]
+            high, addresses = low + self._slot_bytes, self._next_slots()
             if low < len(source):
                 memmove(addresses[self._rank], source.data_ptr() + low, min(high, len(source)) - low)
             self._meet()

@@ -1,0 +1,119 @@
+"""all_reduce beside stock gloo, and what the checks cost in CPU, memory and traffic."""
+
+import os
+import resource
+import socket
+import statistics
+import threading
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import torchdist as td
+from benchmarks.harness import Row, interleave, show, show_ratios
+from torchdist.collectives.control import hub, links, roster, wire
+
+SIZES = [("4 KB", 4 << 10, 100, 10.0), ("1 MB", 1 << 20, 40, 5.0), ("64 MB", 64 << 20, 3, 2.0)]
+
+
+def _race(strategy: td.Strategy) -> tuple[list[Row], list[Row]]:
+    over_gloo = td.Group("gloo", strategy.world_size, strategy.rank, transport="gloo")
+    shared, checked = [], []
+    for label, size, steps, target in SIZES:
+        ones, zeros, out = torch.ones(size // 4), torch.zeros(size // 4), torch.empty(size // 4)
+        for group in (strategy.group, over_gloo):
+            assert torch.equal(group.all_reduce(ones), ones * strategy.world_size)
+        contenders = {
+            "new": lambda ones=ones: strategy.group.all_reduce(ones),
+            "out": lambda ones=ones, out=out: strategy.group.all_reduce(ones, out=out),
+            "gloo": lambda ones=ones: over_gloo.all_reduce(ones),
+            "peer": lambda zeros=zeros: dist.all_reduce(zeros),  # in place, so it allocates nothing
+        }
+        times = interleave(contenders, 15, steps, strategy.barrier)
+        shared.append(Row(f"{label}, into a new tensor", times["new"], times["peer"], target))
+        shared.append(Row(f"{label}, out=", times["out"], times["peer"], target))
+        if size < 64 << 20:  # gloo's mean includes stalls of milliseconds, which most calls escape
+            typical = interleave(contenders, 15, steps, strategy.barrier, statistics.median)
+            shared.append(Row(f"{label}, the median call", typical["new"], typical["peer"]))
+        checked.append(Row(f"{label}, into a new tensor", times["gloo"], times["peer"]))
+    times = interleave({"ours": over_gloo.barrier, "peer": dist.barrier}, 15, 100, strategy.barrier)
+    return shared, [*checked, Row("barrier: the check alone", times["ours"], times["peer"])]
+
+
+def _waiting_cpu(strategy: td.Strategy) -> float:
+    strategy.barrier()
+    if not strategy.is_chief:
+        time.sleep(5)
+    start, used = time.perf_counter(), time.process_time()
+    strategy.barrier()
+    return (time.process_time() - used) / (time.perf_counter() - start)
+
+
+def _memory_growth(strategy: td.Strategy, calls: int) -> float:
+    def resident() -> float:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+
+    value, before = torch.ones(1), 0.0
+    for key in range(-20_000, calls):
+        before = resident() if key == 0 else before
+        strategy.group.all_reduce(value, key=key)
+    return resident() - before
+
+
+def _liveness(ranks: int, seconds: float = 8.0) -> list[str]:
+    """Real links on loopback, with a thread standing for each rank's process."""
+    frames, send, lock = [0, 0], wire.Connection.send, threading.Lock()
+
+    def counting(connection: wire.Connection, message: wire.Message) -> None:
+        with lock:
+            frames[:] = frames[0] + 1, frames[1] + len(wire.encode(message))
+        send(connection, message)
+
+    listener = socket.create_server(("127.0.0.1", 0), backlog=ranks)
+    processes = [roster.Process(rank, "here", os.getpid(), "here", "127.0.0.1") for rank in range(ranks)]
+    ends: list[links.Link] = [links.HubLink(hub.Hub(ranks), listener, "token", links.DEFAULT_SILENCE_LIMIT)]
+    for process in processes[1:]:
+        connection = wire.Connection(socket.create_connection(listener.getsockname()))
+        connection.send({"type": "hello", "token": "token", "process": vars(process)})
+        ends.append(
+            links.RankLink(connection, processes[0], lambda message: None, links.DEFAULT_SILENCE_LIMIT)
+        )
+    for end in ends:
+        end.start()
+    time.sleep(1)
+    wire.Connection.send = counting
+    try:
+        time.sleep(seconds)
+    finally:
+        wire.Connection.send = send
+        for end in reversed(ends):
+            end.stop()
+    return [str(ranks), f"{frames[0] / seconds:.0f}", f"{frames[1] / seconds:.0f}"]
+
+
+def _barrier_of_threads(members: int, calls: int = 50) -> str:
+    """All the work of a call that meets at the hub, done by one process."""
+    groups = [td.Group(f"{members} threads", members, rank, transport="gloo") for rank in range(members)]
+    threads = [threading.Thread(target=lambda g=g: [g.barrier() for _ in range(calls)]) for g in groups]
+    start = time.perf_counter()
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return f"{(time.perf_counter() - start) / calls * 1e3:.2f}"
+
+
+def main() -> None:
+    shared, checked = td.launch(_race, device="cpu")[0]
+    show_ratios("all_reduce of float32, 2 ranks, shared memory", "stock gloo", shared)
+    show_ratios('The same with transport="gloo"', "stock gloo", checked)
+    cells = []
+    for transport, calls in (("shm", 1_000_000), ("gloo", 100_000)):
+        waiting = td.launch(_waiting_cpu, transport=transport, device="cpu")[0]
+        growth = max(td.launch(_memory_growth, calls, transport=transport, device="cpu"))
+        cells.append([transport, f"{waiting:.1%}", f"{growth:.2f} MB over {calls:,} calls"])
+    show("Costs", ["transport", "CPU of a waiting rank", "growth in memory, with fresh keys"], cells)
+    cells = [[*_liveness(ranks), _barrier_of_threads(ranks)] for ranks in (4, 16, 64)]
+    show("Scale", ["ranks", "liveness messages/s", "liveness bytes/s", "ms for a barrier at the hub"], cells)

@@ -1,0 +1,23 @@
+"""Pickles functions and classes that a child cannot import, such as a notebook's."""
+
+import io
+import marshal
+import types
+from typing import Any
+
+import cloudpickle
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, types.CodeType):
+            return marshal.loads, (
+                marshal.dumps(obj),
+            )  # cloudpickle drops the file names that tracebacks need
+        return super().reducer_override(obj)
+
+
+def dumps(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(value)
+    return buffer.getvalue()

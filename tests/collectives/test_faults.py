@@ -1,0 +1,196 @@
+"""Faults in real jobs. The seeded run covers kills, exceptions and early ends at random points."""
+
+import json
+import os
+import signal
+import socket
+import struct
+import subprocess
+
+import pytest
+
+from tests.jobs import ROOT, finish, wait_for_output
+
+FOR_EVER = """
+    strategy = td.get_strategy()
+    try:
+        for step in range(10**6):
+            assert strategy.group.all_reduce(torch.ones(500_000))[-1] == strategy.world_size
+            if step == 3:
+                print("running")
+    except td.CollectiveError as error:
+        print("caught", type(error).__name__, error.ranks, error)
+"""
+
+
+def test_a_short_seeded_run(jobs):
+    assert "14 of 14 faults were handled" in finish(jobs.start(ROOT / "scripts/faults.py", "--faults=14"))
+
+
+def test_a_kill_is_seen_though_the_rank_has_forked_and_shared_memory_is_gone_afterwards(jobs):
+    before = set(os.listdir("/dev/shm"))
+    script = """
+    strategy = td.get_strategy()
+    if strategy.rank == 1:
+        parent = os.getpid()
+        if os.fork() == 0:  # like a loader's worker, it outlives its parent for a while
+            while not os.path.exists("told"):
+                time.sleep(0.05)
+            os._exit(0)
+        assert "/dev/shm" in open("/proc/self/maps").read()
+        os.kill(parent, signal.SIGKILL)
+    strategy.barrier()
+    """
+    chief, victim = jobs.ranks(script, TORCHDIST_SILENCE_LIMIT=1000)
+    try:
+        assert f"PeerLostError: rank 1 (host {socket.gethostname()}, pid {victim.pid}) was killed" in finish(
+            chief, 1
+        )
+    finally:
+        (jobs.folder / "told").touch()
+    assert set(os.listdir("/dev/shm")) <= before
+
+
+@pytest.mark.parametrize(("victim", "transport"), [(0, "gloo"), (2, "shm")])
+def test_a_frozen_rank_is_named_long_before_the_timeout(jobs, victim, transport):
+    ranks = jobs.ranks(FOR_EVER, 3, TORCHDIST_SILENCE_LIMIT=3, TORCHDIST_TRANSPORT=transport)
+    wait_for_output(ranks[victim], "running")
+    ranks[victim].send_signal(signal.SIGSTOP)
+    for process in ranks[:victim] + ranks[victim + 1 :]:
+        output = finish(process)
+        assert f"caught PeerLostError [{victim}] rank {victim} (host" in output and "frozen" in output
+
+
+def test_a_cut_link_is_named_on_both_sides(jobs, hosts):
+    prefixes = [hosts.prefixes[host] for host in (0, 0, 1)]
+    ranks = jobs.ranks(FOR_EVER, 3, prefixes, hosts.addresses[0], TORCHDIST_SILENCE_LIMIT=3)
+    wait_for_output(ranks[2], "running")
+    hosts.cut()
+    for process, culprit in zip(ranks, (2, 2, 0), strict=True):
+        output = finish(process)
+        assert f"caught PeerLostError [{culprit}]" in output and "cut off" in output
+
+
+def test_a_busy_rank_is_reported_with_its_stack_and_the_job_goes_on(jobs):
+    script = """
+    import ctypes
+    from torchdist.collectives import member
+    member.STALL_SECONDS = 0.5
+    strategy = td.get_strategy()
+
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            if index == 1:
+                time.sleep(2)
+            return index
+
+    for batch in strategy.distribute(torch.utils.data.DataLoader(Rows(), 2)):
+        strategy.gather(batch)
+    member.STALL_SECONDS = 60
+    for busy in range(2):
+        if strategy.rank == busy:
+            ctypes.PyDLL(None).sleep(3)  # holds the GIL
+        strategy.barrier()
+    """
+    output = "".join(map(finish, jobs.ranks(script)))
+    assert output.count("waited 0.5 s so far in gather") == 1
+    assert "missing rank 1" in output and "in __getitem__" in output
+
+
+@pytest.mark.parametrize("transport", ["shm", "gloo"])
+def test_ctrl_c_ends_a_waiting_rank(jobs, transport):
+    script = """
+    strategy = td.get_strategy()
+    if strategy.rank == 1:
+        print("waiting")
+        strategy.barrier()
+    while not os.path.exists("interrupted"):
+        time.sleep(0.05)
+    strategy.barrier()
+    """
+    chief, waiter = jobs.ranks(script, TORCHDIST_TRANSPORT=transport)
+    wait_for_output(waiter, "waiting")
+    waiter.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in finish(waiter, -signal.SIGINT)
+    (jobs.folder / "interrupted").touch()
+    assert "KeyboardInterrupt" in finish(chief, 1)
+
+
+@pytest.mark.parametrize("absent", [0, 1])
+def test_a_rank_that_never_starts_is_named(jobs, absent):
+    variables = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": jobs.port()}
+    output = finish(jobs.start(jobs.script("td.get_strategy(timeout=1)"), RANK=1 - absent, **variables), 1)
+    assert f"timed out waiting for other workers after 1 s: missing rank {absent}" in output
+
+
+def test_the_others_go_on_in_a_group_of_their_own_after_the_chief_finishes(jobs):
+    script = """
+    from torchdist.collectives.control import session
+    session._LINGER_SECONDS = 0.01
+    strategy = td.get_strategy()
+    if strategy.rank:
+        pair = td.Group("pair", 2, strategy.rank - 1, transport="gloo")
+        pair.barrier()
+    strategy.barrier()
+    if strategy.rank:
+        time.sleep(1)
+        print("sum", pair.all_reduce(torch.tensor(strategy.rank)).item())
+    """
+    assert [finish(process).count("sum 3") for process in jobs.ranks(script, 3)] == [0, 1, 1]
+
+
+def test_exit_with_calls_in_flight_is_clean(jobs):
+    script = """
+    from torchdist.collectives.calls import Operation
+    groups = [td.Group("stuck", 2, rank, transport="gloo") for rank in range(2)]
+    mine = torch.ones(100_000)
+    groups[0].all_reduce(mine, async_op=True)
+    never = lambda _, routes: (routes.to(mine.device), print("stuck"), routes.watch.wait_until(lambda: False))
+    groups[1]._call(Operation("all_reduce(float32[100000], op=sum)", b"", never), async_op=True)
+    td.Group("unformed", 2, 0).barrier(async_op=True)
+    time.sleep(1)
+    """
+    output = finish(jobs.start(jobs.script(script)))
+    assert [line for line in output.splitlines() if line and "Gloo" not in line] == ["stuck"]
+
+
+def test_strangers_on_the_hubs_port_are_ignored(jobs):
+    script = """
+    strategy = td.get_strategy()
+    if strategy.is_chief:
+        print("port", strategy._world._session._link._listener.getsockname())
+    while not os.path.exists("done"):
+        time.sleep(0.05)
+    strategy.barrier()
+    """
+    ranks = jobs.ranks(script)
+    wait_for_output(ranks[0], ")")
+    host, port = ranks[0].output().partition("port ('")[2].partition(")")[0].split("', ")
+    assert host == "127.0.0.1"
+    texts = [b"[]", b"{", b"{}", json.dumps({"type": "abort", "token": "guess", "process": {}}).encode()]
+    for data in [b"GET / HTTP/1.1\r\n\r\n", *(struct.pack("<II", len(text), 0) + text for text in texts)]:
+        with socket.create_connection((host, int(port)), timeout=30) as stranger:
+            stranger.sendall(data)
+            assert stranger.recv(100) == b""
+    (jobs.folder / "done").touch()
+    for process in ranks:
+        finish(process)
+
+
+def test_too_little_shared_memory_means_a_warning_and_gloo(jobs):
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("a mount namespace needs root")
+    script = """
+    def work(strategy):
+        model = strategy.prepare(torch.nn.Linear(500, 500))
+        strategy.backward(model(torch.ones(1, 500)).sum() * strategy.rank)
+        return model.weight.grad.unique().tolist()
+    print("gradients", td.launch(work))
+    """
+    small = ("unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=1m tmpfs /dev/shm && exec "$@"', "sh")
+    output = finish(jobs.start(jobs.script(script), prefix=small))
+    assert "gradients [[0.5], [0.5]]" in output
+    assert "Using gloo" in output and "/dev/shm cannot supply" in output and "--shm-size" in output
