@@ -3,6 +3,7 @@
 import argparse
 import collections
 import ctypes
+import gc
 import itertools
 import json
 import os
@@ -195,6 +196,7 @@ def main() -> None:
     draw, delays, failures = random.Random(args.seed), collections.defaultdict(list), 0
     root = Path(tempfile.mkdtemp(prefix="torchdist-faults-"))
     expected = oracle(root)
+    gc.freeze()  # the ranks then exit in a fraction of the time
     for number, kind in zip(range(args.faults), itertools.cycle([args.kind] if args.kind else EXPECTED)):
         ranks, transport = draw.randint(2, 4), draw.choice(["shm", "gloo"])
         fault = Fault(
