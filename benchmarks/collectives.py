@@ -1,18 +1,16 @@
 """all_reduce beside stock gloo, and what the checks cost in CPU, memory and traffic."""
 
 import os
-import resource
 import socket
 import statistics
 import threading
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 import torchdist as td
-from benchmarks.harness import Row, interleave, show, show_ratios
+from benchmarks.harness import Row, interleave, megabytes, show, show_ratios
 from torchdist.collectives.control import hub, links, roster, wire
 
 SIZES = [("4 KB", 4 << 10, 100, 10.0), ("1 MB", 1 << 20, 40, 5.0), ("64 MB", 64 << 20, 3, 2.0)]
@@ -52,14 +50,11 @@ def _waiting_cpu(strategy: td.Strategy) -> float:
 
 
 def _memory_growth(strategy: td.Strategy, calls: int) -> float:
-    def resident() -> float:
-        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
-
     value, before = torch.ones(1), 0.0
     for key in range(-20_000, calls):
-        before = resident() if key == 0 else before
+        before = megabytes("VmRSS") if key == 0 else before
         strategy.group.all_reduce(value, key=key)
-    return resident() - before
+    return megabytes("VmRSS") - before
 
 
 def _liveness(ranks: int, seconds: float = 8.0) -> list[str]:

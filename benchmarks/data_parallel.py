@@ -1,9 +1,7 @@
 """A training step beside tuned DistributedDataParallel, and one_device beside the plain loop."""
 
 import itertools
-import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchdist as td
-from benchmarks.harness import Row, interleave, show, show_ratios
+from benchmarks.harness import Row, interleave, megabytes, show, show_ratios
 from benchmarks.workloads import WORKLOADS, Workload, optimizer_for
 
 ROUNDS = 11
@@ -113,9 +111,6 @@ def _race_alone(strategy: td.Strategy, name: str) -> Row:
 
 def _memory(strategy: td.Strategy, settings: Settings | None) -> tuple[float, float]:
     """The rise in peak resident memory, and the optimizer's state, in MB."""
-
-    def megabytes(field: str) -> float:
-        return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
     _contender(strategy, WORKLOADS["digits MLP"], settings)[2]()  # loads the code
     before = megabytes("VmRSS")

@@ -1,10 +1,12 @@
 """Times contenders in turn within one run, because only ratios from one run mean anything."""
 
 import itertools
+import re
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
@@ -45,6 +47,11 @@ def interleave(
             if number:
                 times[name].append(summarise([b - a for a, b in itertools.pairwise(laps)]))
     return times
+
+
+def megabytes(field: str) -> float:
+    """This process's "VmRSS", or its peak, "VmHWM"."""
+    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 def _duration(seconds: list[float]) -> str:

@@ -21,6 +21,9 @@ from torchdist.collectives.control.job import DEFAULT_TIMEOUT
 from torchdist.collectives.world import World
 from torchdist.data import DistributedLoader, Passes, Slice
 from torchdist.eager import eager
+from torchdist.embedding.peers import PeerStore
+from torchdist.embedding.shards import Store
+from torchdist.embedding.tables import whole_tables
 from torchdist.strategies import settings
 from torchdist.strategies.common import combining, models
 from torchdist.strategies.common import precision as precisions
@@ -61,7 +64,8 @@ class Strategy(ABC):
         self._passes = Passes()
         self._diverge = Divergence(self.rank)
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        # In the order prepared, which is the same on every rank.
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self._scaler: precisions.LossScaler | None = None
         self._syncing = True
         self._closed = False
@@ -74,6 +78,7 @@ class Strategy(ABC):
         except BaseException as error:
             self._world.leave(error)
             raise
+        self._table_store = self._make_table_store()
         self._steps = StepCounter(self.device)
         self.global_step = Variable._in_cell(self._steps, "global_step", "only_first", self)
         self._announce()
@@ -108,6 +113,9 @@ class Strategy(ABC):
         options: dict[str, Any],
     ) -> None:
         """Add the gradient of `scale` times the global loss to `.grad`."""
+
+    def _make_table_store(self) -> Store:
+        return PeerStore(self.device)
 
     def _settle_gradients(self, parameters: Iterable[Tensor]) -> bool:
         """Make these gradients the global ones, before they are used. True if any changed."""
@@ -172,6 +180,7 @@ class Strategy(ABC):
         """
         self._team.check_allowed("prepare()")
         models.check(model, optimizers, self._models)
+        models.adopt_tables(model, optimizers, self._table_store)
         dtype = precisions.check(precision, model, optimizers)
         models.move(model, optimizers, self.device)
         self._prepare(models.uncompiled(model), optimizers, shard_update, sync_batchnorm)
@@ -182,7 +191,7 @@ class Strategy(ABC):
             self._scaler = precisions.LossScaler(self.device, self._models, self._optimizers)
         for optimizer in optimizers:
             if optimizer not in self._optimizers:
-                self._optimizers.add(optimizer)
+                self._optimizers[optimizer] = None
                 wrap_step(optimizer, self._step)
         return (model, *optimizers) if optimizers else model
 
@@ -256,7 +265,8 @@ class Strategy(ABC):
         """A model's or optimizer's whole state, as one process would have it. Call it on every rank."""
         if not callable(getattr(obj, "state_dict", None)):
             raise TypeError(f"state_dict takes a model or an optimizer, not {type(obj).__name__}.")
-        return self._whole_state(obj)
+        with whole_tables():
+            return self._whole_state(obj)
 
     def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call `fn` as one step of this replica. Its calls can only meet the same step's on the others."""

@@ -10,8 +10,8 @@ LAYERS = [
     {"context", "callsite"},
     {"cluster"},
     {"collectives"},
-    {"variables", "data"},
-    {"utils"},
+    {"variables", "data", "embedding"},
+    {"utils", "optim"},
     {"strategies"},
 ]
 HEIGHTS = {part: height for height, layer in enumerate(LAYERS) for part in layer}

@@ -1,11 +1,12 @@
 """Run an ordinary PyTorch training loop on many devices and hosts, with the same result.
 
-The names listed here and in `torchdist.utils` are public. Every other module is internal.
+The names listed here and in `torchdist.optim` and `torchdist.utils` are public. The rest is internal.
 """
 
-from torchdist import utils
+from torchdist import optim, utils
 from torchdist.collectives import CancelScope, Group, OrderingToken, abort, reset
 from torchdist.context import has_strategy, in_cross_replica_context
+from torchdist.embedding import EmbeddingCollection, ShardedEmbedding, ShardedEmbeddingBag
 from torchdist.errors import (
     CollectiveAbortedError,
     CollectiveCancelledError,
@@ -30,12 +31,15 @@ __all__ = [
     "CollectiveError",
     "CollectiveMismatchError",
     "CollectiveTimeoutError",
+    "EmbeddingCollection",
     "Group",
     "MirroredStrategy",
     "MultiWorkerMirroredStrategy",
     "OneDeviceStrategy",
     "OrderingToken",
     "PeerLostError",
+    "ShardedEmbedding",
+    "ShardedEmbeddingBag",
     "Strategy",
     "TorchdistWarning",
     "Variable",
@@ -47,6 +51,7 @@ __all__ = [
     "has_strategy",
     "in_cross_replica_context",
     "launch",
+    "optim",
     "reset",
     "utils",
 ]

@@ -26,6 +26,7 @@ class StrategyLike(Protocol):
     is_chief: bool
     _distributes_variables: bool
     _has_replica_local_variables: bool
+    _table_store: Any  # an embedding.shards.Store
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
 

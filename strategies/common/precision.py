@@ -12,7 +12,7 @@ from torch.optim import LBFGS, Optimizer
 from torchdist import trees
 from torchdist.callsite import warn
 from torchdist.strategies.common import models
-from torchdist.strategies.common.clipping import gradient_values
+from torchdist.strategies.common.clipping import global_norm, multiply_gradients
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _INITIAL_SCALE = 2.0**16
@@ -66,11 +66,7 @@ class LossScaler:
         self._overflows: weakref.WeakKeyDictionary[Optimizer, Tensor] = weakref.WeakKeyDictionary()
 
     def _multiply_gradients(self, factor: Tensor) -> None:
-        with torch.no_grad():
-            if values := gradient_values(
-                {parameter for model in self._models for parameter in model.parameters()}
-            ):
-                torch._foreach_mul_(values, factor)
+        multiply_gradients({parameter for model in self._models for parameter in model.parameters()}, factor)
 
     @contextlib.contextmanager
     def scaling(self) -> Iterator[Tensor]:
@@ -86,7 +82,7 @@ class LossScaler:
         self.inspect()
 
     def _overflowed(self, optimizer: Optimizer) -> Tensor:
-        norm: Tensor = torch.nn.utils.get_total_norm(gradient_values(models.parameters_of(optimizer)))
+        norm = global_norm(models.parameters_of(optimizer))
         return ~norm.isfinite().to(self.scale.device)
 
     def inspect(self) -> None:

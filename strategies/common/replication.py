@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from torchdist.collectives import operations
 from torchdist.collectives.team import Team
+from torchdist.embedding.shards import partial_shard_of
 from torchdist.errors import ReplicaMismatchError
 from torchdist.strategies.common import models
 
@@ -21,9 +22,11 @@ def _outline(model: nn.Module, optimizers: Iterable[Optimizer], arguments: str) 
     for name, parameter in model.named_parameters(remove_duplicate=False):
         first = names.setdefault(id(parameter), name)
         frozen = "" if parameter.requires_grad else ", frozen"
-        outline[f"parameter {name}"] = (
-            operations.describe(parameter) + frozen if first == name else f"tied to {first}"
+        shard = partial_shard_of(parameter)
+        form = operations.describe(parameter, any_rows=shard is not None) + (
+            f", {shard.layout}" if shard else ""
         )
+        outline[f"parameter {name}"] = form + frozen if first == name else f"tied to {first}"
     for name, buffer in model.named_buffers():
         outline[f"buffer {name}"] = operations.describe(buffer)
     for number, optimizer in enumerate(optimizers):
@@ -49,7 +52,11 @@ def copy_model_from_chief(
             "rank.",
             odd,
         )
-    tensors = [tensor.detach() for tensor in itertools.chain(model.parameters(), model.buffers())]
+    tensors = [
+        tensor.detach()
+        for tensor in itertools.chain(model.parameters(), model.buffers())
+        if not partial_shard_of(tensor)
+    ]
     # Sparse buffers and expanded views are constants that cannot be written in place.
     writable = [
         tensor
@@ -61,9 +68,16 @@ def copy_model_from_chief(
 
 def copy_optimizer_from_chief(optimizer: Optimizer, team: Team) -> None:
     """For an optimizer that has state already: perhaps only the chief has loaded it."""
+    tables = {place for place, held in enumerate(models.parameters_of(optimizer)) if partial_shard_of(held)}
     if team.size > 1 and any(team.gather_values(bool(optimizer.state), "prepare()'s optimizer")):
-        state = team.broadcast_value(
-            optimizer.state_dict() if team.rank == 0 else None, "prepare()'s optimizer state"
-        )
+        mine = optimizer.state_dict()
+        replicated = {
+            **mine,
+            "state": {place: state for place, state in mine["state"].items() if place not in tables},
+        }
+        chiefs = team.broadcast_value(replicated, "prepare()'s optimizer state")
         if team.rank != 0:
-            optimizer.load_state_dict(state)
+            chiefs["state"].update(
+                {place: state for place, state in mine["state"].items() if place in tables}
+            )
+            optimizer.load_state_dict(chiefs)

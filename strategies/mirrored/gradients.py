@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchdist.collectives import bulk
 from torchdist.collectives.team import Team
 from torchdist.collectives.transports.routes import Routes
+from torchdist.embedding.shards import shard_of
 from torchdist.strategies.mirrored import engine
 from torchdist.strategies.mirrored.overlap import Overlap
 
@@ -134,7 +135,7 @@ class ModelGradients:
             changed += [
                 name
                 for name, parameter in model.named_parameters()
-                if parameter.requires_grad and id(parameter) not in owned
+                if parameter.requires_grad and id(parameter) not in owned and not shard_of(parameter)
             ]
         if changed:
             raise RuntimeError(

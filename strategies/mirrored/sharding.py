@@ -1,12 +1,13 @@
-"""`shard_update=True`: each replica updates one range of every parameter, and keeps only its state.
+"""An optimizer whose state is spread over the replicas: that of tables, and with `shard_update` all of it.
 
-Between steps the optimizer holds the real parameters, so schedulers and `zero_grad` need no help.
+Each replica then updates one range of every parameter. Between steps the optimizer holds the real
+parameters, so schedulers and `zero_grad` need no help.
 """
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, optim
@@ -15,29 +16,24 @@ from torch.optim import Optimizer
 from torchdist.collectives import bulk
 from torchdist.collectives.team import Team
 from torchdist.eager import eager
+from torchdist.embedding.shards import partial_shard_of
+from torchdist.optim.base import RowOptimizer, step_function
 from torchdist.strategies.common import models
 
 # Each element's update depends on that element alone, so these can be cut anywhere.
 _ELEMENTWISE = (
     optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.SparseAdam,
-    optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop,
+    optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop, RowOptimizer,
 )  # fmt: skip
 _PER_TENSOR_STATE = ("step", "mu_product", "eta", "mu")
 
 
-def _step_function(kind: type[Optimizer]) -> Any:
-    """Without the wrapper that torch puts on each class when it is first used."""
-    step = kind.step
-    while getattr(step, "hooked", False):
-        step = step.__wrapped__  # type: ignore[attr-defined]
-    return step
-
-
 def check_shardable(optimizer: Optimizer) -> None:
-    if _step_function(type(optimizer)) not in map(_step_function, _ELEMENTWISE):
+    if step_function(type(optimizer)) not in map(step_function, _ELEMENTWISE):
         raise ValueError(
             f"shard_update=True cannot shard {type(optimizer).__name__}: its update may need whole tensors. "
-            f"Pass shard_update=False, or use one of: {', '.join(kind.__name__ for kind in _ELEMENTWISE)}."
+            "Pass shard_update=False, or use one of: "
+            f"{', '.join(kind.__name__ for kind in _ELEMENTWISE[:-1])}, or td.optim's."
         )
 
 
@@ -66,28 +62,43 @@ def _cut(gradient: Tensor, span: range) -> Tensor:
     )
 
 
-def _refuse(*_: object) -> NoReturn:
-    raise RuntimeError(
-        "With shard_update=True this optimizer holds only one replica's share of its state. "
-        "Call strategy.state_dict(optimizer) on every rank to get all of it."
-    )
-
-
-class ShardedUpdate:
+class ShardedState:
     def __init__(self, optimizer: Optimizer, team: Team) -> None:
         self._team = team
-        self._assembling = False
+        self._assembling = self.cuts_everything = False
         self._keep_own_share(optimizer)
         optimizer.register_load_state_dict_post_hook(self._keep_own_share)
-        optimizer.register_state_dict_pre_hook(lambda _: None if self._assembling else _refuse())
-        vars(optimizer)["__getstate__"] = _refuse  # pickles and deep copies
+        optimizer.register_state_dict_pre_hook(self._refuse_if_partial)
+        plain_state = optimizer.__getstate__
+
+        def pickled_state() -> dict[str, Any]:
+            self._refuse_if_partial(optimizer)
+            return plain_state()
+
+        vars(optimizer)["__getstate__"] = pickled_state
+
+    def shard_update(self, optimizer: Optimizer) -> None:
+        if not self.cuts_everything:
+            self.cuts_everything = True
+            self._keep_own_share(optimizer)
+
+    def _is_partial(self, optimizer: Optimizer) -> bool:
+        return self.cuts_everything or any(map(partial_shard_of, models.parameters_of(optimizer)))
+
+    def _refuse_if_partial(self, optimizer: Optimizer) -> None:
+        if self._is_partial(optimizer) and not self._assembling:
+            raise RuntimeError(
+                "With shard_update=True or sharded tables, this optimizer holds only one replica's share "
+                "of its state. Call strategy.state_dict(optimizer) on every rank to get all of it."
+            )
 
     def spans(self, optimizer: Optimizer) -> dict[Tensor, range]:
-        """This replica's elements of each parameter, counted in logical (row-major) order."""
+        """This replica's elements of each parameter but the tables, counted in logical (row-major) order."""
         rank, spans = self._team.rank, {}
-        for position, parameter in enumerate(models.parameters_of(optimizer)):
-            counts = shares(parameter.numel(), position, self._team.size)
-            spans[parameter] = range(sum(counts[:rank]), sum(counts[: rank + 1]))
+        for position, parameter in enumerate(models.parameters_of(optimizer) if self.cuts_everything else ()):
+            if not partial_shard_of(parameter):
+                counts = shares(parameter.numel(), position, self._team.size)
+                spans[parameter] = range(sum(counts[:rank]), sum(counts[: rank + 1]))
         return spans
 
     def _keep_own_share(self, optimizer: Optimizer) -> None:
@@ -98,6 +109,15 @@ class ShardedUpdate:
                     key: _cut(value, span).clone() if is_per_element(key, value) else value
                     for key, value in state.items()
                 }
+        for parameter, state in optimizer.state.items():
+            if isinstance(parameter, Tensor) and (shard := partial_shard_of(parameter)):
+                for key, value in state.items():
+                    if (
+                        is_per_element(key, value)
+                        and value.dim()
+                        and len(value) == shard.layout.rows != len(parameter)
+                    ):
+                        state[key] = shard.layout.cut(value.to_dense(), self._team.rank).clone()
 
     @contextlib.contextmanager
     def _holding(self, optimizer: Optimizer, pieces: dict[Tensor, Tensor]) -> Iterator[None]:
@@ -114,9 +134,12 @@ class ShardedUpdate:
 
     @eager
     def step(self, optimizer: Optimizer, step: Callable[[], Any]) -> None:
-        pieces, flats, counts = {}, {}, []
-        for position, (parameter, span) in enumerate(self.spans(optimizer).items()):
+        pieces, flats, counts, spans = {}, {}, [], self.spans(optimizer)
+        for position, parameter in enumerate(models.parameters_of(optimizer)):
             if parameter.grad is None:
+                continue
+            if (span := spans.get(parameter)) is None:
+                pieces[parameter] = parameter  # a table's shard is this replica's already
                 continue
             flats[parameter] = flat = parameter.detach().reshape(-1)  # a copy, for channels_last
             counts.append(shares(len(flat), position, self._team.size))
@@ -140,6 +163,8 @@ class ShardedUpdate:
             whole = optimizer.state_dict()
         finally:
             self._assembling = False
+        if not self._is_partial(optimizer):
+            return whole
         mine, team = whole["state"], self._team
         outline = {
             position: {
@@ -155,8 +180,13 @@ class ShardedUpdate:
                 (outline[position] for outline in outlines if outline.get(position)), {}
             )
             for key, (per_element, value) in entries.items():
-                if per_element:
-                    piece = mine.get(position, {}).get(key, parameter.new_empty(0))
-                    value = team.all_gather(piece.to_dense(), "state_dict")[0].view(parameter.shape)
+                own = mine.get(position, {}).get(key)
+                if per_element and (shard := partial_shard_of(parameter)):
+                    value = shard.store.gather(own.to_dense(), shard.layout)
+                elif per_element and self.cuts_everything:
+                    piece = parameter.new_empty(0) if own is None else own.to_dense()
+                    value = team.all_gather(piece, "state_dict")[0].view(parameter.shape)
+                elif own is not None:
+                    value = own
                 whole["state"].setdefault(position, {})[key] = value
         return whole

@@ -13,6 +13,8 @@ from torch.optim import Optimizer
 from torchdist import cluster as clusters
 from torchdist.cluster import Cluster
 from torchdist.eager import eager
+from torchdist.embedding.peers import PeerStore
+from torchdist.embedding.shards import Store
 from torchdist.strategies.base import Strategy
 from torchdist.strategies.common import combining, devices, models, weighting
 from torchdist.strategies.common.batchnorm import GlobalBatchNorm
@@ -50,7 +52,7 @@ class MultiWorkerMirroredStrategy(Strategy):
         )
         self._gradients = Synchroniser(self._team, self._passes, self._diverge, lambda: self._syncing)
         self._batch_norm = GlobalBatchNorm(self._team, self._passes)
-        self._shards: weakref.WeakKeyDictionary[Optimizer, sharding.ShardedUpdate] = (
+        self._shards: weakref.WeakKeyDictionary[Optimizer, sharding.ShardedState] = (
             weakref.WeakKeyDictionary()
         )
         self._last_weight: Weight = 1 / self.world_size
@@ -72,8 +74,14 @@ class MultiWorkerMirroredStrategy(Strategy):
             if optimizer not in self._optimizers:
                 copy_optimizer_from_chief(optimizer, self._team)
                 self._gradients.watch_learning_rates(optimizer)
-            if shard_update and self.world_size > 1 and optimizer not in self._shards:
-                self._shards[optimizer] = sharding.ShardedUpdate(optimizer, self._team)
+            if self.world_size > 1:
+                if optimizer not in self._shards:
+                    self._shards[optimizer] = sharding.ShardedState(optimizer, self._team)
+                if shard_update:
+                    self._shards[optimizer].shard_update(optimizer)
+
+    def _make_table_store(self) -> Store:
+        return PeerStore(self.device, self._team, self._gradients.table_factor)
 
     @eager
     def _backward(
@@ -120,7 +128,7 @@ class MultiWorkerMirroredStrategy(Strategy):
             )
 
         shards = self._shards.get(optimizer)
-        if shards is None:
+        if shards is None or not shards.cuts_everything:
             return step() if closure is None else step(global_closure)
         loss = None if closure is None else global_closure()
         shards.step(optimizer, step)

@@ -20,6 +20,7 @@ from torchdist.collectives.matching import Payload
 from torchdist.collectives.team import Team
 from torchdist.collectives.transports.routes import Routes
 from torchdist.data import Passes
+from torchdist.embedding.shards import partial_shard_of, shard_of
 from torchdist.errors import CollectiveError, ReplicaMismatchError
 from torchdist.strategies.common import models, weighting
 from torchdist.strategies.mirrored import engine
@@ -64,7 +65,7 @@ class Synchroniser:
         named = {
             name: parameter
             for name, parameter in model.named_parameters()
-            if id(parameter) not in self._owners
+            if id(parameter) not in self._owners and not shard_of(parameter)
         }
         if not named:
             return
@@ -94,6 +95,10 @@ class Synchroniser:
         self._optimizers[next(self._numbers)] = optimizer
 
     # During a backward pass
+
+    def table_factor(self) -> float:
+        """Tables sum the replicas' gradients, but a bare `loss.backward()` asks for their mean."""
+        return 1.0 if self._managed else 1 / self._team.size
 
     def _on_gradient(self, gradients: ModelGradients, index: int, incoming: tuple[Tensor | None, ...]) -> Any:
         """Runs just before autograd adds to a parameter's `.grad`."""
@@ -225,7 +230,7 @@ class Synchroniser:
         for parameter in parameters:
             if (owner := self._owners.get(id(parameter))) is not None:
                 owned.append((parameter, *owner))
-            elif self._team.size > 1:
+            elif self._team.size > 1 and not partial_shard_of(parameter):
                 raise models.stranger(parameter)
         unsynchronised = self._pending
         if unsynchronised:

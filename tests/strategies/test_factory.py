@@ -111,7 +111,7 @@ def test_importing_starts_nothing():
         "import sys, threading, torchdist as td, torch;"
         "assert threading.active_count() == 1 and not td.has_strategy();"
         "assert not torch.distributed.is_initialized();"
-        "assert not {'rich', 'sklearn', 'torch._dynamo'} & sys.modules.keys()"
+        "assert not {'rich', 'sklearn', 'numba', 'torch._dynamo'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", check], check=True)
 

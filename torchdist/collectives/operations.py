@@ -137,7 +137,7 @@ def broadcast(tensor: Tensor, src: int, rank: int, size: int, name: str = "broad
     return Operation(f"{name}({describe(tensor)}, src={src})", payload, run)
 
 
-def _exchange(source: Tensor, rows: list[list[int]], routes: Routes) -> list[Tensor]:
+def exchange(source: Tensor, rows: list[list[int]], routes: Routes) -> list[Tensor]:
     """Member `a` sends the next `rows[a][b]` rows of its source to member `b`."""
     incoming = [row[routes.rank] for row in rows]
     result = fresh(source, (sum(incoming), *source.shape[1:]))
@@ -160,7 +160,7 @@ def reduce_scatter(tensor: Tensor, op: str, size: int) -> Operation:
     source = dense(tensor)
 
     def run(payloads: list[Payload], routes: Routes) -> Tensor:
-        parts = _exchange(source, [share_sizes(len(source), size)] * size, routes)
+        parts = exchange(source, [share_sizes(len(source), size)] * size, routes)
         result = combine(parts, "sum" if op == "mean" else op, fresh(source, parts[0].shape))
         return result.div_(size) if op == "mean" else result
 
@@ -180,7 +180,7 @@ def all_to_all(tensors: Sequence[Tensor], size: int, name: str = "all_to_all") -
 
     def run(payloads: list[Payload], routes: Routes) -> list[Tensor]:
         source = torch.cat(parts, out=fresh(parts[0], (sum(map(len, parts)), *parts[0].shape[1:])))
-        results = _exchange(source, [list(counts.unpack(payload)) for payload in payloads], routes)
+        results = exchange(source, [list(counts.unpack(payload)) for payload in payloads], routes)
         return [result[0] for result in results] if scalars else results
 
     return Operation(f"{name}({kinds.pop()})", counts.pack(*map(len, parts)), run)

@@ -4,6 +4,7 @@ Unlike the public calls, these never make the host wait for a GPU.
 """
 
 import contextlib
+import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -58,6 +59,17 @@ class Team:
     def all_to_all(self, tensors: Sequence[Tensor], name: str) -> list[Tensor]:
         result: list[Tensor] = self.group._call(operations.all_to_all(tensors, self.size, name))
         return result
+
+    def exchange(
+        self, data: Tensor, sizes: list[int], note: Any, signature: str
+    ) -> tuple[list[Tensor], list[Any]]:
+        """Send each rank the next `sizes[rank]` bytes, and all of them a short note. Returns what came."""
+
+        def complete(payloads: list[Payload], routes: Routes) -> tuple[list[Tensor], list[Any]]:
+            everyones, notes = zip(*map(json.loads, payloads), strict=True)
+            return operations.exchange(data, list(everyones), routes), list(notes)
+
+        return self.meet(signature, json.dumps([sizes, note]).encode(), complete)
 
     def copy_from_chief(self, tensors: Sequence[Tensor], signature: str) -> None:
         """In place. The caller has checked that the ranks' tensors are alike."""

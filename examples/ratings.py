@@ -1,0 +1,75 @@
+"""Reads a file of ratings, in the forms that people have them."""
+
+import codecs
+import csv
+from pathlib import Path
+
+import pandas as pd
+
+SEPARATORS = ("::", "\t", ";", ",")
+COLUMNS = {"user": ("user", "customer"), "item": ("item", "movie", "product"), "rating": ("rating", "score")}
+
+
+class BadRatings(ValueError):
+    pass
+
+
+def _text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise BadRatings(f"it cannot be read: {error.strerror}") from None
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    if b"\0" in data:
+        raise BadRatings("it is not plain text. Unpack it, or save it as CSV")
+    return data.decode("utf-8-sig", errors="surrogateescape")  # ids need only stay distinct
+
+
+def _numbers(column: pd.Series) -> pd.Series:
+    return pd.to_numeric(column.str.replace(",", "."), errors="coerce")  # spreadsheets write 3,5
+
+
+def _named_columns(header: list[str]) -> list[int]:
+    """Where the user, the item and the rating are: by their names if they have the usual ones."""
+    found = [
+        next((place for place, name in enumerate(header) if name.lower().startswith(words)), None)
+        for words in COLUMNS.values()
+    ]
+    return [0, 1, 2] if None in found else found
+
+
+def read(path: Path) -> pd.DataFrame:
+    """The columns user, item and rating. Raises BadRatings, saying why."""
+    lines = {number: line for number, line in enumerate(_text(path).splitlines(), 1) if line.strip(" \t,;")}
+    lines = {number: line for number, line in lines.items() if not line.startswith("sep=")}  # Excel's hint
+    first = next(iter(lines.values()), "")
+    separator = next((each for each in SEPARATORS if first.count(each) >= 2), None)
+    if separator is None:
+        raise BadRatings(
+            "it must hold a user, an item and a rating on each line, apart by ::, tabs, ; or commas"
+        )
+    if separator == "::":  # the csv module takes one character
+        lines, separator = {number: line.replace("::", "\x1f") for number, line in lines.items()}, "\x1f"
+    try:
+        cells = [
+            [cell.strip() for cell in row]
+            for row in csv.reader(lines.values(), delimiter=separator, skipinitialspace=True)
+        ]
+    except csv.Error as error:
+        raise BadRatings(f"it is not valid CSV: {error}") from None
+    if len(cells) != len(lines):
+        raise BadRatings("a quotation mark is never closed")
+    table, columns = pd.DataFrame(cells, index=list(lines), dtype=object).fillna(""), [0, 1, 2]
+    if table.shape[1] < 3:
+        raise BadRatings("it has fewer than three columns")
+    if _numbers(table[2][:1]).isna().all() and table.iloc[0, 2]:
+        table, columns = table[1:], _named_columns(cells[0])
+    ratings = table[columns].set_axis(list(COLUMNS), axis=1)
+    ratings["rating"] = _numbers(ratings["rating"])
+    faulty = ~(ratings["rating"].abs() < float("inf")) | (ratings["user"] == "") | (ratings["item"] == "")
+    if faulty.any():
+        raise BadRatings(f"line {faulty.idxmax()} lacks a user, an item or a rating that is a number")
+    if len(ratings) < 5:
+        raise BadRatings(f"it has {len(ratings)} ratings, and holding out every fifth takes at least 5")
+    return ratings

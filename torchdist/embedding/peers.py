@@ -1,0 +1,75 @@
+"""The store in which the training ranks hold the rows themselves."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchdist.collectives.team import Team
+from torchdist.embedding.layout import Layout
+from torchdist.embedding.lookup import Lookup, LookupFunction, raise_complaints
+from torchdist.embedding.parcels import Outbox
+from torchdist.embedding.shards import Query
+
+
+class PeerStore:
+    def __init__(
+        self,
+        device: torch.device,
+        team: Team | None = None,
+        gradient_factor: Callable[[], float] = lambda: 1.0,
+    ) -> None:
+        """The ranks' gradients are summed, and then multiplied by `gradient_factor()`."""
+        self.device, self._gradient_factor = device, gradient_factor
+        self._team = team if team is not None and team.size > 1 else None
+        self.rank, self.shards = (0, 1) if self._team is None else (self._team.rank, self._team.size)
+
+    def __deepcopy__(self, memo: Any) -> "PeerStore":
+        return self
+
+    def __reduce__(self) -> Any:
+        if self._team is not None:
+            raise RuntimeError(
+                "This rank holds only a part of a sharded table, so it cannot be pickled. "
+                "Call strategy.state_dict(model) on every rank, and save that."
+            )
+        return PeerStore, (self.device,)
+
+    def agree(self, value: Any, signature: str) -> list[Any]:
+        return [value] if self._team is None else self._team.gather_values(value, signature)
+
+    def look_up(self, queries: Sequence[Query] | Exception, signature: str) -> Sequence[Tensor]:
+        if isinstance(queries, Exception):
+            complaint = type(queries).__name__, str(queries)
+            raise_complaints(
+                Outbox([[]] * self.shards, self.rank, self.device).send(self._team, signature, complaint)[1]
+            )
+            raise queries
+        inputs = [query.weight for query in queries] + [query.scales for query in queries]
+        outputs: Sequence[Tensor] = LookupFunction.apply(
+            Lookup(queries, self._team, signature), self._gradient_factor, *inputs
+        )
+        return outputs
+
+    def gather(self, rows: Tensor, layout: Layout, to: int | None = None) -> Tensor:
+        rows = rows.detach()
+        if self._team is None:
+            return rows.clone()
+        parts = self._team.all_to_all(
+            [rows if to in (None, rank) else rows[:0] for rank in range(self.shards)], "full_weight"
+        )
+        if to not in (None, self.rank):
+            return rows.new_empty(0, *rows.shape[1:])
+        whole = rows.new_empty(layout.rows, *rows.shape[1:])
+        for rank, part in enumerate(parts):
+            layout.cut(whole, rank).copy_(part)
+        return whole
+
+    def scatter(self, whole: Tensor, layout: Layout) -> Tensor:
+        assert self._team is not None
+        parts = [layout.cut(whole, rank) if self.rank == 0 else whole[:0] for rank in range(self.shards)]
+        return self._team.all_to_all(parts, "from_pretrained")[0]
+
+    def all_reduce(self, tensor: Tensor, op: str, name: str) -> Tensor:
+        return tensor if self._team is None else self._team.all_reduce(tensor, op, name)

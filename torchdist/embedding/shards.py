@@ -1,0 +1,70 @@
+"""What the rest of torchdist knows about a parameter that is one rank's shard of a table."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from torchdist.embedding.layout import Layout
+
+
+class Query(NamedTuple):
+    """One table's part of a lookup, already checked. Bags hold no padding."""
+
+    weight: Tensor
+    ids: Tensor  # flat, int64
+    lengths: Tensor | None  # of the bags, which are summed; None for one vector for each id
+    scales: Tensor | None  # a weight for each id
+
+
+class Store(Protocol):
+    """Where rows are kept and how they are exchanged. Each strategy supplies one."""
+
+    rank: int
+    shards: int
+    device: torch.device
+
+    def agree(self, value: Any, signature: str) -> list[Any]:
+        """Every rank's value."""
+
+    def look_up(self, queries: Sequence[Query] | Exception, signature: str) -> Sequence[Tensor]:
+        """One matrix for each query. If any rank passes an exception instead, all raise it."""
+
+    def gather(self, rows: Tensor, layout: Layout, to: int | None = None) -> Tensor:
+        """The whole of something that is sharded like a table: on all ranks, or only on that one."""
+
+    def scatter(self, whole: Tensor, layout: Layout) -> Tensor:
+        """This rank's rows of the chief's tensor."""
+
+    def all_reduce(self, tensor: Tensor, op: str, name: str) -> Tensor: ...
+
+
+@dataclass
+class Shard:
+    store: Store
+    layout: Layout
+    sparse: bool
+    padding_row: int | None  # in this shard
+    updater: "weakref.ref[Any] | None" = None  # an optimizer that takes gradients row by row
+
+    @property
+    def is_partial(self) -> bool:
+        return self.layout.shards > 1
+
+
+def shard_of(parameter: Tensor) -> Shard | None:
+    shard: Shard | None = vars(parameter).get("_torchdist_shard")
+    return shard
+
+
+def partial_shard_of(parameter: Tensor) -> Shard | None:
+    """As `shard_of`, but None where one rank holds everything."""
+    shard = shard_of(parameter)
+    return shard if shard is not None and shard.is_partial else None
+
+
+def mark(parameter: Tensor, shard: Shard) -> None:
+    vars(parameter)["_torchdist_shard"] = shard

@@ -1,0 +1,86 @@
+"""Each takes the arguments of its namesake in torch.optim, and is that optimizer for ordinary parameters."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchdist.embedding.kernels.reference import Rule, Step
+from torchdist.optim.base import Group, RowOptimizer
+
+
+class SGD(RowOptimizer, torch.optim.SGD):
+    """On tables, momentum and weight decay act only on the rows used."""
+
+    _dense = torch.optim.SGD
+    _not_for_tables = ("differentiable", "dampening")
+
+    def _plan(self, group: Group, table: Tensor) -> tuple[Rule, Step, list[Tensor]]:
+        step = Step(float(group["lr"]), decay=float(group["weight_decay"]), first=group["momentum"])
+        if not group["momentum"]:
+            return Rule.SGD, step, []
+        return (
+            Rule.NESTEROV if group["nesterov"] else Rule.MOMENTUM,
+            step,
+            [self._state(table, "momentum_buffer", table.shape)],
+        )
+
+
+class Adagrad(RowOptimizer, torch.optim.Adagrad):
+    """On tables, weight decay acts only on the rows used."""
+
+    _dense = torch.optim.Adagrad
+    _rule = Rule.ADAGRAD
+
+    def __init__(self, params: Any, *args: Any, **options: Any) -> None:
+        # torch's constructor would fill a state of each table's size, so it only checks the arguments.
+        defaults = torch.optim.Adagrad([torch.zeros(1, device="cpu")], *args, **options).defaults
+        torch.optim.Optimizer.__init__(self, params, defaults)
+
+    def _step_dense(self) -> None:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None and not self.state[parameter]:
+                    start = group["initial_accumulator_value"] * (1 + 1j if parameter.is_complex() else 1)
+                    step = torch.zeros(
+                        (), dtype=torch.float32, device=parameter.device if group["fused"] else "cpu"
+                    )
+                    self.state[parameter].update(step=step, sum=torch.full_like(parameter, start))
+        super()._step_dense()
+
+    def _plan(self, group: Group, table: Tensor) -> tuple[Rule, Step, list[Tensor]]:
+        shape = table.shape[:1] if self._rule == Rule.ROWWISE_ADAGRAD else table.shape
+        squares = self._state(table, "sum", shape, group["initial_accumulator_value"])
+        rate = float(group["lr"]) / (1 + (self._count_step(table) - 1) * group["lr_decay"])
+        return self._rule, Step(rate, decay=group["weight_decay"], eps=group["eps"]), [squares]
+
+
+class RowwiseAdagrad(Adagrad):
+    """Adagrad that keeps one number for each row of a table: the sum of its gradients' mean squares."""
+
+    _rule = Rule.ROWWISE_ADAGRAD
+
+
+class Adam(RowOptimizer, torch.optim.Adam):
+    """On tables it is `torch.optim.SparseAdam`: the moments of unused rows stand still."""
+
+    _dense = torch.optim.Adam
+    _not_for_tables = ("differentiable", "amsgrad")
+
+    def _plan(self, group: Group, table: Tensor) -> tuple[Rule, Step, list[Tensor]]:
+        moments = [self._state(table, key, table.shape) for key in ("exp_avg", "exp_avg_sq")]
+        rate, decay, count = float(group["lr"]), group["weight_decay"], self._count_step(table)
+        beta1, beta2 = map(float, group["betas"])
+        step = Step(
+            rate * math.sqrt(1 - beta2**count) / (1 - beta1**count),
+            eps=group["eps"],
+            first=1 - beta1,
+            second=1 - beta2,
+        )
+        step = (
+            step._replace(shrink=1 - rate * decay)
+            if group["decoupled_weight_decay"]
+            else step._replace(decay=decay)
+        )
+        return Rule.ADAM, step, moments
