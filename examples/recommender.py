@@ -19,7 +19,7 @@ FACTOR_PENALTY = 12.0  # likewise, for ratings of variance 1
 
 
 class Factorisation(nn.Module):
-    """Column 0 of each table is the bias."""
+    """Column 0 of each table is the bias. A dense layer adds what being rated often, or rating often, says."""
 
     def __init__(self, sizes: list[int]) -> None:
         super().__init__()
@@ -29,11 +29,13 @@ class Factorisation(nn.Module):
                 for name, size in zip(("user", "item"), sizes, strict=True)
             }
         )
+        self.activity = nn.Linear(2, 1)
 
-    def forward(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, ids: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
         """The prediction, and each rating's two penalties."""
         user, item = self.tables({"user": ids[:, 0], "item": ids[:, 1]}).values()
         prediction = user[:, 0] + item[:, 0] + (user[:, 1:] * item[:, 1:]).sum(1)
+        prediction = prediction + self.activity(counts.log1p() - 3)[:, 0]
         squares = torch.stack([user, item], 1).square()
         return prediction, BIAS_PENALTY * squares[..., 0] + FACTOR_PENALTY * squares[..., 1:].sum(2)
 
@@ -58,27 +60,31 @@ def factorise(
 ) -> np.ndarray:
     torch.manual_seed(0)
     model = Factorisation(sizes)
-    for table in model.parameters():
-        table.detach().mul_(0.01)
-    model, optimizer = strategy.prepare(model, td.optim.Adagrad(model.parameters(), lr=0.1))
+    for parameter in model.parameters():
+        parameter.detach().mul_(0.01)
+    model, optimizer = strategy.prepare(model, td.optim.Adagrad(model.parameters(), lr=0.2))
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, epochs)
-    # A row's penalty is spread over its ratings, so that a step touches only the rows in its batch.
-    shares = np.stack([1 / np.bincount(column)[column] for column in ids.T], 1)
-    dataset = TensorDataset(torch.tensor(ids), torch.tensor(scores).float(), torch.tensor(shares).float())
+    totals = [np.bincount(column, minlength=size) for column, size in zip(ids.T, sizes, strict=True)]
+
+    def inputs(pairs: np.ndarray) -> tuple[Tensor, Tensor]:
+        return torch.tensor(pairs), torch.tensor(
+            np.stack([totals[0][pairs[:, 0]], totals[1][pairs[:, 1]]], 1)
+        ).float()
+
+    dataset = TensorDataset(*inputs(ids), torch.tensor(scores).float())
     sampler = BatchSampler(RandomSampler(dataset), 2048, drop_last=False)
     loader = strategy.distribute(DataLoader(dataset, None, sampler=sampler))  # indexes a whole batch at once
     for _ in loader.epochs(epochs):
-        for pairs, score, share in loader:
-            prediction, penalties = model(pairs)
+        for pairs, counts, score in loader:
+            prediction, penalties = model(pairs, counts)
             optimizer.zero_grad()
-            strategy.backward(((prediction - score).square() + (penalties * share).sum(1)).mean())
+            # A row's penalty is spread over its ratings, so that a step touches only its batch's rows.
+            strategy.backward(((prediction - score).square() + (penalties / counts).sum(1)).mean())
             optimizer.step()
         scheduler.step()
+    batches = strategy.distribute(zip(*(tensor.split(8192) for tensor in inputs(wanted)), strict=True))
     with torch.no_grad():
-        parts = [
-            strategy.gather(model(pairs)[0])
-            for pairs in strategy.distribute(torch.tensor(wanted).split(8192))
-        ]
+        parts = [strategy.gather(model(*batch)[0]) for batch in batches]
     return torch.cat(parts).cpu().numpy()
 
 
@@ -98,7 +104,7 @@ def main() -> None:
     parser.add_argument(
         "file", nargs="?", type=Path, help="user, item and rating on each line (default: MovieLens)"
     )
-    parser.add_argument("--epochs", type=int, default=30)
+    parser.add_argument("--epochs", type=int, default=20)
     td.add_arguments(parser)
     args = parser.parse_args()
     table = load(args.file)
