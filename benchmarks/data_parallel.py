@@ -14,7 +14,7 @@ import torchdist as td
 from benchmarks.harness import Row, interleave, megabytes, show, show_ratios
 from benchmarks.workloads import WORKLOADS, Workload, optimizer_for
 
-ROUNDS = 11
+ROUNDS = {2: 21, 4: 9}  # by ranks
 # Of the distance that the weights travelled. Summing in another order costs this much in float32.
 MAX_DRIFT = 0.01
 
@@ -72,7 +72,10 @@ def _race(strategy: td.Strategy, name: str, entries: list[tuple[Settings, float 
     racers = {_describe(settings): _contender(strategy, workload, settings) for settings, _ in entries}
     racers["peer"] = _contender(strategy, workload, None)
     times = interleave(
-        {key: racer[2] for key, racer in racers.items()}, ROUNDS, workload.steps, strategy.barrier
+        {key: racer[2] for key, racer in racers.items()},
+        ROUNDS[strategy.world_size],
+        workload.steps,
+        strategy.barrier,
     )
     peers, rows = _weights(racers["peer"][0]), []
     for settings, target in entries:
@@ -104,7 +107,7 @@ def _race_alone(strategy: td.Strategy, name: str) -> Row:
         passes = itertools.repeat(strategy.distribute(loader) if key == "ours" else loader)
         backward = strategy.backward if key == "ours" else Tensor.backward
         steps[key] = _step(model, optimizer, backward, itertools.chain.from_iterable(passes))
-    times = interleave(steps, 4 * ROUNDS, workload.steps)
+    times = interleave(steps, 10 * workload.steps, 4)  # short turns, since the difference is below the drift
     assert torch.equal(_weights(models["ours"]), _weights(models["peer"]))
     return Row(f"{name}, with a DataLoader", times["ours"], times["peer"], 0.97, "weights identical")
 

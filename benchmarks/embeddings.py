@@ -93,7 +93,12 @@ def _race(strategy: td.Strategy, mode: str, target: float) -> list[Row]:
             piece.detach().copy_(whole[rows])
     # Each side gets the gradient of its output in the form that it gives the output.
     gradients = list(torch.randn(len(NAMES), SAMPLES, WIDTH))
-    joined = torch.cat(gradients, 1)
+    nothing = KeyedJaggedTensor(
+        NAMES, torch.zeros(len(NAMES), dtype=torch.int64), lengths=torch.ones(len(NAMES), dtype=torch.int64)
+    )
+    with torch.no_grad():
+        order = peer(nothing).wait().keys()  # its columns follow its plan
+    joined = torch.cat([gradients[NAMES.index(name)] for name in order], 1)
     halved = [gradient / strategy.world_size for gradient in gradients]
     draw, results = np.random.default_rng(strategy.rank), []
     for spread, per_bag in WORKLOADS:

@@ -60,9 +60,8 @@ def read(path: Path) -> pd.DataFrame:
         raise BadRatings(f"it is not valid CSV: {error}") from None
     if len(cells) != len(lines):
         raise BadRatings("a quotation mark is never closed")
-    table, columns = pd.DataFrame(cells, index=list(lines), dtype=object).fillna(""), [0, 1, 2]
-    if table.shape[1] < 3:
-        raise BadRatings("it has fewer than three columns")
+    width, columns = max(3, len(cells[0])), [0, 1, 2]
+    table = pd.DataFrame([(row + [""] * width)[:width] for row in cells], index=list(lines), dtype=object)
     if _numbers(table[2][:1]).isna().all() and table.iloc[0, 2]:
         table, columns = table[1:], _named_columns(cells[0])
     ratings = table[columns].set_axis(list(COLUMNS), axis=1)

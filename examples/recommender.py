@@ -19,7 +19,7 @@ FACTOR_PENALTY = 12.0  # likewise, for ratings of variance 1
 
 
 class Factorisation(nn.Module):
-    """Column 0 of each table is the bias. A dense layer adds what being rated often, or rating often, says."""
+    """Column 0 of each table is the bias. A dense layer adds the effect of rating, or being rated, often."""
 
     def __init__(self, sizes: list[int]) -> None:
         super().__init__()

@@ -74,6 +74,7 @@ class Strategy(ABC):
             self.local_rank = self._world.local_rank
             self._team = self._world.new_team(self._settings.get("transport", "auto"), self._timeout)
             self.group = self._team.group
+            self.group._on_tensor_call = self._passes.note_combining
             self.device = self._start()
         except BaseException as error:
             self._world.leave(error)
@@ -117,7 +118,7 @@ class Strategy(ABC):
     def _make_table_store(self) -> Store:
         return PeerStore(self.device)
 
-    def _settle_gradients(self, parameters: Iterable[Tensor]) -> bool:
+    def _settle_gradients(self, parameters: Iterable[Tensor], stepping: Optimizer | None = None) -> bool:
         """Make these gradients the global ones, before they are used. True if any changed."""
         return False
 
@@ -248,13 +249,13 @@ class Strategy(ABC):
             self._team.check_allowed("optimizer.step()")
         if self._scaler is None:
             if closure is None:
-                self._settle_gradients(models.parameters_of(optimizer))
+                self._settle_gradients(models.parameters_of(optimizer), optimizer)
             result = self._update_weights(optimizer, step, closure)
             self._steps.count(1)
             return result
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        if self._settle_gradients(models.parameters_of(optimizer)):
+        if self._settle_gradients(models.parameters_of(optimizer), optimizer):
             self._scaler.inspect()
         with self._scaler.skipping_overflow(optimizer) as applied:
             self._update_weights(optimizer, step, None)
@@ -368,7 +369,7 @@ class Strategy(ABC):
             return amount
         if aggregation == "only_first":
             return self._team.broadcast(amount, label)
-        self._passes.settle(combining=True)
+        self._passes.note_combining()
         return self._team.all_reduce(amount, aggregation, label)
 
     # Starting and ending

@@ -1,3 +1,4 @@
+import copy
 import threading
 
 import pytest
@@ -110,3 +111,11 @@ def test_utils_tell_a_library_where_it_is():
         with strategy.scope(), utils.maybe_preemption_handler_scope(torch.nn.Linear(1, 1)):
             assert where(2) == (True, 2) and utils.call_replica_local_fn(where, answer=3) == (False, 3)
         assert not td.in_cross_replica_context()
+
+
+def test_a_copy_belongs_to_no_strategy():
+    def work(strategy):
+        v = td.Variable(1)
+        return int(copy.deepcopy(v).assign_add(strategy.rank)), int(v.read())
+
+    assert pool.run(work) == [(1, 1), (2, 1)]

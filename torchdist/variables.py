@@ -107,6 +107,13 @@ class Variable:
         variable._cell = cell
         return variable
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A deep copy or a pickle holds this replica's value, and belongs to no strategy."""
+        return {**vars(self), "_strategy": None, "_cell": self._cell.read()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _cell=LocalCell(state["_cell"], state["_cell"].device))
+
     def __repr__(self) -> str:
         return f"<{self._label} {self.dtype} {list(self.shape)} {self.aggregation} {self.synchronization}>"
 

@@ -20,6 +20,8 @@ from torchdist.strategies.common import models
 from torchdist.strategies.common.combining import Sum
 from torchdist.strategies.common.weighting import is_stand_in
 
+_INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+
 
 def _statistics(x: Tensor, dtype: torch.dtype, counts: bool, team: Team) -> tuple[Tensor, Tensor, Tensor]:
     """The global mean, biased variance and number of values of each channel."""
@@ -144,6 +146,12 @@ class _Intercept(TorchFunctionMode):
         return result
 
 
+def _keeps_statistics(module: nn.Module) -> bool:
+    return isinstance(module, _BatchNorm) or (
+        isinstance(module, _INSTANCE_NORMS) and module.track_running_stats
+    )
+
+
 class GlobalBatchNorm:
     def __init__(self, team: Team, passes: Passes) -> None:
         self._team, self._passes = team, passes
@@ -154,10 +162,12 @@ class GlobalBatchNorm:
         layers = [
             module
             for module in model.modules()
-            if isinstance(module, _BatchNorm) and module not in self._installed
+            if _keeps_statistics(module) and module not in self._installed
         ]
         for layer in layers:
-            models.wrap_forward(layer, self._around_layer)
+            models.wrap_forward(
+                layer, self._around_layer if isinstance(layer, _BatchNorm) else self._around_instance_norm
+            )
             self._installed.add(layer)
         if layers:
             for module in models.entry_points(model):
@@ -165,7 +175,7 @@ class GlobalBatchNorm:
 
     def unsynchronised_buffers(self, model: nn.Module) -> Iterator[str]:
         for name, module in model.named_modules():
-            if isinstance(module, _BatchNorm) and module not in self._installed:
+            if _keeps_statistics(module) and module not in self._installed:
                 yield from (key for key, _ in module.named_buffers(prefix=name))
 
     @contextlib.contextmanager
@@ -209,3 +219,20 @@ class GlobalBatchNorm:
     def _globally(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with _Intercept(not is_stand_in(self._known or self._passes.latest), self._team):
             return forward(*args, **kwargs)
+
+    def _around_instance_norm(self, forward: Callable[..., Any], layer: nn.Module, /, input: Tensor) -> Any:
+        output = forward(layer, input)
+        if layer.training and not self._team.refusing:
+            self._average_statistics(layer, len(input))
+        return output
+
+    @eager
+    def _average_statistics(self, layer: Any, rows: int) -> None:
+        """Its output is each row's own affair, and its running statistics are means over rows."""
+        mine = torch.stack(
+            [layer.running_mean, layer.running_var, torch.ones_like(layer.running_var)]
+        ).double()
+        weight = 0 if is_stand_in(self._known or self._passes.latest) else rows
+        mean, variance, total = self._team.all_reduce(mine * weight, "sum", "instance norm")
+        layer.running_mean.data.copy_(mean / total)
+        layer.running_var.data.copy_(variance / total)

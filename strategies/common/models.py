@@ -91,26 +91,32 @@ def move(model: nn.Module, optimizers: Iterable[Optimizer], device: torch.device
 def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
     """Have `around(forward, module, *args, **kwargs)` run in place of this one module's `forward`.
 
-    A deep copy or a pickle rebinds the method to the new module, for which it is the plain one.
+    A deep copy or a pickle has the plain one.
     """
-    plain = getattr(module.forward, "__func__", None)
-    if plain is None or getattr(module.forward, "__self__", None) is not module:
-        vars(module)["_plain_forward"] = module.forward
-        plain = _stored_forward
-    original = weakref.ref(module)
+    plain, original = module.forward, weakref.ref(module)
+    if "__getstate__" not in vars(module):
+        own = {"forward": plain} if "forward" in vars(module) else {}
 
-    @functools.wraps(plain)
+        def plain_state(self: nn.Module) -> dict[str, Any]:
+            state = type(self).__getstate__(self)
+            return {
+                key: value for key, value in state.items() if key not in ("forward", "__getstate__")
+            } | own
+
+        vars(module)["__getstate__"] = types.MethodType(plain_state, module)
+    function = (
+        plain.__func__
+        if isinstance(plain, types.MethodType)
+        else lambda _, *args, **kwargs: plain(*args, **kwargs)
+    )
+
+    @functools.wraps(function)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if self is not original():
-            return plain(self, *args, **kwargs)
-        return around(plain, self, *args, **kwargs)
+        if self is not original():  # a copy by a class's own __deepcopy__, which ignores __getstate__
+            return function(self, *args, **kwargs)
+        return around(function, self, *args, **kwargs)
 
-    forward.__name__ = "forward"
     vars(module)["forward"] = types.MethodType(forward, module)
-
-
-def _stored_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return vars(module)["_plain_forward"](*args, **kwargs)
 
 
 def entry_points(model: nn.Module) -> Iterator[nn.Module]:

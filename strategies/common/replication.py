@@ -37,6 +37,16 @@ def _outline(model: nn.Module, optimizers: Iterable[Optimizer], arguments: str) 
     return outline
 
 
+def refuse_divergent_modules(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise ValueError(
+                f"{name or 'The model'} has max_norm, which rescales only the rows that each replica looks "
+                "up, so the replicas would drift apart. Remove it, and call weight.data.renorm_ after each "
+                "step instead."
+            )
+
+
 def copy_model_from_chief(
     model: nn.Module, optimizers: Iterable[Optimizer], arguments: str, team: Team
 ) -> None:

@@ -71,7 +71,7 @@ class ModelGradients:
         self.parameters: list[Tensor] = list(named.values())
         self.partial = False  # whether the gradients are addends
         self.arrivals: list[int] = []  # in the backward pass that is running, or ran last
-        self._names, self._model, self._on_gradient = list(named), weakref.ref(model), on_gradient
+        self._model, self._on_gradient = weakref.ref(model), on_gradient
         self._summed: list[weakref.ref[Tensor] | None] = [None] * len(named)
         self._overlap: Overlap | None = None
         self._reentrant = False  # some gradient has arrived twice in one pass, which the Reducer refuses
@@ -85,8 +85,9 @@ class ModelGradients:
             for index, parameter in enumerate(self.parameters)
             if id(parameter) in sparse or parameter.is_complex()
         }
-        self._hooks: dict[int, tuple[Any, Any, torch.dtype]] = {}
-        self.rehook()
+        self._hooks: list[tuple[Any, Any]] = []
+        self._storages: list[weakref.ref[Any]] = []
+        self._rehook()
 
     def when_dropped(self, callback: Callable[[], None]) -> None:
         """Call it once every module that holds one of the parameters is gone."""
@@ -105,18 +106,34 @@ class ModelGradients:
         for holder in holders:
             weakref.finalize(holder, count_down, id(holder)).atexit = False
 
-    def rehook(self) -> None:
+    def keep_hooked(self) -> None:
+        """Converting a parameter, even there and back, gives it a new storage and drops its hooks."""
+        for parameter, storage in zip(self.parameters, self._storages, strict=True):
+            if parameter.untyped_storage() is not storage():
+                self._rehook()
+                return
+
+    def _rehook(self) -> None:
         """Frozen parameters are hooked too, so that nothing needs doing when they are unfrozen."""
-        self.unhook()
+        old, self._hooks = self._hooks, []
+        for _, handle in old:
+            handle.remove()
         for index, parameter in enumerate(self.parameters):
             if parameter.is_floating_point() or parameter.is_complex():
                 node = engine.accumulator(parameter)
-                handle = node.register_prehook(functools.partial(self._on_gradient, self, index))
-                self._hooks[index] = node, handle, parameter.dtype
+                self._hooks.append(
+                    (node, node.register_prehook(functools.partial(self._on_gradient, self, index)))
+                )
+        self._storages = [weakref.ref(parameter.untyped_storage()) for parameter in self.parameters]
+        if self._overlap is not None and [node for node, _ in old] != [node for node, _ in self._hooks]:
+            summed = [index for index in range(len(self.parameters)) if self.is_summed(index)]
+            self._overlap.rehook()  # which moves the gradients into its new buckets
+            for index in summed:
+                self.note_summed(index)
 
     def unhook(self) -> None:
         while self._hooks:
-            self._hooks.popitem()[1][1].remove()
+            self._hooks.pop()[1].remove()
         self._close_overlap()
 
     def _close_overlap(self) -> None:
@@ -125,23 +142,19 @@ class ModelGradients:
             self._overlap = None
 
     def audit(self, owned: Container[int]) -> None:
-        """Raise if the model has changed in a way that lets gradients slip past the hooks."""
-        changed = [
-            self._names[index]
-            for index, (_, _, dtype) in self._hooks.items()
-            if self.parameters[index].dtype != dtype
-        ]
-        if (model := self._model()) is not None:
-            changed += [
-                name
-                for name, parameter in model.named_parameters()
-                if parameter.requires_grad and id(parameter) not in owned and not shard_of(parameter)
-            ]
-        if changed:
-            raise RuntimeError(
-                f"The parameter {changed[0]} was added, replaced or converted after prepare, so replicas "
-                "would train it apart. Call strategy.prepare again after changing the model."
-            )
+        """Raise if the model has gained a parameter, whose gradient would slip past the hooks."""
+        model = self._model()
+        for name, parameter in () if model is None else model.named_parameters():
+            if parameter.requires_grad and id(parameter) not in owned and not shard_of(parameter):
+                raise RuntimeError(
+                    f"The parameter {name} was added or replaced after prepare, so replicas would "
+                    "train it apart. Call strategy.prepare again after changing the model."
+                )
+
+    def version(self) -> int:
+        """Grows when an addend is changed in place."""
+        gradients = [parameter.grad for parameter in self.parameters if self.partial]
+        return sum(gradient._version for gradient in gradients if gradient is not None)
 
     def swap(self, gradients: list[Tensor | None]) -> list[Tensor | None]:
         before = [parameter.grad for parameter in self.parameters]

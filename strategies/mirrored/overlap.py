@@ -11,15 +11,17 @@ from torchdist.strategies.mirrored import engine
 # DDP's sizes: a small first bucket starts the network early, and large ones keep it efficient.
 _FIRST_BUCKET_BYTES = 1 << 20
 _BUCKET_BYTES = 25 << 20
+_CPU_BUCKET_BYTES = 4 << 20  # gloo gains more from starting early
 
 
 def _buckets(parameters: list[Tensor]) -> list[list[int]]:
+    limit = _CPU_BUCKET_BYTES if parameters[0].is_cpu else _BUCKET_BYTES
     full: list[list[int]] = []
     filling: dict[torch.dtype, tuple[list[int], int]] = {}
     for index, parameter in enumerate(parameters):
         bucket, size = filling.pop(parameter.dtype, ([], 0))
         bucket.append(index)
-        if size + parameter.nbytes >= (_BUCKET_BYTES if full else _FIRST_BUCKET_BYTES):
+        if size + parameter.nbytes >= (limit if full else _FIRST_BUCKET_BYTES):
             full.append(bucket)
         else:
             filling[parameter.dtype] = bucket, size + parameter.nbytes
@@ -35,9 +37,17 @@ class Overlap:
         self.members = {index: place for place, index in enumerate(parameters)}
         self.armed = False
         self._complete = False
-        ordered = list(parameters.values())
-        self._lane = lane = routes.open_lane(ordered[0].device)
-        self._reducer = engine.Reducer(ordered, _buckets(ordered), lane.start_all_reduce)
+        self._ordered = list(parameters.values())
+        self._lane = routes.open_lane(self._ordered[0].device)
+        self._reducer = self._new_reducer()
+
+    def _new_reducer(self) -> engine.Reducer:
+        return engine.Reducer(self._ordered, _buckets(self._ordered), self._lane.start_all_reduce)
+
+    def rehook(self) -> None:
+        """The other ranks need not know: the buckets and the connection stay the same."""
+        self._reducer.close()
+        self._reducer = self._new_reducer()
 
     def arm(self) -> None:
         self._reducer.arm()

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchdist import cluster as clusters
 from torchdist.cluster import Cluster
@@ -18,7 +19,11 @@ from torchdist.embedding.shards import Store
 from torchdist.strategies.base import Strategy
 from torchdist.strategies.common import combining, devices, models, weighting
 from torchdist.strategies.common.batchnorm import GlobalBatchNorm
-from torchdist.strategies.common.replication import copy_model_from_chief, copy_optimizer_from_chief
+from torchdist.strategies.common.replication import (
+    copy_model_from_chief,
+    copy_optimizer_from_chief,
+    refuse_divergent_modules,
+)
 from torchdist.strategies.common.weighting import Count, Weight
 from torchdist.strategies.mirrored import sharding
 from torchdist.strategies.mirrored.synchroniser import Synchroniser
@@ -56,11 +61,16 @@ class MultiWorkerMirroredStrategy(Strategy):
             weakref.WeakKeyDictionary()
         )
         self._last_weight: Weight = 1 / self.world_size
+        self._step_hook = (
+            register_optimizer_step_pre_hook(self._before_any_step) if self.world_size > 1 else None
+        )
         return device
 
     def _prepare(
         self, model: nn.Module, optimizers: tuple[Optimizer, ...], shard_update: bool, sync_batchnorm: bool
     ) -> None:
+        if self.world_size > 1:
+            refuse_divergent_modules(model)
         if shard_update:
             for optimizer in optimizers:
                 sharding.check_shardable(optimizer)
@@ -106,17 +116,17 @@ class MultiWorkerMirroredStrategy(Strategy):
             if not constant:
                 with weighting.guarding_weightless(loss, weight):
                     weighting.run_backward(loss, weight if scale is None else weight * scale, options)
+        if scale is None:  # the loss scaler changes them too
+            self._gradients.note_addends()
 
     @eager
-    def _settle_gradients(self, parameters: Iterable[Tensor]) -> bool:
-        return self._gradients.settle(parameters)
+    def _settle_gradients(self, parameters: Iterable[Tensor], stepping: Optimizer | None = None) -> bool:
+        return self._gradients.settle(parameters, stepping)
 
-    def _update_weights(
-        self, optimizer: Optimizer, step: Callable[..., T], closure: Callable[[], Any] | None
-    ) -> Any:
+    def _globalise(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """An optimizer may branch on the loss, as LBFGS does, so all replicas must see the same."""
+
         def global_closure() -> Any:
-            """An optimizer may branch on the loss, as LBFGS does, so all replicas must see the same."""
-            assert closure is not None
             self._last_weight = 1 / self.world_size
             with torch.enable_grad():
                 loss = closure()
@@ -127,12 +137,34 @@ class MultiWorkerMirroredStrategy(Strategy):
                 else combining.reduce_weighted(loss, "mean", self._last_weight, self._team)
             )
 
+        return global_closure
+
+    def _update_weights(
+        self, optimizer: Optimizer, step: Callable[..., T], closure: Callable[[], Any] | None
+    ) -> Any:
         shards = self._shards.get(optimizer)
         if shards is None or not shards.cuts_everything:
-            return step() if closure is None else step(global_closure)
-        loss = None if closure is None else global_closure()
+            return step() if closure is None else step(self._globalise(optimizer, closure))
+        loss = None if closure is None else self._globalise(optimizer, closure)()
         shards.step(optimizer, step)
         return loss
+
+    @eager
+    def _before_any_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Keeps the replicas together under an optimizer made after `prepare`, as is usual with DDP."""
+        if optimizer in self._optimizers:
+            return None
+        parameters = list(models.parameters_of(optimizer))
+        if not any(map(self._gradients.owns, parameters)):
+            if not self._team.refusing and any(map(self._gradients.is_loose, parameters)):
+                self._passes.warn_once("loose", str(models.stranger(parameters[0])))
+            return None
+        self._team.check_allowed("optimizer.step()")
+        self._gradients.watch_learning_rates(optimizer)
+        if (closure := args[1] if len(args) > 1 else kwargs.get("closure")) is None:
+            self._settle_gradients(parameters)
+            return None
+        return args[:1], {**kwargs, "closure": self._globalise(optimizer, closure)}
 
     def _whole_state(self, obj: Any) -> dict[str, Any]:
         if isinstance(obj, Optimizer) and obj in self._shards:
@@ -156,6 +188,8 @@ class MultiWorkerMirroredStrategy(Strategy):
 
     def _stop(self) -> None:
         self._gradients.close()
+        if self._step_hook is not None:
+            self._step_hook.remove()
 
 
 class MirroredStrategy(MultiWorkerMirroredStrategy):

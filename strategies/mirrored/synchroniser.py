@@ -43,7 +43,10 @@ class Synchroniser:
         self._overlapping = False
         self._bare_task: int | None = None
         self._aside: dict[ModelGradients, list[Tensor | None]] | None = None
-        self._suspicious = False  # some module, anywhere, has been given a parameter or a child
+        self._loose: set[int] = set()  # ids of parameters that a loss used and no prepared model holds
+        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # since the last backward pass
+        self._versions: int | None = None  # of the addends, as a pass inside no_sync left them
+        self._suspicious = True  # some module, anywhere, has been given a parameter or a child
         self._registrations = [
             nn.modules.module.register_module_parameter_registration_hook(self._suspect),
             nn.modules.module.register_module_module_registration_hook(self._suspect),
@@ -55,13 +58,6 @@ class Synchroniser:
         )
 
     def add(self, model: nn.Module) -> None:
-        known = {
-            self._owners[id(parameter)][0]
-            for parameter in model.parameters()
-            if id(parameter) in self._owners
-        }
-        for gradients in known:
-            gradients.rehook()
         named = {
             name: parameter
             for name, parameter in model.named_parameters()
@@ -91,8 +87,21 @@ class Synchroniser:
         for number in list(self._models):
             self._drop(number)
 
+    def owns(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._owners or shard_of(parameter) is not None
+
+    def is_loose(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._loose
+
     def watch_learning_rates(self, optimizer: Optimizer) -> None:
-        self._optimizers[next(self._numbers)] = optimizer
+        if optimizer not in self._optimizers.values():
+            self._optimizers[next(self._numbers)] = optimizer
+
+    def note_addends(self) -> None:
+        self._versions = self._version() if self._pending else None
+
+    def _version(self) -> int:
+        return sum(gradients.version() for gradients in list(self._models.values()))
 
     # During a backward pass
 
@@ -125,11 +134,18 @@ class Synchroniser:
         )
         for gradients in everyone:
             gradients.arrivals.clear()
+            gradients.keep_hooked()
+        if self._suspicious:
+            leaves = (getattr(node, "variable", None) for node in weighting.nodes(loss))
+            self._loose |= {
+                id(leaf) for leaf in leaves if isinstance(leaf, nn.Parameter) and not self.owns(leaf)
+            }
         self._managed = self._pending = True
+        self._stepped.clear()
         try:
             yield
             self._managed = False
-            if self._suspicious or not any(gradients.arrivals for gradients in everyone):
+            if self._suspicious:
                 for gradients in everyone:
                     gradients.audit(self._owners)
                 self._suspicious = False
@@ -154,7 +170,8 @@ class Synchroniser:
         return None if gradient is None else (gradient / self._team.size,)
 
     def _after_bare_backward(self) -> None:
-        self._bare_task = None
+        self._bare_task = self._versions = None
+        self._stepped.clear()
         self._diverge()
         part = self._passes.use("backward", None, weighs=False, trains=True) if self._team.size > 1 else None
         if part is not None and not part.is_even:
@@ -223,7 +240,7 @@ class Synchroniser:
 
     # Before gradients are used
 
-    def settle(self, parameters: Iterable[Tensor]) -> bool:
+    def settle(self, parameters: Iterable[Tensor], stepping: Optimizer | None) -> bool:
         if self._aside:
             return False
         owned = []
@@ -234,8 +251,23 @@ class Synchroniser:
                 raise models.stranger(parameter)
         unsynchronised = self._pending
         if unsynchronised:
+            if self._versions is not None and self._version() > self._versions:
+                self._passes.warn_once(
+                    "addends",
+                    "Gradients from inside no_sync were changed in place before they were synchronised, so "
+                    "each replica changed only its own part. If that was clipping, use "
+                    "strategy.clip_grad_norm_.",
+                )
             self._synchronise("a step after no_sync()")
-        assigned = [parameter for parameter, gradients, index in owned if not gradients.is_summed(index)]
+        # With no backward pass since its last step, whatever an optimizer finds was written by the loop.
+        rewritten = stepping is not None and stepping in self._stepped
+        if stepping is not None:
+            self._stepped.add(stepping)
+        assigned = [
+            parameter
+            for parameter, gradients, index in owned
+            if parameter.grad is not None and (rewritten or not gradients.is_summed(index))
+        ]
         if assigned:
             self._average(assigned)
             for parameter in assigned:

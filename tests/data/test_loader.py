@@ -183,3 +183,22 @@ def test_a_loader_is_distributed_once_and_a_stream_has_no_length():
     with pytest.raises(TypeError, match="no length"):
         len(batches)
     assert [(batches.local_rows, batches.offset) for _ in batches] == [(3, 0)]
+
+
+class Translations(data.IterableDataset):
+    def __iter__(self):
+        return ((f"source {n}", f"target {n}") for n in range(3))
+
+
+def test_columns_of_text_are_cut_by_rows():
+    def work(strategy):
+        collated = strategy.distribute(data.DataLoader(Translations(), 3))
+        with pytest.raises(AttributeError, match="no effect"):
+            collated.collate_fn = list
+        sources, targets = next(iter(collated))
+        return list(zip(sources, targets, strict=True)), next(
+            iter(strategy.distribute([list(Translations())]))
+        )
+
+    rows = list(Translations())
+    assert pool.run(work) == [(rows[:2], rows[:2]), (rows[2:], rows[2:])]

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils import data
 
+import torchdist as td
 from tests import pool
 
 
@@ -48,6 +49,43 @@ def zips(strategy, model):
 def trains_on_a_kept_batch(strategy, model):
     x = next(iter(batches(strategy, 5, 5)))
     strategy.backward(model(x).mean())
+
+
+def cycles(strategy, model):
+    for x in itertools.islice(itertools.cycle(batches(strategy, 15, 4)), 6):
+        strategy.backward(model(x).mean())
+
+
+def looks_ahead_at_copies(strategy, model):
+    for x, _ in itertools.pairwise(itertools.chain((x * 2 for x in batches(strategy, 17)), [None])):
+        strategy.backward(model(x).mean())
+
+
+def totals_in_mid_epoch(strategy, model):
+    for x in batches(strategy):
+        strategy.backward(model(x).mean())
+        strategy.reduce(sum(len(x) for x in batches(strategy, 12)), "sum")
+
+
+def clips_inside_no_sync(strategy, model):
+    with strategy.no_sync():
+        strategy.backward(model.bias.sum())
+    nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    torch.optim.SGD(model.parameters()).step()
+
+
+def trains_a_loose_parameter(strategy, model):
+    temperature = nn.Parameter(torch.ones(()))
+    strategy.backward(model.bias.sum() * temperature)
+    torch.optim.SGD([temperature]).step()
+
+
+def combines_by_other_means(strategy, model):
+    rows = td.Variable(0)
+    for x in batches(strategy, 12):
+        rows.assign_add(len(x))
+    strategy.backward(model.bias.sum())
+    strategy.group.all_reduce(sum(x.sum() for x in batches(strategy, 12)))
 
 
 def differs_in_an_attribute(strategy, model):
@@ -93,6 +131,11 @@ def work(strategy, loop):
         (bare_backward_on_uneven_slices, "Use strategy.backward"),
         (looks_ahead, "batch=x"),
         (zips, "batch=x"),
+        (cycles, "batch=x"),
+        (looks_ahead_at_copies, "batch=x"),
+        (totals_in_mid_epoch, "inside the inner pass"),
+        (clips_inside_no_sync, "strategy.clip_grad_norm_"),
+        (trains_a_loose_parameter, "not the model's"),
         (trains_on_a_kept_batch, "batch=x"),
         (differs_in_an_attribute, "other values than on rank 0"),
     ],
@@ -102,7 +145,9 @@ def test_one_warning(loop, words):
         assert len(warned) == 1 and words in warned[0]
 
 
-@pytest.mark.parametrize("loop", [combines_afterwards, minds_the_stand_in, skips_a_batch_and_peeks])
+@pytest.mark.parametrize(
+    "loop", [combines_by_other_means, combines_afterwards, minds_the_stand_in, skips_a_batch_and_peeks]
+)
 def test_no_warning(loop):
     assert pool.run_with_warnings(work, loop)[1] == [[], []]
 

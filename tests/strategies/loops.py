@@ -707,3 +707,49 @@ def chief_evaluates_alone(strategy, prepare):
         optimizer.step()
         optimizer.zero_grad()
     return strategy.gather(list(map(torch.Tensor.tolist, results)))
+
+
+# Less usual ways to write the same loop
+
+variant(
+    "instance_norm",
+    model=lambda: nn.Sequential(
+        nn.Unflatten(1, (2, 3)), nn.InstanceNorm1d(2, track_running_stats=True), nn.Flatten(), mlp()
+    ),
+)
+
+
+@loop
+def converted_there_and_back(strategy, prepare):
+    model = mlp()
+    model, optimizer = prepare(model, sgd(model))
+    for step, batch in enumerate(epochs(strategy, loader())):
+        if step in (3, 8):
+            (model if step == 3 else model[2]).float().double()
+        strategy.backward(classify(model, batch))
+        if step % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def preparing_only_the_model(prepare):
+    return lambda model, optimizer, **options: (prepare(model), optimizer)
+
+
+LOOPS["unprepared_optimizer"] = lambda strategy, prepare: LOOPS["no_sync_throughout"](
+    strategy, preparing_only_the_model(prepare)
+)
+LOOPS["unprepared_lbfgs"] = lambda strategy, prepare: LOOPS["lbfgs"](
+    strategy, preparing_only_the_model(prepare)
+)
+
+
+@loop
+def gradients_written_in_place(strategy, prepare):
+    model = mlp()
+    model, optimizer = prepare(model, sgd(model))
+    for batch in epochs(strategy, loader()):
+        found = torch.autograd.grad(classify(model, batch), list(model.parameters()))
+        for parameter, gradient in zip(model.parameters(), found, strict=True):
+            parameter.grad = gradient if parameter.grad is None else parameter.grad.copy_(gradient)
+        optimizer.step()

@@ -47,6 +47,10 @@ def test_a_copy_is_a_plain_model():
             torch.save(model, file)
             plain(x).sum().backward()
             for twin in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+                assert all(
+                    vars(a).keys() == vars(b).keys()
+                    for a, b in zip(twin.modules(), plain.modules(), strict=True)
+                )
                 twin(x).sum().backward()
                 assert torch.equal(twin[0].weight.grad, plain[0].weight.grad)
             assert model[0].weight.grad is None and model[1].num_batches_tracked == 0
@@ -319,6 +323,7 @@ def test_learning_rates_that_drift_apart_stop_training_before_the_next_update(tr
         (lambda m: (m, loops.loader()), {}, TypeError, "strategy.distribute"),
         (lambda m: (m,), {"precision": "fp8"}, ValueError, "'bf16', 'fp16'"),
         (lambda m: (m.half(),), {"precision": "fp16"}, ValueError, "Remove .half"),
+        (lambda m: (nn.Embedding(2, 2, max_norm=1.0),), {}, ValueError, "max_norm"),
         (lambda m: (nn.LazyLinear(2),), {}, ValueError, "no values yet"),
         (lambda m: (nn.parallel.DistributedDataParallel(m),), {}, ValueError, "plain model"),
     ],
@@ -331,20 +336,28 @@ def test_bad_arguments(arguments, options, error, words):
     pool.run(work)
 
 
-@pytest.mark.parametrize("change", ["new layer", "new dtype"])
-def test_a_model_changed_after_prepare_must_be_prepared_again(change):
+def test_a_model_that_gains_a_layer_must_be_prepared_again():
     def work(strategy):
-        model = strategy.prepare(nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1)))
-        strategy.backward(model(torch.ones(1)).sum())
-        if change == "new layer":
-            model[1] = nn.Linear(1, 1)
-        else:
-            model.double()
-        x = torch.ones(1, dtype=model[1].weight.dtype)
-        with pytest.raises(RuntimeError, match=r"\.weight was added, replaced or converted after prepare"):
+        model, x = strategy.prepare(nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))), torch.ones(1)
+        strategy.backward(model(x).sum())
+        model[1] = nn.Linear(1, 1)
+        with pytest.raises(RuntimeError, match=r"1\.weight was added or replaced after prepare"):
             strategy.backward(model(x).sum())
         strategy.prepare(model).zero_grad()
         strategy.backward(model(x).sum() * strategy.rank)
         return model[1].bias.grad.item()
 
     assert pool.run(work) == [0.5, 0.5]
+
+
+@TRANSPORTS
+def test_the_chief_alone_may_convert_the_model_there_and_back(transport):
+    def work(strategy):
+        model = strategy.prepare(nn.Linear(1, 1))
+        for _ in range(3):
+            strategy.backward(model(torch.ones(1)).sum() * strategy.rank)
+            if strategy.is_chief:
+                model.double().float()
+        return model.bias.grad.item()
+
+    assert pool.run(work, transport=transport) == [1.5, 1.5]

@@ -82,6 +82,7 @@ class Group:
         self._timeout = None if timeout is None else check_timeout(timeout)
         self._where = user_line()
         self._seat: Member | None = None
+        self._on_tensor_call: Callable[[], None] | None = None
         self._refusal: str | None = None  # why no call may be made now
         self._step: int | None = None  # the strategy.run step under way
         # In `group = Group(...)` the group being replaced is still alive: claim its rank at the first call.
@@ -163,6 +164,8 @@ class Group:
         deliver: Callable[[Any], Any] | None = None,
     ) -> Any:
         """Run it in the caller's modes, on whichever thread, and end it only when the GPU has."""
+        if self._on_tensor_call is not None:
+            self._on_tensor_call()
         inference = torch.is_inference_mode_enabled()
         stream = torch.cuda.current_stream(like.device) if like.is_cuda else None
         if stream is None and deliver is None and not (inference and async_op):

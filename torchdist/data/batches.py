@@ -19,29 +19,29 @@ def _holds_arrays(value: Any) -> bool:
     return contents is None or any(map(_holds_arrays, contents.values()))
 
 
-def _is_column(value: Any) -> bool:
+def _is_column(value: Any, collated: bool) -> bool:
     """Whether its items are rows: a tensor, an array, or a list of plain values such as texts."""
     if isinstance(value, Tensor | np.ndarray):
         return value.ndim > 0
     if not isinstance(value, list | tuple) or hasattr(value, "_fields") or _holds_arrays(value):
         return False
-    # (texts, labels) is two columns, and not two rows.
-    return isinstance(value, list) or not any(isinstance(item, list | tuple) for item in value)
+    # (texts, labels) is two columns, and so is [texts, labels] from default_collate. Other lists are rows.
+    return (isinstance(value, list) and not collated) or all(isinstance(item, _SCALARS) for item in value)
 
 
-def _lengths(value: Any, path: str) -> Iterator[tuple[str, int]]:
-    if _is_column(value):
+def _lengths(value: Any, path: str, collated: bool = False) -> Iterator[tuple[str, int]]:
+    if _is_column(value, collated):
         yield path, len(value)
     elif (contents := trees.fields(value)) is not None:
         for key, item in contents.items():
-            yield from _lengths(item, f"{path}[{key!r}]")
+            yield from _lengths(item, f"{path}[{key!r}]", collated)
     elif not isinstance(value, (*_SCALARS, Tensor, np.ndarray)):
         raise ValueError(f"{path} is a {type(value).__name__}, which has no rows")
 
 
-def count_rows(batch: Any) -> int:
+def count_rows(batch: Any, collated: bool) -> int:
     """The length of dimension 0. Raises ValueError, saying why, if the batch has no single one."""
-    lengths = list(_lengths(batch, "batch"))
+    lengths = list(_lengths(batch, "batch", collated))
     if not lengths:
         raise ValueError("it holds nothing with a dimension 0")
     for path, length in lengths:
@@ -58,14 +58,14 @@ def guess_rows(batch: Any) -> int:
         return len(batch) if hasattr(batch, "__len__") else 1
 
 
-def cut(batch: Any, start: int, stop: int) -> Any:
+def cut(batch: Any, start: int, stop: int, collated: bool) -> Any:
     """Those rows of every column. Scalars belong to the whole batch, and stay."""
-    if _is_column(batch):
+    if _is_column(batch, collated):
         return batch[start:stop]
     contents = trees.fields(batch)
     if contents is None:
         return batch
-    return trees.rebuild(batch, {key: cut(item, start, stop) for key, item in contents.items()})
+    return trees.rebuild(batch, {key: cut(item, start, stop, collated) for key, item in contents.items()})
 
 
 def move(batch: Any, device: torch.device) -> Any:

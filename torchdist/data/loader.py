@@ -93,6 +93,13 @@ class DistributedLoader(Generic[T]):
             raise AttributeError(name)
         return getattr(self._loader, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name[0] != "_" and hasattr(self._loader, name):
+            raise AttributeError(
+                f"Setting {name} here would have no effect. Set it on the plain loader, before distribute."
+            )
+        super().__setattr__(name, value)
+
     def __len__(self) -> int:
         """The number of global batches in a pass."""
         lengths = (
@@ -133,7 +140,7 @@ class DistributedLoader(Generic[T]):
     def _whole_batches(self, loaded: Iterator[T], position: Position) -> Iterator[T]:
         position.batches = 0
         for batch in loaded:
-            self._slice, self._whole_batch = None, batch
+            vars(self).update(_slice=None, _whole_batch=batch)
             position.batches += 1
             yield batches.move(batch, self._device)
 

@@ -39,9 +39,7 @@ class Slice:
     def is_held(self) -> bool:
         return any(reference() is not None for reference in self.tensors)
 
-    def weighs_like(self, other: "Slice | None") -> bool:
-        if other is None:
-            return self.is_even
+    def weighs_like(self, other: "Slice") -> bool:
         mine, theirs = sum(self.sizes), sum(other.sizes)
         return all(a * theirs == b * mine for a, b in zip(self.sizes, other.sizes, strict=True))
 
@@ -54,7 +52,9 @@ class Pass:
     where: str
     latest: Slice | None = None
     previous: Slice | None = None
-    looks_ahead: bool = False
+    lagged: bool = False  # a slice went by unused: the loop skipped it, or looks ahead
+    looks_ahead: bool = False  # and the loop still held it
+    uneven: bool = False
     combined: bool = False
     stand_in: Slice | None = None  # the last slice in which some replica held one
 
@@ -85,6 +85,7 @@ class Passes:
             part.tensors.append(weakref.ref(tensor))
             weakref.finalize(tensor, slices.pop, id(tensor), None).atexit = False
         current.previous, current.latest = current.latest, part
+        current.uneven |= not part.is_even
         current.stand_in = part if 0 in part.sizes else current.stand_in
         self._under_way = [*(other for other in self._under_way if other is not current), current]
         self._fresh = [
@@ -135,34 +136,73 @@ class Passes:
         self.settle(combining=not trains)
         return part
 
+    def note_combining(self) -> None:
+        """The loop is combining results in some way of its own."""
+        for current in self._under_way[-1:]:
+            current.combined = True
+        self.settle(combining=True)
+
     def _doubt(self, call: str, part: Slice | None, weighs: bool, trains: bool) -> None:
-        current = self._under_way[-1] if self._under_way else self._last
-        if current is None or current.latest is None:
-            return
-        previous = current.previous
-        if part is not None and previous is not None and not previous.used and not part.used:
-            current.looks_ahead |= previous.is_held()
         if part is None:
-            # After its pass, only training can be meant for the last slice; a metric is meant for all.
-            suspects = [current.latest] if trains and (current.looks_ahead or not current.latest.used) else []
-        else:
-            suspects = [previous] if current.looks_ahead and previous is not None else []
-            zipped = [other for other in self._fresh if other is not current and other in self._under_way]
-            if trains or (previous is not None and previous.used):
-                suspects += [other.latest for other in zipped if other.latest is not None]
-        for suspect in suspects:
             if (
-                suspect.is_held()
-                and not suspect.weighs_like(part)
-                and (weighs or 0 in suspect.sizes or (part and 0 in part.sizes))
+                trains
+                and "batch" not in self._warned
+                and self._last is not None
+                and self._trains_after_its_pass(self._last)
             ):
-                self.warn_once(
-                    "batch",
-                    f"{call}() refers to {'no slice' if part is None else 'the latest slice'}, but this "
-                    "loop also holds an earlier one that is split differently among the replicas: it looks "
-                    f"ahead or zips loaders. Say which is meant with {call}(..., batch=x), where x is any "
-                    "tensor of that slice.",
-                )
+                self._unsettled = None
+                self._ask_for_batch(call, "no slice")
+            self._last = None if trains else self._last  # judged once, since it may hold a whole dataset
+            return
+        current = self._under_way[-1]
+        previous = current.previous
+        if previous is not None and not previous.used and not part.used:
+            current.lagged = True
+            current.looks_ahead |= previous.is_held()
+        suspects = [previous] if current.looks_ahead and previous is not None else []
+        if trains or (previous is not None and previous.used):
+            zipped = [other for other in self._fresh if other is not current and other in self._under_way]
+            suspects += [other.latest for other in zipped if other.latest is not None]
+        matters = weighs or 0 in part.sizes
+        if any(
+            other.is_held() and not other.weighs_like(part) and (matters or 0 in other.sizes)
+            for other in suspects
+        ):
+            self._ask_for_batch(call, "the latest slice")
+        ended = self._unsettled
+        if (
+            ended is not None
+            and ended in self._fresh
+            and not ended.combined
+            and not trains
+            and matters
+            and not part.is_even
+        ):
+            self.warn_once(
+                "nested",
+                f"{call}() seems to combine the totals of the pass at {ended.where}, but that has ended, so "
+                "it is weighted by the outer pass's slice. Combine each batch inside the inner pass.",
+            )
+
+    def _trains_after_its_pass(self, ended: Pass) -> bool:
+        """Whether the loop seems to use batches that it kept, and whose sizes matter."""
+        kept = set(self._slices.copy().values())
+        cached = len(kept) > 1 and any(not part.is_even for part in kept)
+        peeked = (
+            ended.latest in kept
+            and ended.latest is not None
+            and not ended.latest.used
+            and not ended.latest.is_even
+        )
+        return cached or peeked or (ended.lagged and ended.uneven)
+
+    def _ask_for_batch(self, call: str, meant: str) -> None:
+        self.warn_once(
+            "batch",
+            f"{call}() refers to {meant}, but this loop seems to use an earlier one that is split "
+            "differently among the replicas: it looks ahead, keeps batches or zips loaders. Say which is "
+            f"meant with {call}(..., batch=x), where x is any tensor of that slice as the loader yielded it.",
+        )
 
     def settle(self, combining: bool) -> None:
         """Judge the evaluation that ended last, now that it is known whether its results are combined."""

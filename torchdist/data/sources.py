@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from torchdist.collectives import codec
 from torchdist.collectives.operations import share_sizes
@@ -97,6 +97,7 @@ class Cut:
 
     def __init__(self, loader: Iterable[Any], team: Team) -> None:
         self._loader, self._team = loader, team
+        self._collated = getattr(loader, "collate_fn", None) is default_collate
 
     def start(self) -> Slices:
         stream = iter(self._loader if self._team.rank == 0 else ())
@@ -107,10 +108,13 @@ class Cut:
         if batch is _END:
             return [codec.encode(None)] * size
         try:
-            sizes = share_sizes(batches.count_rows(batch), size)
+            sizes = share_sizes(batches.count_rows(batch, self._collated), size)
             if not sizes[0]:
                 raise ValueError("it has no rows")
-            return [codec.encode((batches.cut(batch, *_bounds(sizes, rank)), sizes)) for rank in range(size)]
+            return [
+                codec.encode((batches.cut(batch, *_bounds(sizes, rank), self._collated), sizes))
+                for rank in range(size)
+            ]
         except (ValueError, TypeError) as error:
             return [codec.encode(_cannot_cut(str(error).rstrip(".")))] * size
 
@@ -127,17 +131,17 @@ class Sharded:
 
     def __init__(self, loader: Iterable[Any], team: Team) -> None:
         self._loader, self._team = loader, team
+        self._collated = getattr(loader, "collate_fn", None) is default_collate
 
     def start(self) -> Slices:
         stream = itertools.chain(self._loader, itertools.repeat(_END))
         return iter(lambda: self._next(stream), None)
 
-    @staticmethod
-    def _read(stream: Iterator[Any]) -> tuple[Any, int | str]:
+    def _read(self, stream: Iterator[Any]) -> tuple[Any, int | str]:
         """The next batch that has rows, and their number or why they cannot be counted."""
         while (batch := next(stream)) is not _END:
             try:
-                if rows := batches.count_rows(batch):
+                if rows := batches.count_rows(batch, self._collated):
                     return batch, rows
             except ValueError as error:
                 return batch, str(error)
@@ -154,7 +158,7 @@ class Sharded:
             return None
         if not all(sizes):
             lender = next(rank for rank, size in enumerate(sizes) if size)
-            row = batches.cut(batch, 0, 1) if team.rank == lender else None
+            row = batches.cut(batch, 0, 1, self._collated) if team.rank == lender else None
             stand_in = team.broadcast_value(row, f"{_NEXT}'s stand-in", lender)
             batch = batch if rows else stand_in
         return batch, sizes

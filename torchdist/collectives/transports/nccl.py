@@ -6,17 +6,18 @@ import time
 from collections import deque
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from torchdist.collectives.transports.backend import NEVER, Backend
-from torchdist.collectives.transports.base import Watch
+from torchdist.collectives.transports.base import Watch, off_thread
 
 _HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _environment = threading.Lock()
 
 
 class Nccl(Backend):
-    def __init__(self, store: dist.Store, rank: int, size: int, watch: Watch) -> None:
+    def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device, watch: Watch) -> None:
         kind: Any = dist.ProcessGroupNCCL
         options = kind.Options()
         options._timeout = NEVER
@@ -29,6 +30,13 @@ class Nccl(Backend):
                 del os.environ[_HANDLING]
                 if previous is not None:
                     os.environ[_HANDLING] = previous
+
+        def connect() -> None:
+            """NCCL connects inside its first call, and blocks until every rank has made one."""
+            with torch.cuda.device(device):
+                self._backend.allreduce([torch.zeros(1, device=device)]).wait()
+
+        off_thread(connect, watch)
         self._running: deque[tuple[float, dist.Work]] = deque()
         self._polling = threading.Lock()
         self._closing = threading.Event()

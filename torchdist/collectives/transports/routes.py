@@ -124,7 +124,9 @@ class Routes:
             return self._gloo(name)
         name = f"{name}/nccl"
         if name not in self._backends:
-            self._backends[name] = Nccl(dist.PrefixStore(name, self.store), self.rank, self.size, self.watch)
+            self._backends[name] = Nccl(
+                dist.PrefixStore(name, self.store), self.rank, self.size, device, self.watch
+            )
         return self._backends[name]
 
     def _gloo(self, name: str, members: list[int] | None = None) -> Backend:

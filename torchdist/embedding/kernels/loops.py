@@ -13,7 +13,7 @@ from torchdist.embedding.kernels.reference import Rule
 Array = Any
 
 _SGD, _MOMENTUM, _NESTEROV, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM = map(int, Rule)
-_AHEAD = 8  # rows; a table is far larger than the cache, so waiting for memory is most of the work
+_AHEAD = 16  # rows; a table is far larger than the cache, so waiting for memory is most of the work
 _DIGIT_BITS = 11
 
 # Sums may be reordered so that they vectorise, but NaN and infinity keep their meaning.
