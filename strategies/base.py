@@ -59,6 +59,11 @@ class Strategy(ABC):
         self._environment: dict[str, str] | None = None  # what get_strategy read
         self._timeout: float = self._settings.get("timeout", DEFAULT_TIMEOUT)
         self.cluster = self._resolve_cluster()
+        if self.cluster.servers and self.cluster.role != "evaluator":
+            raise ValueError(
+                f"The cluster has parameter servers, which {self.name} cannot use. Remove them from "
+                "TF_CONFIG."
+            )
         self.rank, self.world_size = self.cluster.rank, self.cluster.world_size
         self.num_replicas, self.is_chief = self.world_size, self.rank == 0
         self._passes = Passes()
@@ -251,7 +256,7 @@ class Strategy(ABC):
             if closure is None:
                 self._settle_gradients(models.parameters_of(optimizer), optimizer)
             result = self._update_weights(optimizer, step, closure)
-            self._steps.count(1)
+            self._steps.counted = self._steps.counted + 1
             return result
         with torch.enable_grad():
             loss = None if closure is None else closure()
@@ -259,7 +264,7 @@ class Strategy(ABC):
             self._scaler.inspect()
         with self._scaler.skipping_overflow(optimizer) as applied:
             self._update_weights(optimizer, step, None)
-        self._steps.count(applied)
+        self._steps.counted = self._steps.counted + applied
         return loss
 
     def state_dict(self, obj: Any) -> dict[str, Any]:

@@ -16,7 +16,7 @@ STRATEGIES: dict[str, type[Strategy]] = {
     kind.name: kind for kind in (OneDeviceStrategy, MirroredStrategy, MultiWorkerMirroredStrategy)
 }
 
-_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
+_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "TF_CONFIG")
 _default: list[Strategy] = []
 
 
@@ -69,7 +69,7 @@ def get_strategy(name: str | None = None, **options: Any) -> Strategy:
     if isinstance(current, Strategy) and _serves(current, None if name is None else kind, options):
         return current
     cluster = clusters.resolve()
-    if kind is None and cluster.world_size == 1:
+    if cluster.role == "evaluator" or (kind is None and cluster.world_size == 1):
         kind = OneDeviceStrategy
     elif kind is None and cluster.local_world_size is not None:
         kind = MirroredStrategy if cluster.on_one_host else MultiWorkerMirroredStrategy

@@ -1,5 +1,6 @@
 """One process and one device: plain PyTorch behind the same calls."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ class OneDeviceStrategy(Strategy):
 
     def _resolve_cluster(self) -> Cluster:
         cluster = clusters.resolve()
+        if cluster.role == "evaluator":  # it stands outside the training group
+            return dataclasses.replace(cluster, rank=0, world_size=1, local_world_size=1)
         if cluster.world_size > 1:
             raise ValueError(
                 f"one_device was chosen, but the launcher started {cluster.world_size} processes, and each "
@@ -49,7 +52,10 @@ class OneDeviceStrategy(Strategy):
         scale: Tensor | None,
         options: dict[str, Any],
     ) -> None:
-        run_backward(loss, scale, options)
+        if scale is None:
+            loss.backward(**options)
+        else:
+            run_backward(loss, scale, options)
 
 
 class DefaultStrategy(OneDeviceStrategy):

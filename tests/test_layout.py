@@ -13,6 +13,7 @@ LAYERS = [
     {"variables", "data", "embedding"},
     {"utils", "optim"},
     {"strategies"},
+    {"cli"},
 ]
 HEIGHTS = {part: height for height, layer in enumerate(LAYERS) for part in layer}
 

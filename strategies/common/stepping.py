@@ -32,13 +32,11 @@ class StepCounter(LocalCell):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(torch.zeros((), dtype=torch.int64, device="cpu"), device)
-        self._counted: Any = 0
-
-    def count(self, updates: int | Tensor) -> None:
-        with self._lock:
-            self._counted = self._counted + updates
+        self.counted: Any = 0  # a number, or a tensor where only the device knows; only `step` adds to it
+        self._folded: Any = 0
 
     def update(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         with self._lock:
-            self._value, self._counted = self._value + self._counted, 0
+            counted = self.counted
+            self._value, self._folded = self._value + (counted - self._folded), counted
             return super().update(function)

@@ -92,10 +92,10 @@ def guarding_weightless(loss: Tensor, weight: Weight) -> Iterator[None]:
             hook.remove()
 
 
-def run_backward(loss: Tensor, factor: Weight | None, options: dict[str, Any]) -> None:
+def run_backward(loss: Tensor, factor: Weight, options: dict[str, Any]) -> None:
     """`(factor * loss).backward(**options)`, without growing the graph."""
     seed = options.get("gradient")
-    if factor is None or (seed is None and loss.numel() != 1):  # torch explains the latter
+    if seed is None and loss.numel() != 1:  # torch explains what is wrong
         loss.backward(**options)
         return
     if seed is not None:

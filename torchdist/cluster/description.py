@@ -8,13 +8,16 @@ class Cluster:
     """This process's place in the job. `host` and `port` are where the ranks meet."""
 
     launcher: str = "none"
-    rank: int = 0
-    world_size: int = 1
+    rank: int = 0  # within the role
+    world_size: int = 1  # training processes
     local_rank: int = 0
     local_world_size: int | None = 1  # None where the launcher does not say
     node_rank: int | None = None
     host: str | None = None
     port: int | None = None
+    role: str = "worker"  # or "ps", or "evaluator"
+    servers: tuple[str, ...] = ()
+    reason: str = "no launcher's variables are set"
 
     @property
     def on_one_host(self) -> bool:

@@ -31,7 +31,7 @@ class Operation(NamedTuple):
 
 
 class Call:
-    number: int
+    number = -1  # until it is submitted; another thread may cancel it sooner
 
     def __init__(self, member: "Member", operation: Operation, key: str, timeout: float) -> None:
         self.member, self.key, self.timeout = member, key, timeout

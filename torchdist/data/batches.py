@@ -69,10 +69,12 @@ def cut(batch: Any, start: int, stop: int, collated: bool) -> Any:
 
 
 def move(batch: Any, device: torch.device) -> Any:
+    if type(batch) is list:  # the usual batch, with no call for what is in place already
+        return [
+            item if type(item) is Tensor and item.device == device else move(item, device) for item in batch
+        ]
     if isinstance(batch, Tensor):
-        return batch if batch.device == device else batch.to(device, non_blocking=device.type != "cpu")
-    if type(batch) is list:
-        return [move(item, device) for item in batch]
+        return batch.to(device, non_blocking=device.type != "cpu")
     if isinstance(batch, _SCALARS):
         return batch
     if callable(getattr(batch, "to", None)) and not isinstance(batch, Mapping):

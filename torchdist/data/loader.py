@@ -68,7 +68,7 @@ class DistributedLoader(Generic[T]):
         self._position = Position()
         self._first_epoch = 0
         self._slice: Slice | None = None
-        self._whole_batch: Any = ()  # the latest, where batches are not cut
+        self._whole_batch: list[Any] = [()]  # the latest, where batches are not cut
         self._lengths: list[int | None] = []  # of every replica's own loader, if sharded
         self._source: sources.Indexed | sources.Cut | sources.Sharded | None = None
         if not self._is_whole():
@@ -113,7 +113,7 @@ class DistributedLoader(Generic[T]):
     def local_rows(self) -> int:
         """The rows of the latest slice: 0 if it holds only a stand-in."""
         if self._slice is None:
-            return batches.guess_rows(self._whole_batch)
+            return batches.guess_rows(self._whole_batch[0])
         self._slice.rows_seen = True
         return self._slice.rows
 
@@ -138,11 +138,11 @@ class DistributedLoader(Generic[T]):
         return self._slices((self._source or self._open()).start(), current)
 
     def _whole_batches(self, loaded: Iterator[T], position: Position) -> Iterator[T]:
-        position.batches = 0
-        for batch in loaded:
-            vars(self).update(_slice=None, _whole_batch=batch)
+        position.batches, self._slice = 0, None
+        latest, device = self._whole_batch, self._device
+        for latest[0] in loaded:
             position.batches += 1
-            yield batches.move(batch, self._device)
+            yield batches.move(latest[0], device)
 
     def _slices(self, source: sources.Slices, current: Pass) -> Iterator[T]:
         exhausted = False

@@ -1,0 +1,5 @@
+import sys
+
+from torchdist.cli import main
+
+sys.exit(main())

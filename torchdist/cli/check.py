@@ -1,0 +1,37 @@
+import statistics
+import time
+from typing import Any
+
+import torch
+
+from torchdist.errors import CollectiveError
+from torchdist.strategies.base import Strategy
+from torchdist.strategies.factory import get_strategy
+
+_LARGE_BYTES = 16 << 20
+
+
+def _seconds(strategy: Strategy, elements: int, repeats: int) -> float:
+    ones, laps = torch.ones(elements, device=strategy.device), []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        total = strategy.group.all_reduce(ones)
+        laps.append(time.perf_counter() - start)
+        if not bool((total == strategy.world_size).all()):
+            raise CollectiveError(f"rank {strategy.rank} got a wrong sum. Suspect its memory or the network.")
+    return float(strategy.reduce(statistics.median(laps), "max"))
+
+
+def facts() -> dict[str, Any]:
+    """Run on every rank, under any launcher: test that they reach each other, and time an all_reduce."""
+    with get_strategy() as strategy:
+        found = {
+            "launcher": strategy.cluster.launcher,
+            "strategy": strategy.name,
+            "world_size": strategy.world_size,
+            "hosts": len(set(strategy._world.hosts)),
+            "device": strategy.device.type,
+            "latency_us": round(_seconds(strategy, 1, 101) * 1e6),
+            "bandwidth_mb_per_s": round(_LARGE_BYTES / _seconds(strategy, _LARGE_BYTES // 4, 7) / 1e6),
+        }
+        return found if strategy.is_chief else {}

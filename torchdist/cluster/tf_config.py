@@ -1,0 +1,88 @@
+"""TF_CONFIG, as Kubeflow's TFJob and Vertex AI write it. The chief is rank 0, and trains."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torchdist.cluster.description import Cluster
+from torchdist.cluster.variables import MAX_RANKS
+
+_JOBS = {
+    "chief": "chief", "master": "chief", "workerpool0": "chief",
+    "worker": "worker", "workerpool1": "worker",
+    "ps": "ps", "workerpool2": "ps",
+    "evaluator": "evaluator", "workerpool3": "evaluator",
+}  # fmt: skip
+_ADDRESS = re.compile(r"(?:grpc://)?(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})")
+_FORM = '{"cluster": {"worker": ["host:port", ...]}, "task": {"type": "worker", "index": 0}}'
+
+
+def _fault(what: str) -> ValueError:
+    return ValueError(f"TF_CONFIG {what}. It should read {_FORM}.")
+
+
+def _job(name: Any) -> str:
+    if not isinstance(name, str) or name.lower() not in _JOBS:
+        raise _fault(f"has the unknown job {name!r:.40}; the jobs are chief, worker, ps and evaluator")
+    return _JOBS[name.lower()]
+
+
+def _address(text: Any) -> tuple[str, int]:
+    found = _ADDRESS.fullmatch(text) if isinstance(text, str) else None
+    if found is None or not 0 < int(found[3]) < 65536:
+        raise _fault(f"has the address {text!r:.60}, which is not host:port")
+    return found[1] or found[2], int(found[3])
+
+
+def _tasks(cluster: Any) -> dict[str, list[Any]]:
+    if not isinstance(cluster, dict):
+        raise _fault("has a cluster that is not an object")
+    jobs: dict[str, list[Any]] = {"chief": [], "worker": [], "ps": [], "evaluator": []}
+    for name, tasks in cluster.items():
+        if not isinstance(tasks, list | dict) or len(tasks) > MAX_RANKS:
+            raise _fault(f"must list at most {MAX_RANKS} addresses for {name!r:.40}")
+        if isinstance(tasks, dict):
+            if any(str(index) not in tasks for index in range(len(tasks))):
+                raise _fault(f"must number the tasks of {name!r:.40} from 0, without gaps")
+            tasks = [tasks[str(index)] for index in range(len(tasks))]
+        jobs[_job(name)] += tasks
+    if len(jobs["chief"]) > 1:
+        raise _fault("has more than one chief")
+    return jobs
+
+
+def resolve(environ: Mapping[str, str]) -> Cluster | None:
+    try:
+        config = json.loads(environ.get("TF_CONFIG", "").strip() or "{}")
+    except (ValueError, RecursionError) as error:
+        raise _fault(f"is not valid JSON ({error})") from None
+    if not isinstance(config, dict):
+        raise _fault("is not a JSON object")
+    if "sparseCluster" in config:
+        raise _fault("has a sparseCluster, which leaves out the other workers; turn enableDynamicWorker off")
+    if not config.get("cluster"):
+        return None
+    jobs, task = _tasks(config["cluster"]), config.get("task")
+    if not isinstance(task, dict) or "type" not in task:
+        raise _fault("has no task with a type, so this process cannot tell which one it is")
+    job, index = _job(task["type"]), str(task.get("index", 0))
+    count = MAX_RANKS if job == "evaluator" else len(jobs[job])
+    if not re.fullmatch("[0-9]{1,9}", index) or int(index) >= count:
+        raise _fault(f"has the task index {index:.20}, but {len(jobs[job])} {job} tasks")
+    if not (trainers := jobs["chief"] + jobs["worker"]):
+        raise _fault("has neither a chief nor a worker")
+    host, port = _address(trainers[0])
+    for server in jobs["ps"]:
+        _address(server)
+    return Cluster(
+        launcher="tf_config",
+        rank=int(index) + (len(jobs["chief"]) if job == "worker" else 0),
+        world_size=len(trainers),
+        local_world_size=1 if len(trainers) == 1 else None,
+        host=host,
+        port=port,
+        role="worker" if job == "chief" else job,
+        servers=tuple(jobs["ps"]),
+        reason=f"TF_CONFIG makes this {job} {index}",
+    )
