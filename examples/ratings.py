@@ -2,12 +2,17 @@
 
 import codecs
 import csv
+import re
 from pathlib import Path
 
 import pandas as pd
 
 SEPARATORS = ("::", "\t", ";", ",")
-COLUMNS = {"user": ("user", "customer"), "item": ("item", "movie", "product"), "rating": ("rating", "score")}
+COLUMNS = {
+    "user": ("user", "customer"),
+    "item": ("item", "movie", "product", "book"),
+    "rating": ("rating", "score"),
+}
 
 
 class BadRatings(ValueError):
@@ -32,11 +37,27 @@ def _numbers(column: pd.Series) -> pd.Series:
 
 def _named_columns(header: list[str]) -> list[int]:
     """Where the user, the item and the rating are: by their names if they have the usual ones."""
-    found = [
-        next((place for place, name in enumerate(header) if name.lower().startswith(words)), None)
-        for words in COLUMNS.values()
-    ]
-    return [0, 1, 2] if None in found else found
+    names = [re.sub("[^a-z]", "", name.lower()) for name in header]
+    found = []
+    for column, words in COLUMNS.items():
+        suffixes = ("",) if column == "rating" else ("", "id")
+        found.append(
+            next(
+                (
+                    place
+                    for place, name in enumerate(names)
+                    if name in {word + end for word in words for end in suffixes}
+                ),
+                None,
+            )
+        )
+    if None not in found:
+        return found
+    if len(header) > 3 or any(place not in (None, usual) for usual, place in enumerate(found)):
+        raise BadRatings(
+            f"its header, {', '.join(header)}, leaves it unclear. Name three columns user, item and rating"
+        )
+    return [0, 1, 2]
 
 
 def read(path: Path) -> pd.DataFrame:
@@ -62,7 +83,7 @@ def read(path: Path) -> pd.DataFrame:
         raise BadRatings("a quotation mark is never closed")
     width, columns = max(3, len(cells[0])), [0, 1, 2]
     table = pd.DataFrame([(row + [""] * width)[:width] for row in cells], index=list(lines), dtype=object)
-    if _numbers(table[2][:1]).isna().all() and table.iloc[0, 2]:
+    if _numbers(table[2][:1]).isna().all() and not re.search("[0-9]", table.iloc[0, 0]):
         table, columns = table[1:], _named_columns(cells[0])
     ratings = table[columns].set_axis(list(COLUMNS), axis=1)
     ratings["rating"] = _numbers(ratings["rating"])

@@ -25,7 +25,7 @@ from torchdist.embedding.peers import PeerStore
 from torchdist.embedding.shards import Store
 from torchdist.embedding.tables import whole_tables
 from torchdist.strategies import settings
-from torchdist.strategies.common import combining, models
+from torchdist.strategies.common import combining, models, tables
 from torchdist.strategies.common import precision as precisions
 from torchdist.strategies.common.clipping import clip_by_global_norm
 from torchdist.strategies.common.randomness import Divergence
@@ -73,6 +73,7 @@ class Strategy(ABC):
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self._scaler: precisions.LossScaler | None = None
         self._syncing = True
+        self._has_sharded_tables = False
         self._closed = False
         self._world = World.join(self.cluster, self._timeout)
         try:
@@ -186,7 +187,7 @@ class Strategy(ABC):
         """
         self._team.check_allowed("prepare()")
         models.check(model, optimizers, self._models)
-        models.adopt_tables(model, optimizers, self._table_store)
+        self._has_sharded_tables |= tables.adopt(model, optimizers, self._table_store)
         dtype = precisions.check(precision, model, optimizers)
         models.move(model, optimizers, self.device)
         self._prepare(models.uncompiled(model), optimizers, shard_update, sync_batchnorm)

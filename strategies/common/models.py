@@ -11,11 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchdist.embedding.shards import Store, partial_shard_of
-from torchdist.embedding.tables import Table
-
-_NEED_WHOLE_TENSORS = ("LBFGS", "Adafactor", "Muon")
-
 
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module inside torch.compile's wrapper, which has no public accessor."""
@@ -51,24 +46,6 @@ def check(model: object, optimizers: Iterable[object], prepared: Iterable[nn.Mod
         for parameter in parameters_of(optimizer):
             if id(parameter) not in known:
                 raise stranger(parameter)
-
-
-def adopt_tables(model: nn.Module, optimizers: Iterable[Optimizer], store: Store) -> None:
-    for name, module in uncompiled(model).named_modules():
-        if isinstance(module, Table):
-            module.name = module.name or name or None
-            if module._shard.store is not store and (store.shards > 1 or module.num_shards > 1):
-                raise ValueError(
-                    f"The table {name or module} was not made under this strategy. Make it after "
-                    "get_strategy()."
-                )
-    for optimizer in optimizers:
-        needs_whole = any(kind.__name__ in _NEED_WHOLE_TENSORS for kind in type(optimizer).__mro__)
-        if needs_whole and any(map(partial_shard_of, parameters_of(optimizer))):
-            raise ValueError(
-                f"{type(optimizer).__name__} needs whole tensors, which no rank has of a sharded table. "
-                "Give the tables an optimizer of their own, from td.optim."
-            )
 
 
 def stranger(parameter: Tensor) -> ValueError:

@@ -15,9 +15,9 @@ from torchdist import cluster as clusters
 from torchdist.cluster import Cluster
 from torchdist.eager import eager
 from torchdist.embedding.peers import PeerStore
-from torchdist.embedding.shards import Store
+from torchdist.embedding.shards import Store, partial_shard_of, shard_of
 from torchdist.strategies.base import Strategy
-from torchdist.strategies.common import combining, devices, models, weighting
+from torchdist.strategies.common import combining, devices, models, tables, weighting
 from torchdist.strategies.common.batchnorm import GlobalBatchNorm
 from torchdist.strategies.common.replication import (
     copy_model_from_chief,
@@ -85,10 +85,18 @@ class MultiWorkerMirroredStrategy(Strategy):
                 copy_optimizer_from_chief(optimizer, self._team)
                 self._gradients.watch_learning_rates(optimizer)
             if self.world_size > 1:
-                if optimizer not in self._shards:
-                    self._shards[optimizer] = sharding.ShardedState(optimizer, self._team)
+                state = self._sharded_state(optimizer)
                 if shard_update:
-                    self._shards[optimizer].shard_update(optimizer)
+                    state.shard_update(optimizer)
+
+    def _sharded_state(self, optimizer: Optimizer) -> sharding.ShardedState:
+        if optimizer not in self._shards:
+            self._shards[optimizer] = sharding.ShardedState(optimizer, self._team)
+        return self._shards[optimizer]
+
+    def _trains(self, parameter: Tensor) -> bool:
+        shard = shard_of(parameter)
+        return self._gradients.owns(parameter) if shard is None else shard.store is self._table_store
 
     def _make_table_store(self) -> Store:
         return PeerStore(self.device, self._team, self._gradients.table_factor)
@@ -104,6 +112,8 @@ class MultiWorkerMirroredStrategy(Strategy):
         options: dict[str, Any],
     ) -> None:
         self._diverge()
+        if self._has_sharded_tables:
+            tables.check_only_looked_up(loss)
         part = self._slice_for("backward", batch, weighs=count is None and reduction == "mean", trains=True)
         if reduction == "sum":
             weight: Weight = float(not weighting.is_stand_in(part))
@@ -155,20 +165,25 @@ class MultiWorkerMirroredStrategy(Strategy):
         if optimizer in self._optimizers:
             return None
         parameters = list(models.parameters_of(optimizer))
-        if not any(map(self._gradients.owns, parameters)):
+        if not any(map(self._trains, parameters)):
             if not self._team.refusing and any(map(self._gradients.is_loose, parameters)):
                 self._passes.warn_once("loose", str(models.stranger(parameters[0])))
             return None
         self._team.check_allowed("optimizer.step()")
-        self._gradients.watch_learning_rates(optimizer)
+        if optimizer not in self._shards:
+            tables.adopt_optimizer(optimizer)
+            self._sharded_state(optimizer)
+            self._gradients.watch_learning_rates(optimizer)
         if (closure := args[1] if len(args) > 1 else kwargs.get("closure")) is None:
             self._settle_gradients(parameters)
             return None
         return args[:1], {**kwargs, "closure": self._globalise(optimizer, closure)}
 
     def _whole_state(self, obj: Any) -> dict[str, Any]:
-        if isinstance(obj, Optimizer) and obj in self._shards:
-            return self._shards[obj].whole_state(obj)
+        if isinstance(obj, Optimizer) and (
+            obj in self._shards or any(map(partial_shard_of, models.parameters_of(obj)))
+        ):
+            return self._sharded_state(obj).whole_state(obj)
         state = super()._whole_state(obj)
         if isinstance(obj, nn.Module) and self.world_size > 1 and not self._team.refusing:
             # Without sync_batchnorm each replica keeps statistics of its own. As in DDP, the chief's count.

@@ -107,7 +107,10 @@ class Synchroniser:
 
     def table_factor(self) -> float:
         """Tables sum the replicas' gradients, but a bare `loss.backward()` asks for their mean."""
-        return 1.0 if self._managed else 1 / self._team.size
+        if self._managed:
+            return 1.0
+        self._note_bare_pass()
+        return 1 / self._team.size
 
     def _on_gradient(self, gradients: ModelGradients, index: int, incoming: tuple[Tensor | None, ...]) -> Any:
         """Runs just before autograd adds to a parameter's `.grad`."""
@@ -162,12 +165,15 @@ class Synchroniser:
             if gradients not in self._aside:
                 self._aside[gradients] = gradients.swap([None] * len(gradients.parameters))
             return None
-        self._pending = True
         gradients.begin(self._team)
+        self._note_bare_pass()
+        return None if gradient is None else (gradient / self._team.size,)
+
+    def _note_bare_pass(self) -> None:
+        self._pending = True
         if engine.current_pass() != self._bare_task:
             self._bare_task = engine.current_pass()
             engine.after_pass(self._after_bare_backward)
-        return None if gradient is None else (gradient / self._team.size,)
 
     def _after_bare_backward(self) -> None:
         self._bare_task = self._versions = None

@@ -35,6 +35,8 @@ def test_files_as_people_have_them(tmp_path, data):
     [
         (b"", "a user, an item and a rating"),
         (b"1 2 3\n", "tabs"),
+        (b"id,who,what,rating\n1,2,3,4\n", "Name three columns"),
+        (("u0,m0,N/A\n" + written(",")).encode(), "line 1"),
         (b"PK\3\4\0\0", "not plain text"),
         (b"user,item,rating\n", "0 ratings"),
         ((written(",") + "\nann,7,good\n").encode(), "line 7"),

@@ -108,10 +108,11 @@ def test_a_collection_makes_one_exchange_each_way_with_few_vectors():
         }
         sum(vectors.sum() for vectors in collection(inputs).values()).backward()
         assert torch.equal(tables["ids0"].weight.grad[:2], torch.full((2, 16), 500.0))  # the replicas' mean
-        return strategy.group._seat.completed - before, sent[1:]
+        return strategy.group._seat.completed - before, len(sent), sent[1:]
 
-    # Ids out, vectors back, gradients out. The peer gets 2 distinct rows of each table, and 2 pooled bags.
-    assert pool.run(work) == [(3, [8 * 64] * 2)] * 2
+    # Ids out, vectors back, gradients out, and the meeting that ends every backward pass.
+    # The peer gets 2 distinct rows of each table, and 2 pooled bags.
+    assert pool.run(work) == [(4, 3, [8 * 64] * 2)] * 2
 
 
 class LargestTensor(TorchDispatchMode):
@@ -349,3 +350,74 @@ def test_a_table_made_before_the_strategy_is_refused():
             strategy.prepare(table)
 
     pool.run(work)
+
+
+def test_a_shard_cannot_stand_in_for_the_table():
+    def work(strategy):
+        model = nn.Sequential(td.ShardedEmbedding(6, 2), nn.Linear(2, 3))
+        strategy.prepare(model)
+        with pytest.raises(ValueError, match="weight directly"):
+            strategy.backward(model(torch.tensor([1])).sum() + model[0].weight.square().sum())
+        model[1].weight = model[0].weight
+        with pytest.raises(ValueError, match="shares the weight"):
+            strategy.prepare(model)
+        table = td.ShardedEmbedding(6, 2)
+        if strategy.is_chief:
+            table.load_state_dict({"weight": torch.ones(6, 2)})
+        with pytest.raises(ValueError, match="load_state_dict on every rank"):
+            strategy.prepare(table)
+        if strategy.rank == 1:
+            table.weight.data = torch.ones(1, 2)
+        with pytest.raises(ValueError, match=r"on rank 1: its weight has shape \[1, 2\]"):
+            table(torch.tensor([5]))
+        torch.manual_seed(0)
+        nn.init.normal_((table := td.ShardedEmbedding(6, 2)).weight)
+        with pytest.warns(td.TorchdistWarning, match="initializer="):
+            strategy.prepare(table)
+
+    pool.run(work)
+
+
+def test_optimizers_that_come_later_or_replace_one_another():
+    def work(strategy):
+        table = strategy.prepare(td.ShardedEmbedding(5, 2, initializer=torch.ones_like))
+        first = td.optim.Adagrad(table.parameters(), 0.5)
+        strategy.backward(table(torch.tensor([4])).sum())
+        first.step()
+        first.zero_grad()
+        _, second = strategy.prepare(table, torch.optim.SGD(table.parameters(), 0.25))
+        strategy.backward(table(torch.tensor([4])).sum())
+        second.step()
+        return strategy.state_dict(first)["state"][0]["sum"][:, 0].tolist(), table.full_weight()[
+            :, 0
+        ].tolist()
+
+    assert pool.run(work) == [([0, 0, 0, 0, 1], [1, 1, 1, 1, 0.25])] * 2
+
+
+def test_hooks_autograd_grad_and_pickling_under_td_optim():
+    table, ids = (
+        td.ShardedEmbeddingBag.from_pretrained([[1], [2]], freeze=False, pooling="sum"),
+        torch.tensor([[0, 1]]),
+    )
+    optimizer, scales = td.optim.SGD(table.parameters(), 1.0), torch.ones(1, 2, requires_grad=True)
+    assert torch.autograd.grad(table(ids, None, scales), scales)[0].tolist() == [[1, 2]]
+    assert (
+        torch.autograd.grad(table(ids), table.weight)[0].tolist() == [[1], [1]] and table.weight.grad is None
+    )
+    assert pickle.loads(pickle.dumps(table))(ids) == copy.copy(table)(ids) == 3
+    table.weight.register_hook(lambda gradient: gradient * torch.tensor([[0.0], [1.0]]))
+    table(ids).backward()
+    optimizer.step()
+    assert table.weight.tolist() == [[1], [1]]
+
+
+def test_a_wide_table_does_not_unbalance_the_bytes():
+    def work(strategy):
+        shapes = [(1000, 8)] * 4 + [(1, 256)]
+        tables = td.EmbeddingCollection(
+            {f"t{n}": td.ShardedEmbedding(*shape, mode="auto") for n, shape in enumerate(shapes)}
+        )
+        return sum(parameter.numel() for parameter in tables.parameters())
+
+    assert sorted(pool.run(work)) == [16_000, 16_256]

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torchdist.embedding.layout import DISTRIBUTED
 from torchdist.embedding.tables import Table, look_up
 
+_SLACK = 1.1  # of a fair share of the bytes, which a rank may hold so that the work is even
+
 
 def _bytes(table: Table, rank: int | None = None) -> int:
     rows = table.num_embeddings if rank is None else len(table._shard.layout.span(rank))
@@ -26,15 +28,20 @@ def _place(tables: list[Table]) -> None:
         return _bytes(table) / all_bytes + table.embedding_dim / all_columns
 
     loads = [sum(load(table) for table in tables if table.target_rank == rank) for rank in ranks]
-    for table in sorted(tables, key=load, reverse=True):
-        if (
-            table.mode == "auto"
-            and table.target_rank == DISTRIBUTED
-            and _bytes(table) * len(ranks) <= all_bytes
-        ):
-            target = min(ranks, key=loads.__getitem__)
-            loads[target] += load(table)
-            table._localize(target)
+    movable = [
+        table
+        for table in tables
+        if table.mode == "auto"
+        and table.target_rank == DISTRIBUTED
+        and _bytes(table) * len(ranks) <= all_bytes
+    ]
+    held = [sum(_bytes(table, rank) for table in tables if table not in movable) for rank in ranks]
+    for table in sorted(movable, key=_bytes, reverse=True):
+        roomy = [rank for rank in ranks if held[rank] + _bytes(table) <= _SLACK * all_bytes / len(ranks)]
+        target = min(roomy, key=loads.__getitem__) if roomy else min(ranks, key=held.__getitem__)
+        loads[target] += load(table)
+        held[target] += _bytes(table)
+        table._localize(target)
 
 
 class EmbeddingCollection(nn.ModuleDict):

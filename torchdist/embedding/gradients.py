@@ -60,7 +60,8 @@ class RowGradient(Tensor):
             return None
         raise RuntimeError(
             f"{func} cannot be applied to the gradient of a table that td.optim updates, which is kept as a "
-            f"list of rows. {_ADVICE} To look at it, call .to_dense()."
+            f"list of rows. {_ADVICE} For a penalty on the whole table, use weight_decay. To look at it, "
+            "call .to_dense()."
         )
 
     def __deepcopy__(self, memo: Any) -> Tensor:
@@ -123,7 +124,7 @@ def guard(weight: Tensor) -> None:
         weight.grad = Tensor._make_subclass(ShardGradient, weight.grad)
 
 
-def deliver(weight: Tensor, terms: Terms) -> Tensor | None:
+def deliver(weight: Tensor, terms: Terms, accumulates: bool) -> Tensor | None:
     """Hand a gradient to td.optim, or else return it for autograd in the form that the table asks for."""
     shard = shard_of(weight)
     assert shard is not None
@@ -138,11 +139,12 @@ def deliver(weight: Tensor, terms: Terms) -> Tensor | None:
     by_rows = shard.updater is not None and shard.updater() is not None
     if isinstance(weight.grad, RowGradient) and not by_rows:  # td.optim has been replaced
         weight.grad = weight.grad.to_dense() if weight.grad.parts else None
-    if by_rows and weight.grad is None:
-        weight.grad = RowGradient(weight)
-    if isinstance(weight.grad, RowGradient):
-        weight.grad.parts.append(terms)
-        return None
+    if by_rows and accumulates and not weight._backward_hooks:  # a hook must be shown a real tensor
+        if weight.grad is None:
+            weight.grad = RowGradient(weight)
+        if isinstance(weight.grad, RowGradient):
+            weight.grad.parts.append(terms)
+            return None
     rows, sums = kernels.for_tensor(terms.vectors).sum_terms(terms)
     if shard.sparse:
         rows = rows.clone()  # accumulation may resize it, which the memory of a NumPy array forbids

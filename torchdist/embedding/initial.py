@@ -44,4 +44,6 @@ def fill_by(initializer: Callable[[Tensor], Any], shard: Tensor, seed: int) -> N
         torch.default_generator.manual_seed(seed)
         if shard.is_cuda:
             torch.cuda.default_generators[shard.device.index].manual_seed(seed)
-        initializer(shard)
+        result = initializer(shard.zero_())
+    if isinstance(result, Tensor) and result.data_ptr() != shard.data_ptr():
+        shard.copy_(result.detach())  # it returned the values instead

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchdist.embedding import kernels
 
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
 
 
 def _integers(value: Any, role: str, device: torch.device) -> Tensor:

@@ -162,7 +162,11 @@ class Lookup:
         )
 
     def backward(
-        self, outputs: Sequence[Tensor | None], needed: Sequence[bool], factor: float
+        self,
+        outputs: Sequence[Tensor | None],
+        needed: Sequence[bool],
+        accumulated: Sequence[bool],
+        factor: float,
     ) -> list[Tensor | None]:
         """The gradient of each weight, and then of each query's scales."""
         vectors, uses = self._exchange_gradients(outputs)
@@ -181,7 +185,7 @@ class Lookup:
             joined = gradients.join_terms(parts) if parts else gradients.RowGradient(weight).terms()
             if factor != 1:
                 joined.vectors.mul_(factor)
-            results[table] = gradients.deliver(weight, joined)
+            results[table] = gradients.deliver(weight, joined, accumulated[table])
         return results
 
     def _scale_gradients(
@@ -207,6 +211,14 @@ class Lookup:
         return {table: self._routes[table].restore_order(torch.cat(parts)) for table, parts in pieces.items()}
 
 
+def _will_run(accumulator: Any) -> bool:
+    """False under torch.autograd.grad, which must leave `.grad` alone. There is no public way to ask."""
+    try:
+        return accumulator is not None and bool(torch._C._will_engine_execute_node(accumulator))
+    except RuntimeError:
+        return False
+
+
 class LookupFunction(torch.autograd.Function):
     """Its tensor inputs are each table's weight, and then each query's scales."""
 
@@ -226,4 +238,5 @@ class LookupFunction(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.lookup.backward(outputs, ctx.needs_input_grad[2:], ctx.factor())
+        accumulated = [_will_run(node) for node, _ in ctx.next_functions[: len(outputs)]]
+        return None, None, *ctx.lookup.backward(outputs, ctx.needs_input_grad[2:], accumulated, ctx.factor())

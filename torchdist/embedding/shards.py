@@ -46,9 +46,22 @@ class Store(Protocol):
 class Shard:
     store: Store
     layout: Layout
+    width: int
     sparse: bool
     padding_row: int | None  # in this shard
     updater: "weakref.ref[Any] | None" = None  # an optimizer that takes gradients row by row
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "updater": None}
+
+    def check_shape(self, weight: Tensor) -> None:
+        """The kernels check no bounds, so this guards them against `weight.data = ...`."""
+        expected = len(self.layout.span(self.store.rank)), self.width
+        if weight.shape != expected:
+            raise ValueError(
+                f"its weight has shape {list(weight.shape)} where this rank's shard needs {list(expected)}. "
+                "Set a table's values with load_state_dict or from_pretrained"
+            )
 
     @property
     def is_partial(self) -> bool:

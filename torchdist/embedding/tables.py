@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from typing_extensions import Self
@@ -79,9 +80,12 @@ class Table(nn.Module):
             )
         self.mode, self.sparse = mode, bool(sparse)
         self.padding_idx = None if padding_idx is None else int(padding_idx) % rows
+        self._loads = 0  # prepare compares them, since a rank can load only its own rows
         self.name: str | None = None  # in its collection or model
         store = _current_store()
-        self._shard = Shard(store, parse_mode(mode, rows, store.shards), self.sparse, None)
+        self._shard = Shard(
+            store, parse_mode(mode, rows, store.shards), self.embedding_dim, self.sparse, None
+        )
         self.weight = nn.Parameter(torch.empty(0, self.embedding_dim, dtype=dtype, device=store.device))
         self._hold(self._first_rows(initializer, _values), self._shard.layout)
         self._adopt_weight()
@@ -124,9 +128,6 @@ class Table(nn.Module):
         self.weight.requires_grad_().register_post_accumulate_grad_hook(gradients.guard)
         self.weight.requires_grad_(trainable)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_shard": dataclasses.replace(self._shard, updater=None)}
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._adopt_weight()  # a copied parameter has lost its mark and its hook
@@ -143,6 +144,7 @@ class Table(nn.Module):
         cls, values: Any, *, freeze: bool = True, dtype: torch.dtype | None = None, **options: Any
     ) -> Self:
         """From a whole table, as a list, an array or a tensor: the chief's, if they differ."""
+        values = np.ascontiguousarray(values) if isinstance(values, np.ndarray) else values
         try:
             whole = (
                 values.detach()
@@ -213,6 +215,7 @@ class Table(nn.Module):
                     f"{list(whole.shape)}."
                 )
                 return
+            self._loads += 1
             state_dict = {**state_dict, key: self._shard.layout.cut(whole, self.rank)}
         # Even with assign=True it is copied, since a view would keep the whole table alive.
         super()._load_from_state_dict(
@@ -235,6 +238,7 @@ def look_up(calls: Sequence[tuple[str | None, Table, tuple[Any, ...]]]) -> list[
                 "A sharded table's weight was replaced. Use load_state_dict or from_pretrained instead."
             )
         try:
+            table._shard.check_shape(table.weight)
             query, finish = table._query(*arguments)
         except (IndexError, TypeError, ValueError) as error:
             label = table._declaration() if name is None else repr(name)
@@ -247,7 +251,8 @@ def look_up(calls: Sequence[tuple[str | None, Table, tuple[Any, ...]]]) -> list[
     )
     if len(names) > 200:
         names = f"{len(calls)} tables (checksum {zlib.crc32(names.encode())})"
-    matrices = store.look_up(complaint or queries, f"a lookup in {names}")
+    with torch.autocast(store.device.type, enabled=False):
+        matrices = store.look_up(complaint or queries, f"a lookup in {names}")
     return [finish(matrix) for finish, matrix in zip(finishes, matrices, strict=True)]
 
 

@@ -85,8 +85,11 @@ class RowOptimizer(Optimizer):
                                 self.state[table][key] = value.to(table.device, copy=True)
 
         with self.register_load_state_dict_post_hook(keep_precision, prepend=True):
-            super().load_state_dict(state_dict)
+            # SparseAdam's groups, say, lack some of the options.
+            groups = [{**self.defaults, **group} for group in state_dict["param_groups"]]
+            super().load_state_dict({**state_dict, "param_groups": groups})
 
+    @eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
@@ -105,11 +108,11 @@ class RowOptimizer(Optimizer):
     def _step_dense(self) -> None:
         step_function(self._dense)(self)
 
-    @eager
     def _step_tables(self) -> None:
         for group in self.param_groups:
             for table in group["params"]:
-                if table.grad is not None and shard_of(table):
+                if table.grad is not None and (shard := shard_of(table)):
+                    shard.check_shape(table)
                     rule, step, states = self._plan(group, table)
                     terms = _terms_of(table.grad)
                     if len(terms.ids):
