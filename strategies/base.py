@@ -385,7 +385,7 @@ class Strategy(ABC):
         atexit.register(self._close_at_exit)
 
     def close(self) -> None:
-        """Leave the job. It also happens at exit. Prepared models become plain ones."""
+        """Leave the job. It also happens at exit. Prepared models can still be evaluated."""
         self._close(sys.exc_info()[1])  # in a `finally`, the peers learn what is being raised
 
     def _close_at_exit(self) -> None:

@@ -53,9 +53,8 @@ class Synchroniser:
         ]
         self._reported: _Report = {}, {}
         self._encoded = json.dumps(self._reported).encode()
-        self._pending = (
-            False  # a backward pass has run since the last meeting, even if it left no gradient here
-        )
+        # A backward pass has run since the last meeting, even if it left no gradient here.
+        self._pending = False
 
     def add(self, model: nn.Module) -> None:
         named = {

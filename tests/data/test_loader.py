@@ -82,6 +82,17 @@ def test_sharded_streams_of_unequal_length_train_on_every_row(lengths, transport
         assert_same(list(result), list(train(Plain(), merged)), 1e-9)
 
 
+def test_a_local_pass_in_mid_epoch_leaves_the_slice_as_it_was():
+    def work(strategy):
+        batches = strategy.distribute(data.DataLoader(range(5), 5))
+        for _ in batches:
+            with strategy.local():
+                inside = [(batches.offset, batches.local_rows) for _ in batches]
+            return inside, batches.offset, batches.local_rows
+
+    assert pool.run(work) == [([(0, 5)], 0, 3), ([(0, 5)], 3, 2)]
+
+
 def test_the_position_counts_epochs_and_global_batches():
     def work(strategy):
         batches, seen = strategy.distribute(data.DataLoader(range(8), 4)), []

@@ -88,7 +88,9 @@ class Member:
     def submit(self, call: Call, in_background: bool) -> None:
         call.number = next(self._numbers)
         self._caller, self.used = threading.get_ident(), True
-        if error := self.failure or self._standing.abortion():
+        # Checked first, or it could match the join that a member left behind when it gave up.
+        if error := self.failure or self._standing.fault(self.completed, call.step, call.issued):
+            self.fail(error)
             call.finish(from_record(to_record(error)))
             return
         self._calls[call.number] = call

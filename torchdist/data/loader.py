@@ -112,7 +112,7 @@ class DistributedLoader(Generic[T]):
     @property
     def local_rows(self) -> int:
         """The rows of the latest slice: 0 if it holds only a stand-in."""
-        if self._slice is None:
+        if self._slice is None or self._is_whole():
             return batches.guess_rows(self._whole_batch[0])
         self._slice.rows_seen = True
         return self._slice.rows
@@ -120,7 +120,7 @@ class DistributedLoader(Generic[T]):
     @property
     def offset(self) -> int:
         """Where the latest slice starts in its global batch."""
-        return 0 if self._slice is None else self._slice.offset
+        return 0 if self._slice is None or self._is_whole() else self._slice.offset
 
     def epochs(self, n: int) -> Sequence[int]:
         """`range(n)`, starting at the restored epoch."""
@@ -138,7 +138,7 @@ class DistributedLoader(Generic[T]):
         return self._slices((self._source or self._open()).start(), current)
 
     def _whole_batches(self, loaded: Iterator[T], position: Position) -> Iterator[T]:
-        position.batches, self._slice = 0, None
+        position.batches = 0
         latest, device = self._whole_batch, self._device
         for latest[0] in loaded:
             position.batches += 1

@@ -147,7 +147,8 @@ def deliver(weight: Tensor, terms: Terms, accumulates: bool) -> Tensor | None:
             return None
     rows, sums = kernels.for_tensor(terms.vectors).sum_terms(terms)
     if shard.sparse:
-        rows = rows.clone()  # accumulation may resize it, which the memory of a NumPy array forbids
+        # Accumulation may resize them, which is forbidden for memory that NumPy has seen.
+        rows, sums = rows.clone(), sums.clone()
         return torch.sparse_coo_tensor(
             rows[None], sums, weight.shape, check_invariants=False, is_coalesced=True
         )

@@ -1,5 +1,6 @@
 """The kernels of `reference`, for contiguous float32 and float64 on the CPU: tensors in, loops called."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchdist.embedding.kernels import loops
+from torchdist.embedding.kernels import loops, reference
 from torchdist.embedding.kernels.reference import Rule, Step, Terms
 
 _NO_INDICES = np.empty(0, np.int64)
@@ -46,17 +47,7 @@ def add_rows(out: Tensor, places: Tensor, rows: Tensor) -> None:
     loops.add_rows(out.numpy(), places.numpy(), rows.numpy())
 
 
-def sum_terms(terms: Terms) -> tuple[Tensor, Tensor]:
-    order, rows, counts = group(terms.ids)
-    sums = terms.vectors.new_empty(len(rows), terms.vectors.shape[1])
-    pool(
-        terms.vectors,
-        terms.sources[order],
-        counts,
-        None if terms.scales is None else terms.scales[order],
-        sums,
-    )
-    return rows, sums
+sum_terms = functools.partial(reference.sum_terms, group=group, pool=pool)
 
 
 def update(rule: Rule, step: Step, terms: Terms, weight: Tensor, states: Sequence[Tensor]) -> None:

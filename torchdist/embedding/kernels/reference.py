@@ -1,8 +1,8 @@
 """The kernels in torch operations, for any device and dtype."""
 
 import enum
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -83,7 +83,9 @@ def add_rows(out: Tensor, places: Tensor, rows: Tensor) -> None:
     out.index_add_(0, places, rows)
 
 
-def sum_terms(terms: Terms) -> tuple[Tensor, Tensor]:
+def sum_terms(
+    terms: Terms, group: Callable[..., Any] = group, pool: Callable[..., None] = pool
+) -> tuple[Tensor, Tensor]:
     """The distinct rows, sorted, and the gradient of each."""
     order, rows, counts = group(terms.ids)
     sums = terms.vectors.new_empty(len(rows), terms.vectors.shape[1])
