@@ -4,10 +4,8 @@ Whoever holds `_driving` does the work: the caller of a blocking call when it ca
 thread switch, and otherwise a background thread. Other threads only set flags and ring `_bell`.
 """
 
-import contextlib
 import itertools
 import logging
-import queue
 import sys
 import threading
 import time
@@ -70,8 +68,7 @@ class Member:
         self._next_alarm = 0.0
         self._driving = threading.Lock()
         self._driver: int | None = None
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._chores: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._bell, self._chores = waiting.Bell(), waiting.Bell()
         self._helper_alive = threading.Lock()
         self._caller = threading.get_ident()
         self._closed = False
@@ -146,8 +143,7 @@ class Member:
                 self.fail(failure, announce=False)
 
     def wake(self) -> None:
-        if self._bell.empty():
-            self._bell.put(None)
+        self._bell.ring()
 
     def receive(self, message: Message) -> None:
         kind = message["type"]
@@ -190,7 +186,7 @@ class Member:
         self.failure = self.failure or self._standing.abortion() or error
         self._closed = True
         self.wake()
-        self._chores.put(None)
+        self._chores.ring()
         if self._driver != threading.get_ident() and self._driving.acquire(timeout=5):
             try:
                 self._finish_all()
@@ -206,19 +202,15 @@ class Member:
 
     def _delegate(self) -> None:
         self.wake()
-        if self._chores.empty():
-            self._chores.put(None)
+        self._chores.ring()
         if self._helper_alive.acquire(blocking=False):
             threading.Thread(target=self._help, name="torchdist-calls", daemon=True).start()
 
     def _help(self) -> None:
         while True:
-            with contextlib.suppress(queue.Empty):
-                while self._calls or not self._closed:
-                    if not self._calls:
-                        self._chores.get(timeout=0.5)
-                    with self._driving:
-                        self._drive(None)
+            while self._calls or (not self._closed and self._chores.wait(0.5)):
+                with self._driving:
+                    self._drive(None)
             self._helper_alive.release()
             if not self._calls or not self._helper_alive.acquire(blocking=False):
                 return
@@ -355,8 +347,7 @@ class Member:
                 if isinstance(error, CollectiveTimeoutError) or not ready():
                     raise
                 return
-            with contextlib.suppress(queue.Empty):
-                self._bell.get(timeout=waiting.nap_seconds(now - start) if polling else _GLANCE_SECONDS)
+            self._bell.wait(waiting.nap_seconds(now - start) if polling else _GLANCE_SECONDS)
 
     def check(self) -> None:
         self._pump()
