@@ -16,19 +16,22 @@ from torch.optim import Optimizer
 from typing_extensions import Self
 
 from torchdist import context, trees
+from torchdist.checkpoint.keeper import Keeper
 from torchdist.cluster import Cluster
 from torchdist.collectives.control.job import DEFAULT_TIMEOUT
 from torchdist.collectives.world import World
-from torchdist.data import DistributedLoader, Passes, Slice
+from torchdist.data import DistributedLoader, Passes, Slice, sources
 from torchdist.eager import eager
 from torchdist.embedding.peers import PeerStore
 from torchdist.embedding.shards import Store
 from torchdist.embedding.tables import whole_tables
+from torchdist.parameters import parameters_of, uncompiled
+from torchdist.randomness import Divergence
 from torchdist.strategies import settings
 from torchdist.strategies.common import combining, models, tables
 from torchdist.strategies.common import precision as precisions
 from torchdist.strategies.common.clipping import clip_by_global_norm
-from torchdist.strategies.common.randomness import Divergence
+from torchdist.strategies.common.keeping import StrategyKeeper
 from torchdist.strategies.common.stepping import StepCounter, wrap_step
 from torchdist.strategies.common.weighting import Count, check_loss
 from torchdist.variables import LocalCell, Variable
@@ -72,6 +75,8 @@ class Strategy(ABC):
         # In the order prepared, which is the same on every rank.
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self._scaler: precisions.LossScaler | None = None
+        self._restored_scale: dict[str, Any] = {}
+        self._step_calls, self._unapplied = 0, False  # whether a backward pass has come since the last one
         self._syncing = True
         self._has_sharded_tables = False
         self._closed = False
@@ -88,6 +93,7 @@ class Strategy(ABC):
         self._table_store = self._make_table_store()
         self._steps = StepCounter(self.device)
         self.global_step = Variable._in_cell(self._steps, "global_step", "only_first", self)
+        self._keeper = self._make_keeper()
         self._announce()
 
     def __repr__(self) -> str:
@@ -123,6 +129,12 @@ class Strategy(ABC):
 
     def _make_table_store(self) -> Store:
         return PeerStore(self.device)
+
+    def _make_keeper(self) -> Keeper:
+        return StrategyKeeper(self, self._team)
+
+    def _open_source(self, loader: Any, sharded: bool) -> sources.Source:
+        return sources.open_source(loader, sharded, self._team)
 
     def _settle_gradients(self, parameters: Iterable[Tensor], stepping: Optimizer | None = None) -> bool:
         """Make these gradients the global ones, before they are used. True if any changed."""
@@ -190,12 +202,13 @@ class Strategy(ABC):
         self._has_sharded_tables |= tables.adopt(model, optimizers, self._table_store)
         dtype = precisions.check(precision, model, optimizers)
         models.move(model, optimizers, self.device)
-        self._prepare(models.uncompiled(model), optimizers, shard_update, sync_batchnorm)
-        self._models.add(models.uncompiled(model))
+        self._prepare(uncompiled(model), optimizers, shard_update, sync_batchnorm)
+        self._models.add(uncompiled(model))
         if dtype is not None:
-            precisions.autocast(models.uncompiled(model), self.device, dtype)
+            precisions.autocast(uncompiled(model), self.device, dtype)
         if dtype is torch.float16 and self._scaler is None:
             self._scaler = precisions.LossScaler(self.device, self._models, self._optimizers)
+            self._scaler.resume(**self._restored_scale)
         for optimizer in optimizers:
             if optimizer not in self._optimizers:
                 self._optimizers[optimizer] = None
@@ -207,7 +220,9 @@ class Strategy(ABC):
 
         With `sharded=True` the loader already yields this replica's own data, and may end early.
         """
-        return DistributedLoader(loader, sharded, self.device, self._team, self._passes, self._diverge)
+        return DistributedLoader(
+            loader, sharded, self._team, self._passes, self._diverge, self._open_source, self.device
+        )
 
     def backward(
         self,
@@ -225,6 +240,8 @@ class Strategy(ABC):
         """
         self._team.check_allowed("backward()")
         check_loss(loss, reduction)
+        self._passes.note_trained_on(batch)
+        self._unapplied = True
         if self._scaler is None:
             self._backward(loss, count, reduction, batch, None, autograd_options)
         else:
@@ -253,19 +270,20 @@ class Strategy(ABC):
         """What a prepared optimizer's `step` does."""
         if self.world_size > 1 or not self._closed:
             self._team.check_allowed("optimizer.step()")
+        self._step_calls += 1
         if self._scaler is None:
             if closure is None:
-                self._settle_gradients(models.parameters_of(optimizer), optimizer)
+                self._settle_gradients(parameters_of(optimizer), optimizer)
             result = self._update_weights(optimizer, step, closure)
-            self._steps.counted = self._steps.counted + 1
+            self._steps.counted, self._unapplied = self._steps.counted + 1, False
             return result
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        if self._settle_gradients(models.parameters_of(optimizer), optimizer):
+        if self._settle_gradients(parameters_of(optimizer), optimizer):
             self._scaler.inspect()
         with self._scaler.skipping_overflow(optimizer) as applied:
             self._update_weights(optimizer, step, None)
-        self._steps.counted = self._steps.counted + applied
+        self._steps.counted, self._unapplied = self._steps.counted + applied, False
         return loss
 
     def state_dict(self, obj: Any) -> dict[str, Any]:
@@ -397,11 +415,18 @@ class Strategy(ABC):
         self._closed = True
         atexit.unregister(self._close_at_exit)
         context.forget(self)
-        self._world.leave(error)
-        self._stop()
-        self._team.close(_CLOSED)
+        try:
+            self._finish_saves()
+        finally:
+            self._world.leave(error)
+            self._stop()
+            self._team.close(_CLOSED)
         if error is None:
             self._passes.settle(combining=False)
+
+    def _finish_saves(self) -> None:
+        while self._keeper.before_closing:
+            self._keeper.before_closing.pop()()
 
     def __enter__(self) -> Self:
         return self

@@ -5,9 +5,10 @@ from typing import Any
 
 from torchdist import cluster as clusters
 from torchdist import context
+from torchdist.cluster import Cluster
 from torchdist.collectives.control.job import DEFAULT_TIMEOUT
 from torchdist.collectives.world import World
-from torchdist.strategies import settings
+from torchdist.strategies import replicating, settings
 from torchdist.strategies.base import Strategy
 from torchdist.strategies.mirrored import MirroredStrategy, MultiWorkerMirroredStrategy
 from torchdist.strategies.one_device import DefaultStrategy, OneDeviceStrategy
@@ -59,6 +60,11 @@ def _serves(strategy: Strategy, kind: type[Strategy] | None, options: dict[str, 
     )
 
 
+def describe_cluster(options: dict[str, Any]) -> Cluster:
+    """With the last `num_ps` processes as servers."""
+    return clusters.with_servers(clusters.resolve(), settings.resolve(("num_ps",), options).get("num_ps"))
+
+
 def get_strategy(name: str | None = None, **options: Any) -> Strategy:
     """The process's strategy, made current. Asked for again, it is the same object.
 
@@ -68,7 +74,9 @@ def get_strategy(name: str | None = None, **options: Any) -> Strategy:
     current = context.current()
     if isinstance(current, Strategy) and _serves(current, None if name is None else kind, options):
         return current
-    cluster = clusters.resolve()
+    cluster = describe_cluster(options) if kind is None else clusters.resolve()
+    if kind is None:
+        replicating.start_replicas(cluster, settings.resolve(("device", "replicas_per_worker"), options))
     if cluster.role == "evaluator" or (kind is None and cluster.world_size == 1):
         kind = OneDeviceStrategy
     elif kind is None and cluster.local_world_size is not None:

@@ -32,6 +32,34 @@ def _switch(value: Any) -> bool:
     return word in ("1", "true", "yes", "on")
 
 
+def _whole(low: int) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        text = str(value)
+        if not (text.isascii() and text.isdigit() and len(text) < 7 and int(text) >= low):
+            raise ValueError(f"{value!r:.40} is not a whole number from {low} to 999999.")
+        return int(text)
+
+    return parse
+
+
+def _consistency(value: Any) -> str | int:
+    if isinstance(value, str) and value in ("sync", "async"):
+        return value
+    try:
+        return _whole(0)(value)
+    except ValueError:
+        raise ValueError(
+            f"Unknown consistency {value!r:.40}. Use 'sync', 'async', or the steps that a worker may be "
+            "ahead."
+        ) from None
+
+
+def _rpc(value: Any) -> str:
+    if value not in ("zmq", "torch"):
+        raise ValueError(f"Unknown rpc {value!r:.40}. Use 'zmq' or 'torch'.")
+    return str(value)
+
+
 class Option(NamedTuple):
     parse: Callable[[Any], Any]
     help: str
@@ -42,10 +70,10 @@ OPTIONS = {
     "transport": Option(check_transport, "auto, shm, gloo or nccl"),
     "timeout": Option(_seconds, "seconds that a rank waits for the others (default: 1800)"),
     "defrag": Option(_switch, "whether run() recovers from fragmented GPU memory"),
-    "num_ps": Option(str, "number of parameter servers"),
-    "replicas_per_worker": Option(str, "replicas in each worker of a parameter-server job"),
-    "consistency": Option(str, "sync, async, or the steps that a worker may be ahead"),
-    "rpc": Option(str, "how workers reach the servers"),
+    "num_ps": Option(_whole(0), "number of parameter servers"),
+    "replicas_per_worker": Option(_whole(1), "replicas in each worker, or each TF_CONFIG task"),
+    "consistency": Option(_consistency, "sync, async, or the steps that a worker may be ahead"),
+    "rpc": Option(_rpc, "how workers reach the servers: zmq or torch"),
     "token": Option(str, "the servers' secret"),
     "snapshot_dir": Option(str, "where servers keep their snapshots"),
     "tpu": Option(str, "the TPU's name, or local"),
@@ -66,7 +94,10 @@ def resolve(accepted: tuple[str, ...], arguments: Mapping[str, Any]) -> dict[str
     settings = {}
     for option in accepted:
         if arguments.get(option) is not None:
-            settings[option] = OPTIONS[option].parse(arguments[option])
+            try:
+                settings[option] = OPTIONS[option].parse(arguments[option])
+            except ValueError as error:
+                raise ValueError(str(error) if option in str(error) else f"{option}: {error}") from None
         elif text := os.environ.get(variable(option), "").strip():
             try:
                 settings[option] = OPTIONS[option].parse(text)

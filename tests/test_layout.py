@@ -6,12 +6,13 @@ import torchdist
 PACKAGE = Path(torchdist.__file__).parent
 # From the bottom up. A module may import from its own part and from lower layers.
 LAYERS = [
-    {"errors", "eager", "trees"},
+    {"errors", "eager", "trees", "randomness", "shielding", "parameters"},
     {"context", "callsite"},
     {"cluster"},
     {"collectives"},
     {"variables", "data", "embedding"},
-    {"utils", "optim"},
+    {"checkpoint", "optim"},
+    {"utils"},
     {"strategies"},
     {"cli"},
 ]

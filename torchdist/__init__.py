@@ -4,10 +4,12 @@ The names listed here and in `torchdist.optim` and `torchdist.utils` are public.
 """
 
 from torchdist import optim, utils
+from torchdist.checkpoint import Checkpointer, load_weights
 from torchdist.collectives import CancelScope, Group, OrderingToken, abort, reset
 from torchdist.context import has_strategy, in_cross_replica_context
 from torchdist.embedding import EmbeddingCollection, ShardedEmbedding, ShardedEmbeddingBag
 from torchdist.errors import (
+    CheckpointError,
     CollectiveAbortedError,
     CollectiveCancelledError,
     CollectiveError,
@@ -26,6 +28,8 @@ from torchdist.variables import Variable
 
 __all__ = [
     "CancelScope",
+    "CheckpointError",
+    "Checkpointer",
     "CollectiveAbortedError",
     "CollectiveCancelledError",
     "CollectiveError",
@@ -51,6 +55,7 @@ __all__ = [
     "has_strategy",
     "in_cross_replica_context",
     "launch",
+    "load_weights",
     "optim",
     "reset",
     "utils",

@@ -27,6 +27,7 @@ class StrategyLike(Protocol):
     _distributes_variables: bool
     _has_replica_local_variables: bool
     _table_store: Any  # an embedding.shards.Store
+    _keeper: Any  # a checkpoint.keeper.Keeper
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
 

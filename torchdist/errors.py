@@ -44,6 +44,14 @@ class ReplicaMismatchError(CollectiveMismatchError, ValueError):
     """The replicas were given models, data or settings that differ."""
 
 
+class CheckpointError(RuntimeError):
+    """A checkpoint could not be written, or none can be read."""
+
+
+class CheckpointMismatchError(CheckpointError, ValueError):
+    """A checkpoint is whole, but not of these objects, or of a newer format."""
+
+
 class TorchdistWarning(UserWarning):
     """The job goes on, but probably not as its author meant."""
 

@@ -4,7 +4,11 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torch import nn
+
 from torchdist import context
+from torchdist.checkpoint import preemption
+from torchdist.parameters import uncompiled
 from torchdist.variables import Variable
 
 __all__ = [
@@ -40,4 +44,8 @@ def is_distributed_variable(v: object) -> bool:
 
 def maybe_preemption_handler_scope(model: object) -> contextlib.AbstractContextManager[Any]:
     """The preemption scope of the model's checkpointer, or an empty context if it has none."""
-    return contextlib.nullcontext()
+    watch = (
+        preemption.watchers.get(uncompiled(model), lambda: None)() if isinstance(model, nn.Module) else None
+    )
+    scope: contextlib.AbstractContextManager[Any] = contextlib.nullcontext() if watch is None else watch()
+    return scope

@@ -11,16 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-
-def uncompiled(model: nn.Module) -> nn.Module:
-    """The module inside torch.compile's wrapper, which has no public accessor."""
-    inner: nn.Module = getattr(model, "_orig_mod", model)
-    return inner
-
-
-def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
-    for group in optimizer.param_groups:
-        yield from group["params"]
+from torchdist.parameters import parameters_of, uncompiled
 
 
 def check(model: object, optimizers: Iterable[object], prepared: Iterable[nn.Module]) -> None:

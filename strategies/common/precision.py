@@ -11,6 +11,7 @@ from torch.optim import LBFGS, Optimizer
 
 from torchdist import trees
 from torchdist.callsite import warn
+from torchdist.parameters import parameters_of
 from torchdist.strategies.common import models
 from torchdist.strategies.common.clipping import global_norm, multiply_gradients
 
@@ -65,6 +66,9 @@ class LossScaler:
         self.good_steps = torch.zeros((), dtype=torch.int64, device=device)
         self._overflows: weakref.WeakKeyDictionary[Optimizer, Tensor] = weakref.WeakKeyDictionary()
 
+    def resume(self, scale: float = _INITIAL_SCALE, good_steps: int = 0) -> None:
+        self.scale, self.good_steps = self.scale.new_tensor(scale), self.good_steps.new_tensor(good_steps)
+
     def _multiply_gradients(self, factor: Tensor) -> None:
         multiply_gradients({parameter for model in self._models for parameter in model.parameters()}, factor)
 
@@ -82,7 +86,7 @@ class LossScaler:
         self.inspect()
 
     def _overflowed(self, optimizer: Optimizer) -> Tensor:
-        norm = global_norm(models.parameters_of(optimizer))
+        norm = global_norm(parameters_of(optimizer))
         return ~norm.isfinite().to(self.scale.device)
 
     def inspect(self) -> None:
@@ -104,7 +108,7 @@ class LossScaler:
         if getattr(optimizer, "_step_supports_amp_scaling", False) and not overflow.is_cpu:
             vars(optimizer).update(found_inf=overflow.float(), grad_scale=None)
         elif overflow:
-            hidden = {parameter: parameter.grad for parameter in models.parameters_of(optimizer)}
+            hidden = {parameter: parameter.grad for parameter in parameters_of(optimizer)}
         try:
             for parameter in hidden:
                 parameter.grad = None

@@ -13,7 +13,7 @@ from torchdist.collectives import operations
 from torchdist.collectives.team import Team
 from torchdist.embedding.shards import partial_shard_of
 from torchdist.errors import ReplicaMismatchError
-from torchdist.strategies.common import models
+from torchdist.parameters import parameters_of
 
 
 def _outline(model: nn.Module, optimizers: Iterable[Optimizer], arguments: str) -> dict[str, str]:
@@ -31,7 +31,7 @@ def _outline(model: nn.Module, optimizers: Iterable[Optimizer], arguments: str) 
         outline[f"buffer {name}"] = operations.describe(buffer)
     for number, optimizer in enumerate(optimizers):
         outline[f"optimizer {number}"] = type(optimizer).__name__
-        for place, held in enumerate(models.parameters_of(optimizer)):
+        for place, held in enumerate(parameters_of(optimizer)):
             outline[f"optimizer {number}'s parameter {place}"] = names.get(id(held), "another model's")
     outline["the order of the parameters"] = f"checksum {zlib.crc32(json.dumps(list(outline)).encode())}"
     return outline
@@ -78,7 +78,7 @@ def copy_model_from_chief(
 
 def copy_optimizer_from_chief(optimizer: Optimizer, team: Team) -> None:
     """For an optimizer that has state already: perhaps only the chief has loaded it."""
-    tables = {place for place, held in enumerate(models.parameters_of(optimizer)) if partial_shard_of(held)}
+    tables = {place for place, held in enumerate(parameters_of(optimizer)) if partial_shard_of(held)}
     if team.size > 1 and any(team.gather_values(bool(optimizer.state), "prepare()'s optimizer")):
         mine = optimizer.state_dict()
         replicated = {

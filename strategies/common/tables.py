@@ -10,7 +10,8 @@ from torchdist.embedding.shards import Store, partial_shard_of, shard_of
 from torchdist.embedding.tables import Table
 from torchdist.errors import ReplicaMismatchError
 from torchdist.optim.base import RowOptimizer
-from torchdist.strategies.common import models, weighting
+from torchdist.parameters import parameters_of, uncompiled
+from torchdist.strategies.common import weighting
 
 _NEED_WHOLE_TENSORS = ("LBFGS", "Adafactor", "Muon")
 _ONLY_LOOKUPS = (
@@ -21,7 +22,7 @@ _ONLY_LOOKUPS = (
 def adopt(model: nn.Module, optimizers: Iterable[Optimizer], store: Store) -> bool:
     """Name and check the model's tables. True if any is spread over several ranks."""
     tables = []
-    for name, module in models.uncompiled(model).named_modules():
+    for name, module in uncompiled(model).named_modules():
         if isinstance(module, Table):
             module.name = module.name or name or None
             if module._shard.store is not store and (store.shards > 1 or module.num_shards > 1):
@@ -41,7 +42,7 @@ def adopt(model: nn.Module, optimizers: Iterable[Optimizer], store: Store) -> bo
 
 
 def adopt_optimizer(optimizer: Optimizer) -> None:
-    for shard in filter(None, map(shard_of, models.parameters_of(optimizer))):
+    for shard in filter(None, map(shard_of, parameters_of(optimizer))):
         if shard.is_partial and any(kind.__name__ in _NEED_WHOLE_TENSORS for kind in type(optimizer).__mro__):
             raise ValueError(
                 f"{type(optimizer).__name__} needs whole tensors, which no rank has of a sharded table. "

@@ -32,7 +32,9 @@ def main() -> None:
     try:
         fn, args, name, options = pickle.loads(work)
         strategy = get_strategy(name, **options)
-        report = True, pickling.dumps(fn(strategy, *args)), 0.0, ""
+        result = fn(strategy, *args)
+        strategy._finish_saves()
+        report = True, pickling.dumps(result), 0.0, ""
     except BaseException as error:
         failure, data, when = error, b"", time.monotonic()
         with contextlib.suppress(Exception):

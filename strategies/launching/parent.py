@@ -5,30 +5,21 @@ and multiprocessing's spawn would run the caller's main module again.
 """
 
 import contextlib
-import os
 import pickle
-import signal
-import socket
-import subprocess
 import sys
 import time
 from collections.abc import Callable
 from multiprocessing import connection
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
-
-import torch.distributed as dist
 
 from torchdist.errors import CollectiveAbortedError, PeerLostError
 from torchdist.strategies import factory, settings
-from torchdist.strategies.launching import pickling
+from torchdist.strategies.launching import pickling, processes
 
 T = TypeVar("T")
 
-MAX_REPLICAS = 1024
 _GRACE_SECONDS = 3.0  # after a failure, for the others to hear of it and clean up
 _EXIT_SECONDS = 30.0
-_PACKAGE_PARENT = str(Path(factory.__file__).absolute().parents[2])
 
 
 class RemoteTraceback(Exception):
@@ -41,31 +32,17 @@ class _Failure(NamedTuple):
     error: BaseException
 
 
-class _Child:
-    def __init__(self, rank: int, environment: dict[str, str]) -> None:
+class _Child(processes.Process):
+    def __init__(self, rank: int, variables: dict[str, str]) -> None:
         self.rank = rank
         self.pipe, theirs = connection.Pipe()
         with theirs:
             command = [sys.executable, "-m", "torchdist.strategies.launching.child", str(theirs.fileno())]
-            # A session of its own, so that its loader workers can be ended with it.
-            self.process = subprocess.Popen(
-                command,
-                env=environment,
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,
-            )
+            super().__init__(command, variables, pass_fds=[theirs.fileno()])
 
-    def has_exited(self) -> bool:
-        """Without reaping it, so that its process group's number cannot be reused before `end`."""
-        return os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
-
-    def end(self) -> None:
-        if self.process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
+    def end(self) -> int:
         self.pipe.close()
+        return super().end()
 
     def outcome(self) -> Any:
         """Its result, or a _Failure."""
@@ -75,11 +52,9 @@ class _Child:
             succeeded, data, when, trace = pickle.loads(self.pipe.recv_bytes())
         except (EOFError, OSError):
             _wait_for_exit([self], 1.0)
-            self.end()
-            code = self.process.returncode
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+            how = processes.describe_exit(self.end())
             error = PeerLostError(
-                f"rank {self.rank} (pid {self.process.pid}) {how} before it returned.", [self.rank]
+                f"rank {self.rank} (pid {self.popen.pid}) {how} before it returned.", [self.rank]
             )
             return _Failure(False, time.monotonic(), error)
         if succeeded:
@@ -93,28 +68,10 @@ class _Child:
         return _Failure(echo, when, raised)
 
 
-def _environment(rank: int, replicas: int, port: int) -> dict[str, str]:
-    inherited = {key: value for key, value in os.environ.items() if not key.startswith("TORCHELASTIC_")}
-    cores = len(os.sched_getaffinity(0))
-    return {
-        "OMP_NUM_THREADS": str(max(1, cores // replicas)),
-        **inherited,
-        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _PACKAGE_PARENT])),
-        "RANK": str(rank),
-        "LOCAL_RANK": str(rank),
-        "GROUP_RANK": "0",
-        "WORLD_SIZE": str(replicas),
-        "LOCAL_WORLD_SIZE": str(replicas),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "TORCHELASTIC_USE_AGENT_STORE": "True",  # as under torchrun, the launcher hosts the store
-    }
-
-
 def _wait_for_exit(children: list[_Child], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
-        if all(child.process.returncode is not None or child.has_exited() for child in children):
+        if all(child.has_exited() for child in children):
             return
         time.sleep(0.01)
 
@@ -147,8 +104,14 @@ def launch(
     """
     if not callable(fn):
         raise TypeError(f"launch takes a function first, not {type(fn).__name__}.")
-    if isinstance(replicas, bool) or not isinstance(replicas, int) or not 1 <= replicas <= MAX_REPLICAS:
-        raise ValueError(f"replicas must be a whole number from 1 to {MAX_REPLICAS}, not {replicas!r}.")
+    if (
+        isinstance(replicas, bool)
+        or not isinstance(replicas, int)
+        or not 1 <= replicas <= processes.MAX_PROCESSES
+    ):
+        raise ValueError(
+            f"replicas must be a whole number from 1 to {processes.MAX_PROCESSES}, not {replicas!r}."
+        )
     if kind := factory.choose(strategy, options):
         settings.resolve(kind._options, options)
     try:
@@ -158,15 +121,11 @@ def launch(
             f"The function or its arguments cannot be sent to other processes ({error}). "
             "Make files, locks and connections inside the function."
         ) from error
-    listener = socket.create_server(("127.0.0.1", 0), backlog=MAX_REPLICAS)
-    port = listener.getsockname()[1]
-    store = dist.TCPStore(
-        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    store = processes.host_store()
     children: list[_Child] = []
     try:
         for rank in range(replicas):
-            children.append(_Child(rank, _environment(rank, replicas, port)))
+            children.append(_Child(rank, processes.environment(rank, replicas, store.port)))
         for child in children:
             with contextlib.suppress(OSError):  # it has died already, which is reported below
                 child.pipe.send((sys.path, sys.argv))

@@ -13,23 +13,28 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
+from torchdist.checkpoint.keeper import is_per_element, table_rows, whole_shape
+from torchdist.checkpoint.pieces import Region, Same, Spread
 from torchdist.collectives import bulk
 from torchdist.collectives.team import Team
 from torchdist.eager import eager
 from torchdist.embedding.shards import partial_shard_of
 from torchdist.optim.base import RowOptimizer, step_function
-from torchdist.strategies.common import models
+from torchdist.parameters import parameters_of
 
 # Each element's update depends on that element alone, so these can be cut anywhere.
 _ELEMENTWISE = (
     optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.SparseAdam,
     optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop, RowOptimizer,
 )  # fmt: skip
-_PER_TENSOR_STATE = ("step", "mu_product", "eta", "mu")
+
+
+def is_elementwise(optimizer: Optimizer) -> bool:
+    return step_function(type(optimizer)) in map(step_function, _ELEMENTWISE)
 
 
 def check_shardable(optimizer: Optimizer) -> None:
-    if step_function(type(optimizer)) not in map(step_function, _ELEMENTWISE):
+    if not is_elementwise(optimizer):
         raise ValueError(
             f"shard_update=True cannot shard {type(optimizer).__name__}: its update may need whole tensors. "
             "Pass shard_update=False, or use one of: "
@@ -41,10 +46,6 @@ def check_shardable(optimizer: Optimizer) -> None:
 def shares(elements: int, position: int, ranks: int) -> tuple[int, ...]:
     """Elements for each rank. The remainder goes round with the parameter's position, to even out."""
     return tuple(elements // ranks + ((rank - position) % ranks < elements % ranks) for rank in range(ranks))
-
-
-def is_per_element(key: str, value: Any) -> bool:
-    return isinstance(value, Tensor) and key not in _PER_TENSOR_STATE
 
 
 def _cut(gradient: Tensor, span: range) -> Tensor:
@@ -65,7 +66,7 @@ def _cut(gradient: Tensor, span: range) -> Tensor:
 class ShardedState:
     def __init__(self, optimizer: Optimizer, team: Team) -> None:
         self._team = team
-        self._assembling = self.cuts_everything = False
+        self._by_shares = self.cuts_everything = False
         self._keep_own_share(optimizer)
         optimizer.register_load_state_dict_post_hook(self._keep_own_share)
         optimizer.register_state_dict_pre_hook(self._refuse_if_partial)
@@ -82,11 +83,11 @@ class ShardedState:
             self.cuts_everything = True
             self._keep_own_share(optimizer)
 
-    def _is_partial(self, optimizer: Optimizer) -> bool:
-        return self.cuts_everything or any(map(partial_shard_of, models.parameters_of(optimizer)))
+    def is_partial(self, optimizer: Optimizer) -> bool:
+        return self.cuts_everything or any(map(partial_shard_of, parameters_of(optimizer)))
 
     def _refuse_if_partial(self, optimizer: Optimizer) -> None:
-        if self._is_partial(optimizer) and not self._assembling:
+        if self.is_partial(optimizer) and not self._by_shares:
             raise RuntimeError(
                 "With shard_update=True or sharded tables, this optimizer holds only one replica's share "
                 "of its state. Call strategy.state_dict(optimizer) on every rank to get all of it."
@@ -95,7 +96,7 @@ class ShardedState:
     def spans(self, optimizer: Optimizer) -> dict[Tensor, range]:
         """This replica's elements of each parameter but the tables, counted in logical (row-major) order."""
         rank, spans = self._team.rank, {}
-        for position, parameter in enumerate(models.parameters_of(optimizer) if self.cuts_everything else ()):
+        for position, parameter in enumerate(parameters_of(optimizer) if self.cuts_everything else ()):
             if not partial_shard_of(parameter):
                 counts = shares(parameter.numel(), position, self._team.size)
                 spans[parameter] = range(sum(counts[:rank]), sum(counts[: rank + 1]))
@@ -104,7 +105,9 @@ class ShardedState:
     def _keep_own_share(self, optimizer: Optimizer) -> None:
         for parameter, span in self.spans(optimizer).items():
             state = optimizer.state.pop(parameter, None)
-            if state and span:
+            if state and span and self._by_shares:
+                optimizer.state[parameter] = state
+            elif state and span:
                 optimizer.state[parameter] = {
                     key: _cut(value, span).clone() if is_per_element(key, value) else value
                     for key, value in state.items()
@@ -135,7 +138,7 @@ class ShardedState:
     @eager
     def step(self, optimizer: Optimizer, step: Callable[[], Any]) -> None:
         pieces, flats, counts, spans = {}, {}, [], self.spans(optimizer)
-        for position, parameter in enumerate(models.parameters_of(optimizer)):
+        for position, parameter in enumerate(parameters_of(optimizer)):
             if parameter.grad is None:
                 continue
             if (span := spans.get(parameter)) is None:
@@ -157,36 +160,58 @@ class ShardedState:
                 parameter.detach().copy_(flat.view_as(parameter))
         torch.autograd.graph.increment_version(list(flats))
 
-    def whole_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        self._assembling = True
+    @contextlib.contextmanager
+    def handling_shares(self) -> Iterator[None]:
+        """Inside, `state_dict` gives this replica's share, and `load_state_dict` takes one."""
+        self._by_shares = True
         try:
-            whole = optimizer.state_dict()
+            yield
         finally:
-            self._assembling = False
-        if not self._is_partial(optimizer):
-            return whole
-        mine, team = whole["state"], self._team
+            self._by_shares = False
+
+    def regions(self, optimizer: Optimizer) -> dict[Tensor, Region]:
+        tables = {each: rows for each in parameters_of(optimizer) if (rows := table_rows(each))}
+        return {parameter: Region(span) for parameter, span in self.spans(optimizer).items()} | tables
+
+    def spread_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """The same outline on every rank, though one with no element of a parameter has no state for it."""
+        with self.handling_shares():
+            whole = optimizer.state_dict()
+        mine, regions = whole["state"], self.regions(optimizer)
         outline = {
             position: {
-                key: [is_per_element(key, value), None if is_per_element(key, value) else value]
+                key: [str(value.dtype)[6:], None] if is_per_element(key, value) else [None, value]
                 for key, value in state.items()
             }
             for position, state in mine.items()
         }
-        outlines = team.gather_values(outline, "state_dict(optimizer)")
+        outlines = self._team.gather_values(outline, "state_dict(optimizer)")
         whole["state"] = {}
-        for position, parameter in enumerate(models.parameters_of(optimizer)):
-            entries: dict[str, Any] = next(
-                (outline[position] for outline in outlines if outline.get(position)), {}
-            )
-            for key, (per_element, value) in entries.items():
-                own = mine.get(position, {}).get(key)
-                if per_element and (shard := partial_shard_of(parameter)):
-                    value = shard.store.gather(own.to_dense(), shard.layout)
-                elif per_element and self.cuts_everything:
-                    piece = parameter.new_empty(0) if own is None else own.to_dense()
-                    value = team.all_gather(piece, "state_dict")[0].view(parameter.shape)
+        for position, parameter in enumerate(parameters_of(optimizer)):
+            entries: dict[str, Any] = next((each[position] for each in outlines if each.get(position)), {})
+            for key, (dtype, value) in entries.items():
+                own, region = mine.get(position, {}).get(key), regions.get(parameter)
+                if dtype is not None and region is not None:
+                    shape = (whole_shape(parameter)[0], *own.shape[1:]) if region.by_rows else parameter.shape
+                    value = Spread(
+                        shape, getattr(torch, dtype), [] if own is None else [(region, own.to_dense())]
+                    )
                 elif own is not None:
-                    value = own
+                    value = Same(own) if dtype is not None and not own.is_sparse else own
                 whole["state"].setdefault(position, {})[key] = value
+        return whole
+
+    def whole_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        whole, parameters = self.spread_state(optimizer), list(parameters_of(optimizer))
+        for position, entries in whole["state"].items():
+            parameter = parameters[position]
+            for key, value in entries.items():
+                if isinstance(value, Same):
+                    entries[key] = value.tensor
+                elif isinstance(value, Spread):
+                    piece = value.pieces[0][1] if value.pieces else parameter.new_empty(0, dtype=value.dtype)
+                    if shard := partial_shard_of(parameter):
+                        entries[key] = shard.store.gather(piece, shard.layout)
+                    else:
+                        entries[key] = self._team.all_gather(piece, "state_dict")[0].view(parameter.shape)
         return whole

@@ -12,10 +12,13 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchdist import cluster as clusters
+from torchdist.checkpoint.keeper import Keeper
 from torchdist.cluster import Cluster
 from torchdist.eager import eager
 from torchdist.embedding.peers import PeerStore
 from torchdist.embedding.shards import Store, partial_shard_of, shard_of
+from torchdist.parameters import parameters_of
+from torchdist.strategies import replicating
 from torchdist.strategies.base import Strategy
 from torchdist.strategies.common import combining, devices, models, tables, weighting
 from torchdist.strategies.common.batchnorm import GlobalBatchNorm
@@ -26,6 +29,7 @@ from torchdist.strategies.common.replication import (
 )
 from torchdist.strategies.common.weighting import Count, Weight
 from torchdist.strategies.mirrored import sharding
+from torchdist.strategies.mirrored.keeping import MirroredKeeper
 from torchdist.strategies.mirrored.synchroniser import Synchroniser
 
 T = TypeVar("T")
@@ -33,10 +37,11 @@ T = TypeVar("T")
 
 class MultiWorkerMirroredStrategy(Strategy):
     name = "multi_worker_mirrored"
-    _options = (*Strategy._options, "transport")
+    _options = (*Strategy._options, "transport", "replicas_per_worker")
 
     def _resolve_cluster(self) -> Cluster:
         cluster = clusters.resolve()
+        replicating.start_replicas(cluster, self._settings)
         devices.check_enough_gpus(self._settings.get("device"), cluster.local_world_size or 1)
         return cluster
 
@@ -140,7 +145,7 @@ class MultiWorkerMirroredStrategy(Strategy):
             self._last_weight = 1 / self.world_size
             with torch.enable_grad():
                 loss = closure()
-            self._settle_gradients(models.parameters_of(optimizer))
+            self._settle_gradients(parameters_of(optimizer))
             return (
                 None
                 if loss is None
@@ -164,7 +169,7 @@ class MultiWorkerMirroredStrategy(Strategy):
         """Keeps the replicas together under an optimizer made after `prepare`, as is usual with DDP."""
         if optimizer in self._optimizers:
             return None
-        parameters = list(models.parameters_of(optimizer))
+        parameters = list(parameters_of(optimizer))
         if not any(map(self._trains, parameters)):
             if not self._team.refusing and any(map(self._gradients.is_loose, parameters)):
                 self._passes.warn_once("loose", str(models.stranger(parameters[0])))
@@ -179,11 +184,21 @@ class MultiWorkerMirroredStrategy(Strategy):
             return None
         return args[:1], {**kwargs, "closure": self._globalise(optimizer, closure)}
 
+    def _spread(self, optimizer: Optimizer) -> sharding.ShardedState | None:
+        """None if every replica has all of its state."""
+        cut = optimizer in self._shards and self._shards[optimizer].cuts_everything
+        return (
+            self._sharded_state(optimizer)
+            if cut or any(map(partial_shard_of, parameters_of(optimizer)))
+            else None
+        )
+
+    def _make_keeper(self) -> Keeper:
+        return MirroredKeeper(self, self._team, self._spread)
+
     def _whole_state(self, obj: Any) -> dict[str, Any]:
-        if isinstance(obj, Optimizer) and (
-            obj in self._shards or any(map(partial_shard_of, models.parameters_of(obj)))
-        ):
-            return self._sharded_state(obj).whole_state(obj)
+        if isinstance(obj, Optimizer) and (shards := self._spread(obj)):
+            return shards.whole_state(obj)
         state = super()._whole_state(obj)
         if isinstance(obj, nn.Module) and self.world_size > 1 and not self._team.refusing:
             # Without sync_batchnorm each replica keeps statistics of its own. As in DDP, the chief's count.

@@ -99,7 +99,8 @@ def test_the_position_counts_epochs_and_global_batches():
         for epoch in batches.epochs(2):
             for x in batches:
                 strategy.gather(x)
-                seen.append((epoch, batches._position.epoch, batches._position.batches))
+                mark = batches._bookmark()
+                seen.append((epoch, mark["epoch"], mark["batches"]))
         return len(batches.epochs(5)), seen
 
     assert pool.run(work) == [(5, [(0, 0, 1), (0, 0, 2), (1, 1, 1), (1, 1, 2)])] * 2

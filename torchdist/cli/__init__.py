@@ -1,32 +1,28 @@
-"""The `torchdist` command."""
+"""The `torchdist` command. Each module here adds one subcommand."""
 
 import argparse
-import json
 import sys
 from collections.abc import Sequence
 
-from torchdist.cli import check, env
-from torchdist.errors import CollectiveError
+from torchdist.cli import check, checkpoints, env, run
+from torchdist.errors import CheckpointError, CollectiveError
 
-_COMMANDS = {"env": env.facts, "check": check.facts}
+_MODULES = (run, env, check, checkpoints)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="torchdist", description="Look into a distributed job's set-up.")
+    parser = argparse.ArgumentParser(
+        prog="torchdist", description="Start a distributed job, or look into one."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, function in _COMMANDS.items():
-        command = commands.add_parser(name, help=function.__doc__, description=function.__doc__)
-        command.add_argument("--json", action="store_true", help="print one JSON object")
+    for module in _MODULES:
+        module.add_to(commands)
     args = parser.parse_args(arguments)
     try:
-        facts = _COMMANDS[args.command]()
-    except (ValueError, CollectiveError) as error:
+        code: int = args.perform(args)
+    except (ValueError, OSError, CollectiveError, CheckpointError) as error:
         print(f"torchdist {args.command}: {error}", file=sys.stderr)
         return 1
-    if facts and args.json:
-        print(json.dumps(facts))
-    elif facts:
-        print(
-            "\n".join(f"{name:{max(map(len, facts))}}  {json.dumps(value)}" for name, value in facts.items())
-        )
-    return 0
+    except KeyboardInterrupt:
+        return 130
+    return code

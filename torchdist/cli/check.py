@@ -1,9 +1,11 @@
+import argparse
 import statistics
 import time
 from typing import Any
 
 import torch
 
+from torchdist.cli import command
 from torchdist.errors import CollectiveError
 from torchdist.strategies.base import Strategy
 from torchdist.strategies.factory import get_strategy
@@ -22,7 +24,11 @@ def _seconds(strategy: Strategy, elements: int, repeats: int) -> float:
     return float(strategy.reduce(statistics.median(laps), "max"))
 
 
-def facts() -> dict[str, Any]:
+def add_to(commands: Any) -> None:
+    command.add(commands, "check", _check)
+
+
+def _check(args: argparse.Namespace) -> int:
     """Run on every rank, under any launcher: test that they reach each other, and time an all_reduce."""
     with get_strategy() as strategy:
         found = {
@@ -34,4 +40,6 @@ def facts() -> dict[str, Any]:
             "latency_us": round(_seconds(strategy, 1, 101) * 1e6),
             "bandwidth_mb_per_s": round(_LARGE_BYTES / _seconds(strategy, _LARGE_BYTES // 4, 7) / 1e6),
         }
-        return found if strategy.is_chief else {}
+        if strategy.is_chief:
+            command.show(found, args.json)
+    return 0

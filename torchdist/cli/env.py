@@ -1,9 +1,16 @@
+import argparse
 import dataclasses
 from typing import Any
 
-from torchdist import cluster
+from torchdist.cli import command
+from torchdist.strategies import factory
 
 
-def facts() -> dict[str, Any]:
+def add_to(commands: Any) -> None:
+    command.add(commands, "env", _env)
+
+
+def _env(args: argparse.Namespace) -> int:
     """Say which launcher was detected and why, without connecting to anything."""
-    return dataclasses.asdict(cluster.resolve())
+    command.show(dataclasses.asdict(factory.describe_cluster({})), args.json)
+    return 0

@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 
 
+def is_loopback(host: str | None) -> bool:
+    return host is not None and (host in ("localhost", "::1") or host.startswith("127."))
+
+
 @dataclass(frozen=True)
 class Cluster:
     """This process's place in the job. `host` and `port` are where the ranks meet."""
@@ -17,6 +21,7 @@ class Cluster:
     port: int | None = None
     role: str = "worker"  # or "ps", or "evaluator"
     servers: tuple[str, ...] = ()
+    spans_hosts: bool | None = None  # servers included, where the launcher lists their addresses
     reason: str = "no launcher's variables are set"
 
     @property

@@ -5,8 +5,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from torchdist.cluster.description import Cluster
-from torchdist.cluster.variables import MAX_RANKS
+from torchdist.cluster.description import Cluster, is_loopback
+from torchdist.cluster.variables import MAX_RANKS, Variables
+
+REPLICA = "_TORCHDIST_REPLICA"  # set for the processes that a task starts through torchrun
 
 _JOBS = {
     "chief": "chief", "master": "chief", "workerpool0": "chief",
@@ -28,11 +30,16 @@ def _job(name: Any) -> str:
     return _JOBS[name.lower()]
 
 
-def _address(text: Any) -> tuple[str, int]:
+def parse_address(text: Any) -> tuple[str, int]:
     found = _ADDRESS.fullmatch(text) if isinstance(text, str) else None
     if found is None or not 0 < int(found[3]) < 65536:
         raise _fault(f"has the address {text!r:.60}, which is not host:port")
     return found[1] or found[2], int(found[3])
+
+
+def _machine(text: Any) -> str:
+    host = parse_address(text)[0]
+    return "localhost" if is_loopback(host) else host
 
 
 def _tasks(cluster: Any) -> dict[str, list[Any]]:
@@ -72,17 +79,24 @@ def resolve(environ: Mapping[str, str]) -> Cluster | None:
         raise _fault(f"has the task index {index:.20}, but {len(jobs[job])} {job} tasks")
     if not (trainers := jobs["chief"] + jobs["worker"]):
         raise _fault("has neither a chief nor a worker")
-    host, port = _address(trainers[0])
+    host, port = parse_address(trainers[0])
     for server in jobs["ps"]:
-        _address(server)
+        parse_address(server)
+    replica, replicas = 0, 1
+    if environ.get(REPLICA) and job in ("chief", "worker"):
+        variables = Variables(environ, f"Leave {REPLICA} to torchdist.")
+        replicas = variables.integer("LOCAL_WORLD_SIZE", 1, MAX_RANKS) or 1
+        replica = variables.integer("LOCAL_RANK", 0, replicas - 1) or 0
     return Cluster(
         launcher="tf_config",
-        rank=int(index) + (len(jobs["chief"]) if job == "worker" else 0),
-        world_size=len(trainers),
-        local_world_size=1 if len(trainers) == 1 else None,
+        rank=(int(index) + (len(jobs["chief"]) if job == "worker" else 0)) * replicas + replica,
+        world_size=len(trainers) * replicas,
+        local_rank=replica,
+        local_world_size=replicas if len(trainers) == 1 or replicas > 1 else None,
         host=host,
         port=port,
         role="worker" if job == "chief" else job,
         servers=tuple(jobs["ps"]),
+        spans_hosts=any(_machine(task) != _machine(trainers[0]) for task in (*jobs["ps"], *trainers)),
         reason=f"TF_CONFIG makes this {job} {index}",
     )

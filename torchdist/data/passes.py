@@ -67,6 +67,10 @@ class Passes:
         self._unsettled: Pass | None = None  # an evaluation that ended with something left to check
         self._slices: dict[int, Slice] = {}  # by the id of each live tensor
         self._warned: set[str] = set()
+        self.named: weakref.ref[Tensor] | None = None  # from the latest backward's `batch=`
+
+    def note_trained_on(self, batch: Any) -> None:
+        self.named = None if batch is None else next(map(weakref.ref, trees.tensors(batch)), None)
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

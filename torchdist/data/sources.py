@@ -1,42 +1,68 @@
-"""The three ways to get this replica's slices. Each yields a batch and every replica's number of rows."""
+"""The ways to get this replica's slices. Each yields a batch and its `Slice`, except for a lone replica."""
 
-import copy
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import default_collate
 
 from torchdist.collectives import codec
 from torchdist.collectives.operations import share_sizes
 from torchdist.collectives.team import Team
 from torchdist.data import batches
-from torchdist.data.agreement import check_lengths, length_of
+from torchdist.data.agreement import check_lengths, check_same_data, length_of
+from torchdist.data.passes import Slice
+from torchdist.data.reader import Reader, is_indexed
 
-Slices = Iterator[tuple[Any, list[int]]]
+Slices = Iterator[tuple[Any, Slice]]
 
 _NEXT = "next(loader)"
 _END = object()
 
 
-def is_indexed(loader: Any) -> bool:
-    """Whether its batches are just what its batch sampler picks from its dataset."""
-    return (
-        isinstance(loader, DataLoader)
-        and type(loader).__iter__ is DataLoader.__iter__
-        and loader.batch_sampler is not None
-        and not isinstance(loader.dataset, IterableDataset)
-    )
+class Source:
+    """Whole batches, for a lone replica."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self._collated = getattr(reader.loader, "collate_fn", None) is default_collate
+
+    def generators(self) -> list[Any]:
+        return self.reader.generators()
+
+    def start(self) -> Iterator[Any]:
+        return self.reader.start()
 
 
-def _bounds(sizes: list[int], rank: int) -> tuple[int, int]:
+def open_source(loader: Any, sharded: bool, team: Team) -> Source:
+    """For replicas that fetch each batch together."""
+    if team.size == 1:
+        return Source(Reader(loader))
+    if sharded:
+        return Sharded(loader, team)
+    check_same_data(loader, is_indexed(loader), team)
+    return Indexed(loader, team) if is_indexed(loader) else Cut(loader, team)
+
+
+def bounds(sizes: list[int], rank: int) -> tuple[int, int]:
     """A replica with no rows gets the first as a stand-in."""
     start = sum(sizes[:rank])
     return (start, start + sizes[rank]) if sizes[rank] else (0, 1)
 
 
-def _cannot_cut(why: object) -> str:
+def index_list(indices: Any) -> list[Any]:
+    listed: list[Any] = indices.tolist() if hasattr(indices, "tolist") else list(indices)
+    return listed
+
+
+def divide(indices: list[Any], replicas: int) -> list[int]:
+    if not indices:
+        raise ValueError("The batch sampler gave a batch with no rows. Make it skip such batches.")
+    return share_sizes(len(indices), replicas)
+
+
+def cannot_cut(why: object) -> str:
     return (
         f"This batch cannot be cut into slices: {why}. Make dimension 0 the rows of every tensor, or use a "
         "DataLoader over an indexable dataset, whose batches may have any form."
@@ -59,48 +85,39 @@ class _SliceSampler:
         while True:
             indices = next(index_lists, None)
             if indices is not None:
-                indices = indices.tolist() if hasattr(indices, "tolist") else list(indices)
+                indices = index_list(indices)
             if (indices := team.broadcast_value(indices, _NEXT)) is None:
                 return
-            if not indices:
-                raise ValueError("The batch sampler gave a batch with no rows. Make it skip such batches.")
-            queued.append(share_sizes(len(indices), team.size))
-            yield indices[slice(*_bounds(queued[-1], team.rank))]
+            queued.append(divide(indices, team.size))
+            yield indices[slice(*bounds(queued[-1], team.rank))]
 
 
-class Indexed:
+class Indexed(Source):
     """Each replica loads and collates its own rows."""
 
-    def __init__(self, loader: DataLoader[Any], team: Team) -> None:
-        assert loader.batch_sampler is not None
-        self._team, self._sampler = team, _SliceSampler(loader.batch_sampler, team)
-        # A copy keeps a subclass and its settings. DataLoader forbids assigning a sampler, hence `vars`.
-        self._loader = copy.copy(loader)
-        vars(self._loader).update(batch_sampler=self._sampler, in_order=True, _iterator=None)
+    def __init__(self, loader: Any, team: Team) -> None:
+        super().__init__(Reader(loader, lambda sampler: _SliceSampler(sampler, team)))
+        self._team = team
         if team.rank != 0:
-            self._loader.generator = (
-                None  # seeded like the chief's, it would repeat its workers' augmentations
-            )
+            self.reader.seed_workers_apart()
 
     def start(self) -> Slices:
-        check_lengths(self._team.gather_values(length_of(self._loader.dataset), "iter(loader)"), "dataset")
+        team = self._team
+        check_lengths(team.gather_values(length_of(self.reader.loader.dataset), "iter(loader)"), "dataset")
         # With workers, batches are requested ahead; the sampler queues their sizes in the same order.
-        return self._pair(iter(self._loader), self._sampler.sizes)
-
-    @staticmethod
-    def _pair(loaded: Iterator[Any], sizes: deque[list[int]]) -> Slices:
-        return map(lambda batch: (batch, sizes.popleft()), loaded)  # noqa: C417 - a generator would hold the batch
+        loaded, sizes = self.reader.start(), self.reader.sampler.sizes
+        return map(lambda batch: (batch, Slice(sizes.popleft(), team.rank)), loaded)  # noqa: C417 - a generator would hold the batch
 
 
-class Cut:
+class Cut(Source):
     """The chief reads each batch and deals it out, since no other rank can be trusted to read the same."""
 
     def __init__(self, loader: Iterable[Any], team: Team) -> None:
-        self._loader, self._team = loader, team
-        self._collated = getattr(loader, "collate_fn", None) is default_collate
+        super().__init__(Reader(loader))
+        self._team = team
 
     def start(self) -> Slices:
-        stream = iter(self._loader if self._team.rank == 0 else ())
+        stream = iter(self.reader if self._team.rank == 0 else ())
         return iter(lambda: self._next(stream), None)
 
     def _deal(self, batch: Any) -> list[bytes]:
@@ -112,29 +129,30 @@ class Cut:
             if not sizes[0]:
                 raise ValueError("it has no rows")
             return [
-                codec.encode((batches.cut(batch, *_bounds(sizes, rank), self._collated), sizes))
+                codec.encode((batches.cut(batch, *bounds(sizes, rank), self._collated), sizes))
                 for rank in range(size)
             ]
         except (ValueError, TypeError) as error:
-            return [codec.encode(_cannot_cut(str(error).rstrip(".")))] * size
+            return [codec.encode(cannot_cut(str(error).rstrip(".")))] * size
 
     def _next(self, stream: Iterator[Any]) -> Any:
         messages = self._deal(next(stream, _END)) if self._team.rank == 0 else []
         dealt = codec.decode(self._team.scatter_bytes(messages, _NEXT))
         if isinstance(dealt, str):
             raise ValueError(dealt)
-        return dealt
+        return dealt and (dealt[0], Slice(dealt[1], self._team.rank))
 
 
-class Sharded:
+class Sharded(Source):
     """Each replica reads its own stream. One that has ended borrows a stand-in until all have."""
 
     def __init__(self, loader: Iterable[Any], team: Team) -> None:
-        self._loader, self._team = loader, team
-        self._collated = getattr(loader, "collate_fn", None) is default_collate
+        super().__init__(Reader(loader))
+        self._team = team
+        self.lengths: list[int | None] = team.gather_values(length_of(loader), "distribute(sharded=True)")
 
     def start(self) -> Slices:
-        stream = itertools.chain(self._loader, itertools.repeat(_END))
+        stream = itertools.chain(self.reader.start(), itertools.repeat(_END))
         return iter(lambda: self._next(stream), None)
 
     def _read(self, stream: Iterator[Any]) -> tuple[Any, int | str]:
@@ -153,7 +171,7 @@ class Sharded:
         sizes = team.gather_values(rows, f"{_NEXT} with sharded=True")
         for rank, size in enumerate(sizes):
             if isinstance(size, str):
-                raise ValueError(_cannot_cut(f"on rank {rank}, {size}"))
+                raise ValueError(cannot_cut(f"on rank {rank}, {size}"))
         if not any(sizes):
             return None
         if not all(sizes):
@@ -161,4 +179,4 @@ class Sharded:
             row = batches.cut(batch, 0, 1, self._collated) if team.rank == lender else None
             stand_in = team.broadcast_value(row, f"{_NEXT}'s stand-in", lender)
             batch = batch if rows else stand_in
-        return batch, sizes
+        return batch, Slice(sizes, team.rank)

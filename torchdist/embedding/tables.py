@@ -23,19 +23,28 @@ from torchdist.embedding.shards import Query, Shard, Store
 from torchdist.errors import ReplicaMismatchError
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-_assembling = ContextVar("torchdist_whole_tables", default=False)
+_state_holds: ContextVar[str | None] = ContextVar("torchdist_table_state", default=None)
 
 Finish = Callable[[Tensor], Tensor]
 
 
 @contextlib.contextmanager
-def whole_tables() -> Iterator[None]:
-    """Inside, a table's `state_dict` gathers its rows from every rank."""
-    token = _assembling.set(True)
+def _holding(rows: str) -> Iterator[None]:
+    token = _state_holds.set(rows)
     try:
         yield
     finally:
-        _assembling.reset(token)
+        _state_holds.reset(token)
+
+
+def whole_tables() -> contextlib.AbstractContextManager[None]:
+    """Inside, a table's `state_dict` gathers its rows from every rank."""
+    return _holding("all")
+
+
+def own_rows() -> contextlib.AbstractContextManager[None]:
+    """Inside, a table's state is just this rank's shard."""
+    return _holding("own")
 
 
 def _current_store() -> Store:
@@ -197,18 +206,18 @@ class Table(nn.Module):
         return f"{type(self).__name__}({self.extra_repr()}, {str(self.weight.dtype)[6:]}{auto})"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if self._shard.is_partial and not _assembling.get():
+        if self._shard.is_partial and _state_holds.get() is None:
             raise RuntimeError(
                 f"This rank holds only a part of the table {prefix}weight. Call strategy.state_dict(model) "
                 "on every rank to get all of it."
             )
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self._shard.is_partial:
+        if self._shard.is_partial and _state_holds.get() == "all":
             destination[f"{prefix}weight"] = self.full_weight()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: Any, *rest: Any) -> None:
         key, errors = f"{prefix}weight", rest[-1]
-        if isinstance(whole := state_dict.get(key), Tensor):
+        if _state_holds.get() != "own" and isinstance(whole := state_dict.get(key), Tensor):
             if whole.shape != self.global_shape:
                 errors.append(
                     f"{key} must be the whole table, of shape {list(self.global_shape)}, not "

@@ -63,7 +63,8 @@ def _open_store(cluster: Cluster, timeout: float, deadline: float) -> dist.Store
     assert cluster.host is not None and cluster.port is not None
     address = cluster.host, cluster.port
     if address not in _stores:
-        hosts_it = cluster.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        by_agent = cluster.launcher == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        hosts_it = cluster.rank == 0 and cluster.role == "worker" and not by_agent
         # TCPStore's own retries are deaf to Ctrl-C and overshoot their timeout.
         while not hosts_it:
             try:

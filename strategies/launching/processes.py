@@ -1,0 +1,77 @@
+"""Local processes that find each other as torchrun's do, and cannot outlive their launcher."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from torchdist import errors
+
+MAX_PROCESSES = 1024
+_PACKAGE_PARENT = str(Path(errors.__file__).absolute().parents[1])
+
+
+def host_store() -> dist.TCPStore:
+    """On loopback alone: left to itself, it would listen on every interface."""
+    listener = socket.create_server(("127.0.0.1", 0), backlog=MAX_PROCESSES)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def environment(rank: int, processes: int, port: int) -> dict[str, str]:
+    inherited = {
+        key: value for key, value in os.environ.items() if not key.startswith(("TORCHELASTIC_", "TF_CONFIG"))
+    }
+    cores = len(os.sched_getaffinity(0))
+    return {
+        "OMP_NUM_THREADS": str(max(1, cores // processes)),
+        **inherited,
+        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _PACKAGE_PARENT])),
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "GROUP_RANK": "0",
+        "WORLD_SIZE": str(processes),
+        "LOCAL_WORLD_SIZE": str(processes),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",  # as under torchrun, the launcher hosts the store
+    }
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    names = {each.value: each.name for each in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"
+
+
+class Process:
+    """In a session of its own, so that its loader workers can be ended with it."""
+
+    def __init__(self, command: list[str], variables: dict[str, str], **options: Any) -> None:
+        self.popen: subprocess.Popen[bytes] = subprocess.Popen(
+            command, env=variables, stdin=subprocess.DEVNULL, start_new_session=True, **options
+        )
+
+    def has_exited(self) -> bool:
+        """Without reaping it, so that its process group's number cannot be reused before `end`."""
+        if self.popen.returncode is not None:
+            return True
+        return os.waitid(os.P_PID, self.popen.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+
+    def signal(self, number: int) -> None:
+        if self.popen.returncode is None:
+            os.kill(self.popen.pid, number)
+
+    def end(self) -> int:
+        if self.popen.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.popen.pid, signal.SIGKILL)
+        return self.popen.wait()

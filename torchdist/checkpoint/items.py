@@ -1,0 +1,189 @@
+"""The kinds of thing that a checkpoint holds. All are checked before any is changed."""
+
+import copy
+from collections.abc import MutableMapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from torchdist import randomness
+from torchdist.checkpoint import values
+from torchdist.checkpoint.keeper import Keeper, whole_shape
+from torchdist.checkpoint.manifest import Checkpoint
+from torchdist.checkpoint.pieces import Stored
+from torchdist.data import DistributedLoader
+from torchdist.embedding.tables import own_rows
+from torchdist.parameters import parameters_of, uncompiled
+from torchdist.variables import Variable
+
+
+class Item:
+    """Anything with `state_dict` and `load_state_dict`."""
+
+    kind: ClassVar[str] = "object"
+
+    def __init__(self, name: str, held: Any) -> None:
+        self.name, self.held = name, held
+
+    def state(self, keeper: Keeper) -> Any:
+        return self.held.state_dict()
+
+    def fetch(self, checkpoint: Checkpoint, rank: int, ranks: int) -> Any:
+        return checkpoint.state(self.name, rank)
+
+    def fault(self, stored: Any) -> str | None:
+        """Why it cannot take this state."""
+        return None
+
+    def load(self, keeper: Keeper, stored: Any) -> None:
+        try:
+            like = self.held.state_dict()
+        except Exception:  # it may have no state until it is given one
+            like = None
+        self.held.load_state_dict(values.read_all(stored, like))
+
+
+class Values(Item):
+    kind = "dict"
+
+    def state(self, keeper: Keeper) -> Any:
+        return dict(self.held)
+
+    def load(self, keeper: Keeper, stored: Any) -> None:
+        loaded = values.read_all(stored, self.held)
+        self.held.clear()
+        for key, value in loaded.items():
+            self.held[key] = value
+
+
+class Model(Item):
+    kind = "module"
+
+    def __init__(self, name: str, held: Any) -> None:
+        super().__init__(name, uncompiled(held))  # torch.compile's wrapper renames the keys
+
+    def state(self, keeper: Keeper) -> Any:
+        return keeper.module_state(self.held)
+
+    def fault(self, stored: Any) -> str | None:
+        with own_rows():
+            live = self.held.state_dict(keep_vars=True)
+        for keys, what in ((live.keys() - stored.keys(), "lacks"), (stored.keys() - live.keys(), "also has")):
+            if keys:
+                return f"the checkpoint {what} {', '.join(sorted(keys)[:5])}{' and more' * (len(keys) > 5)}"
+        for name, value in live.items():
+            if (
+                isinstance(value, Tensor)
+                and isinstance(stored[name], Stored)
+                and not nn.parameter.is_lazy(value)
+            ):
+                there, here = stored[name].shape, whole_shape(value)
+                if there != here:
+                    return f"{name} has shape {list(there)} in the checkpoint but {list(here)} here"
+        return None
+
+    def load(self, keeper: Keeper, stored: Any) -> None:
+        keeper.load_module(self.held, stored)
+
+
+class Updater(Item):
+    kind = "optimizer"
+
+    def _outline(self) -> dict[str, Any]:
+        return {
+            "class": type(self.held).__name__,
+            "group sizes": [len(group["params"]) for group in self.held.param_groups],
+            "shapes": [list(whole_shape(parameter)) for parameter in parameters_of(self.held)],
+        }
+
+    def state(self, keeper: Keeper) -> Any:
+        return {"outline": self._outline(), "state_dict": keeper.optimizer_state(self.held)}
+
+    def fault(self, stored: Any) -> str | None:
+        for key, here in self._outline().items():
+            if (there := stored["outline"][key]) != here:
+                return f"it has the {key} {there!s:.200} in the checkpoint but {here!s:.200} here"
+        return None
+
+    def load(self, keeper: Keeper, stored: Any) -> None:
+        keeper.load_optimizer(self.held, stored["state_dict"])
+
+
+class Kept(Item):
+    kind = "variable"
+
+    def state(self, keeper: Keeper) -> Any:
+        return {"value": self.held._cell.read()}
+
+    def fetch(self, checkpoint: Checkpoint, rank: int, ranks: int) -> Any:
+        """An "on_read" variable reads the same on another number of replicas."""
+        before = checkpoint.manifest["world_size"]
+        if self.held.synchronization == "on_write" or before == ranks:
+            return checkpoint.state(self.name, rank if before == ranks else 0)["value"].read()
+        parts = torch.stack([checkpoint.state(self.name, each)["value"].read() for each in range(before)])
+        if self.held.aggregation == "sum":
+            return parts.sum(0) * (rank == 0)
+        return parts.mean(0) if self.held.aggregation == "mean" else parts[0]
+
+    def fault(self, stored: Any) -> str | None:
+        if stored.shape == self.held.shape:
+            return None
+        return f"it has shape {list(stored.shape)} in the checkpoint but {list(self.held.shape)} here"
+
+    def load(self, keeper: Keeper, stored: Any) -> None:
+        keeper.load_variable(self.held, stored)
+
+
+class Loader(Item):
+    kind = "loader"
+
+    def __init__(self, name: str, held: Any) -> None:
+        super().__init__(name, held)
+        held._position.tracked = True
+
+    def state(self, keeper: Keeper) -> Any:
+        return self.held._bookmark()
+
+    def load(self, keeper: Keeper, stored: Any) -> None:
+        self.held._go_to(stored)
+
+
+class Run(Item):
+    """What every checkpoint holds: the generators, and the strategy's own step count and loss scale."""
+
+    kind = "run"
+
+    def state(self, keeper: Keeper) -> Any:
+        return {"random": randomness.capture(device=keeper.device), "strategy": keeper.own_state()}
+
+    def load(self, keeper: Keeper, stored: Any) -> None:
+        keeper.load_own_state(values.read_all(stored["strategy"]))
+        randomness.restore(stored["random"], device=keeper.device)
+
+
+_BY_CLASS: dict[type, type[Item]] = {
+    nn.Module: Model, Optimizer: Updater, Variable: Kept, DistributedLoader: Loader
+}  # fmt: skip
+
+
+def item_for(name: str, held: Any) -> Item:
+    if "/" in name or name.startswith("."):
+        raise ValueError(f"{name!r} cannot name something in a checkpoint. Use a Python identifier.")
+    for kind, item in _BY_CLASS.items():
+        if isinstance(held, kind):
+            return item(name, held)
+    if all(callable(getattr(held, method, None)) for method in ("state_dict", "load_state_dict")):
+        return Item(name, held)
+    if isinstance(held, MutableMapping):
+        values.Encoder().encode(copy.copy(held), name)  # refuse it now, not hours in
+        return Values(name, held)
+    advice = (
+        "Pass the loader that strategy.distribute returned."
+        if isinstance(held, DataLoader)
+        else "Pass something with state_dict and load_state_dict, a td.Variable, or a dict that holds it. "
+        "The only options are every and keep."
+    )
+    raise TypeError(f"Checkpointer cannot restore {name}, a {type(held).__name__}, in place. {advice}")

@@ -1,0 +1,125 @@
+"""A state as strict JSON, with its tensors set aside by name. Nothing is pickled."""
+
+import collections
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchdist.checkpoint.pieces import Same, Spread, Stored
+
+Leaf = Tensor | Same | Spread
+
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_MAX_DEPTH = 100
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self.tensors: dict[str, Leaf] = {}
+        self._names: dict[int, str] = {}  # so that tied weights are stored once
+
+    def _set_aside(self, leaf: Leaf, path: str) -> str:
+        if id(leaf) not in self._names:
+            while path in self.tensors:
+                path += "'"
+            self._names[id(leaf)], self.tensors[path] = path, leaf
+        return self._names[id(leaf)]
+
+    def _bytes(self, data: bytes, path: str) -> str:
+        return self._set_aside(torch.from_numpy(np.frombuffer(data, np.uint8).copy()), path)
+
+    def encode(self, value: Any, path: str, depth: int = 0) -> Any:
+        """Anything that JSON lacks becomes an object with one key, which starts with "$"."""
+
+        def inner(item: Any, key: Any) -> Any:
+            return self.encode(item, f"{path}/{key}", depth + 1)
+
+        if depth > _MAX_DEPTH:
+            raise TypeError(f"{path:.80} holds itself, or is nested more than {_MAX_DEPTH} deep.")
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OV":
+            shape = list(value.shape) if isinstance(value, np.ndarray) else None
+            return {"$array": [value.dtype.str, shape, self._bytes(value.tobytes(), path)]}
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"$float": str(value)}
+        if value is None or isinstance(value, int | float | str):
+            return value
+        if isinstance(value, Tensor) and value.is_sparse:
+            parts = [value._indices(), value._values(), list(value.shape), value.is_coalesced()]
+            return {"$sparse": inner(parts, "sparse")}  # as it is: coalescing would round differently
+        if isinstance(value, Same | Spread) or (
+            isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
+        ):
+            return {"$tensor": self._set_aside(value, path)}
+        if isinstance(value, bytes):
+            return {"$bytes": self._bytes(value, path)}
+        if isinstance(value, torch.dtype | torch.device):
+            return {f"${type(value).__name__}": str(value).removeprefix("torch.")}
+        if isinstance(value, list):
+            return [inner(item, index) for index, item in enumerate(value)]
+        for name, kind in _SEQUENCES.items():
+            if isinstance(value, kind):
+                return {f"${name}": inner(list(value), name)}
+        if isinstance(value, Mapping):
+            counter = isinstance(value, collections.Counter)
+            if not counter and all(type(key) is str and key[:1] != "$" for key in value):
+                return {key: inner(item, key) for key, item in value.items()}
+            pairs = [[inner(key, "key"), inner(item, key)] for key, item in value.items()]
+            return {"$counter" if counter else "$dict": pairs}
+        raise TypeError(
+            f"{path} is a {type(value).__name__}, which a checkpoint cannot hold. Use tensors, arrays, "
+            "numbers, strings, and lists, tuples, sets or dicts of them."
+        )
+
+
+def decode(tree: Any, find: Callable[[str], Stored]) -> Any:
+    """Its tensors are left as `Stored`."""
+    if isinstance(tree, list):
+        return [decode(item, find) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    if len(tree) != 1 or next(iter(tree))[:1] != "$":
+        return {key: decode(item, find) for key, item in tree.items()}
+    ((tag, parts),) = tree.items()
+    match tag[1:]:
+        case "tensor":
+            return find(parts)
+        case "float":
+            return float(parts)
+        case "bytes":
+            return find(parts).read().numpy().tobytes()
+        case "array":
+            array = find(parts[2]).read().numpy().view(parts[0])
+            return array[0] if parts[1] is None else array.reshape(parts[1])
+        case "sparse":
+            indices, values, shape, coalesced = read_all(decode(parts, find))
+            return torch.sparse_coo_tensor(
+                indices, values, shape, check_invariants=True, is_coalesced=coalesced
+            )
+        case "dtype":
+            return getattr(torch, parts)
+        case "device":
+            return torch.device(parts)
+        case "dict":
+            return dict(decode(parts, find))
+        case "counter":
+            return collections.Counter(dict(decode(parts, find)))
+    return _SEQUENCES[tag[1:]](decode(parts, find))
+
+
+def read_all(state: Any, like: Any = None) -> Any:
+    """With every `Stored` read, and put on the device of its counterpart in `like`."""
+    if isinstance(state, Stored):
+        return state.read().to(like.device) if isinstance(like, Tensor) else state.read()
+    if type(state) is dict:
+        return {
+            key: read_all(item, like.get(key) if isinstance(like, Mapping) else None)
+            for key, item in state.items()
+        }
+    if type(state) in (list, tuple):
+        alike = isinstance(like, list | tuple) and len(like) == len(state)
+        return type(state)(read_all(item, like[index] if alike else None) for index, item in enumerate(state))
+    return state

@@ -1,0 +1,46 @@
+"""A checkpoint's model, for a process that needs nothing else."""
+
+import functools
+import os
+from collections import OrderedDict
+from typing import Any
+
+from torchdist.checkpoint import folder, values
+from torchdist.checkpoint.manifest import Checkpoint
+from torchdist.checkpoint.pieces import Stored
+from torchdist.errors import CheckpointError, CheckpointMismatchError
+
+
+def _read(place: folder.Folder, item: str, entry: folder.Entry) -> dict[str, Any]:
+    checkpoint = Checkpoint(place.path / str(entry))
+    checkpoint.verify()
+    if checkpoint.kind(item) not in ("module", "object"):
+        modules = [name for name in checkpoint.manifest["items"] if checkpoint.kind(name) == "module"]
+        raise CheckpointMismatchError(
+            f"{checkpoint.path} holds no {item!r}. Its modules are: {', '.join(modules) or 'none'}. Name one "
+            "with item=, or --item."
+        )
+    read = functools.cache(Stored.read)  # tied weights stay tied
+    return OrderedDict(
+        (key, read(value) if isinstance(value, Stored) else values.read_all(value))
+        for key, value in checkpoint.state(item).items()
+    )
+
+
+def load_weights(
+    directory: str | os.PathLike[str], name: str | None = None, *, item: str = "model"
+) -> dict[str, Any]:
+    """The model of the newest checkpoint, or of the named one, as a whole `state_dict` on the CPU."""
+    folder.check_name(name)
+    place = folder.Folder(directory)
+    while True:
+        listed = place.entries()
+        if not (entries := [entry for entry in listed if name in (None, entry.name)]):
+            names = ", ".join(sorted({entry.name for entry in listed if entry.name})) or "none"
+            which = "." if name is None else f" named {name!r}. The names there are: {names}."
+            raise FileNotFoundError(f"{place.path} holds no checkpoint{which}")
+        try:
+            return folder.first_whole(place.path, entries, functools.partial(_read, place, item))
+        except (FileNotFoundError, CheckpointError):
+            if place.entries() == listed:  # otherwise a running job has rotated them meanwhile
+                raise

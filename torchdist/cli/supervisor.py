@@ -1,0 +1,192 @@
+"""Keeps `torchdist run`'s processes: signals, restarts, and the verdict.
+
+They get torchrun's variables and store. Its agent is not used, because it cannot restart one task alone,
+loses the exit code 75, and takes any signal that it passes on for an order to stop.
+"""
+
+import ctypes
+import math
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from typing import NamedTuple
+
+from torchdist.checkpoint.preemption import EXIT_CODE
+from torchdist.cli.output import Relay
+from torchdist.cluster import restarts
+from torchdist.strategies.launching import processes
+
+_ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
+_ECHOES = ("PeerLostError", "CollectiveAbortedError")
+_HEARING_SECONDS = 3.0  # after a failure, for the others to hear of it and exit by themselves
+_SINGLE_RESTARTS = 3
+_PR_SET_PDEATHSIG = 1
+
+
+class _Failure(NamedTuple):
+    label: str
+    pid: int
+    code: int
+    stderr: list[str]
+
+    @property
+    def is_echo(self) -> bool:
+        """Of another process's failure."""
+        return self.code == 1 and any(name in line for name in _ECHOES for line in self.excerpt()[-3:])
+
+    def excerpt(self) -> list[str]:
+        starts = [
+            number for number, line in enumerate(self.stderr) if "Traceback (most recent call last)" in line
+        ]
+        return self.stderr[starts[-1] :] if starts and self.code > 0 else self.stderr[-5:] * (self.code > 0)
+
+    def __str__(self) -> str:
+        return f"{self.label} (pid {self.pid}) {processes.describe_exit(self.code)}"
+
+
+def _say(text: str) -> None:
+    print(f"torchdist run: {text}", file=sys.stderr, flush=True)
+
+
+class _Task(processes.Process):
+    def __init__(self, program: list[str], variables: dict[str, str], label: str, relay: Relay) -> None:
+        prctl = ctypes.CDLL(None).prctl
+        super().__init__(
+            program,
+            variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        )
+        self._label, self._relay = label, relay
+        self._streams = relay.add(self.popen.stdout, label, 1), relay.add(self.popen.stderr, label, 2)
+
+    def collect(self) -> _Failure | None:
+        code = self.end()
+        for stream in self._streams:
+            self._relay.drain(stream)
+        stderr = [re.sub(r"^\[rank\d+\]: ", "", line) for line in self._streams[1].tail]  # torch's own mark
+        return _Failure(self._label, self.popen.pid, code, stderr) if code else None
+
+
+class Supervisor:
+    def __init__(
+        self, program: list[str], replicas: int, servers: int, restarts: int | None, grace: int
+    ) -> None:
+        self._program, self._replicas, self._servers, self._grace = program, replicas, servers, grace
+        self._whole_restarts = restarts or 0
+        self._single_restarts = _SINGLE_RESTARTS if restarts is None else restarts
+        self._restarted = 0
+        self._relay = Relay()
+        self._tasks: dict[int, _Task] = {}
+        self._signals: deque[int] = deque()
+        self._ended_by: int | None = None  # the signal that asked this process to end
+        self._term_at = self._kill_at = math.inf
+
+    def run(self) -> int:
+        before = {
+            each: signal.signal(each, lambda number, _: self._signals.append(number)) for each in _PASSED_ON
+        }
+        try:
+            while failures := self._attempt():
+                first = min(failures, key=lambda each: each.is_echo)
+                if self._ended_by is not None or self._restarted >= self._whole_restarts:
+                    return self._verdict(first)
+                self._restarted += 1
+                _say(f"{first}. Restarting the job ({self._restarted} of {self._whole_restarts}).")
+            return 0
+        finally:
+            for task in self._tasks.values():
+                task.end()
+            for each, handler in before.items():
+                signal.signal(each, handler)
+
+    def _verdict(self, first: _Failure) -> int:
+        if first.code == EXIT_CODE:
+            _say(f"stopped by a signal, with code {EXIT_CODE}. Run it again to resume.")
+        else:
+            _say("\n".join([f"the first failure: {first}", *first.excerpt()]))
+        return first.code if first.code > 0 else 128 - first.code
+
+    def _start(self, rank: int) -> None:
+        variables = processes.environment(rank, self._replicas + self._servers, self._store.port)
+        variables |= {"TORCHELASTIC_RESTART_COUNT": str(self._restarted)}
+        variables |= {"TORCHDIST_NUM_PS": str(self._servers)} if self._servers else {}
+        label = f"rank {rank}" if rank < self._replicas else f"ps {rank - self._replicas}"
+        self._tasks[rank] = _Task(self._program, variables, label, self._relay)
+
+    def _attempt(self) -> list[_Failure]:
+        """One run of the whole job, and its failures in the order seen."""
+        self._store = processes.host_store()
+        self._term_at = self._kill_at = math.inf
+        failures: list[_Failure] = []
+        for rank in range(self._replicas + self._servers):
+            self._start(rank)
+        while self._tasks:
+            self._relay.pump(0.02)
+            self._pass_signals_on()
+            for rank, task in list(self._tasks.items()):
+                if self._tasks.get(rank) is task and task.has_exited():
+                    failure = self._tasks.pop(rank).collect()
+                    if failure is not None and not self._is_handled(rank, failure):
+                        failures.append(failure)
+            if all(rank >= self._replicas for rank in self._tasks):
+                self._stop_in(_HEARING_SECONDS)  # only servers are left
+            self._enforce_deadlines()
+        return failures
+
+    def _is_handled(self, rank: int, failure: _Failure) -> bool:
+        """Restart a task that the job can do without for a while. After other failures, stop the job."""
+        if rank >= self._replicas and all(other >= self._replicas for other in self._tasks):
+            return True  # a server that nobody needs any more
+        stopping = min(self._term_at, self._kill_at) < math.inf or failure.code == EXIT_CODE
+        together = restarts.read(self._store, rank, rank >= self._replicas) if self._servers else None
+        if together and not stopping and self._restarted < self._single_restarts:
+            self._restarted += 1
+            _say(f"{failure}. Restarting it ({self._restarted} of {self._single_restarts}).")
+            for each in together:
+                if each in self._tasks:
+                    self._tasks.pop(each).collect()
+            for each in together:
+                self._start(each)
+            return True
+        if (
+            not together
+            or rank >= self._replicas
+            or failure.code == EXIT_CODE
+            or not restarts.is_known(self._store)
+        ):
+            self._stop_in(
+                self._grace if failure.code == EXIT_CODE and not self._servers else _HEARING_SECONDS
+            )
+        return False
+
+    def _stop_in(self, seconds: float) -> None:
+        if self._kill_at == math.inf:
+            self._term_at = min(self._term_at, time.monotonic() + seconds)
+
+    def _enforce_deadlines(self) -> None:
+        now = time.monotonic()
+        if now >= self._term_at:
+            needed = any(rank < self._replicas for rank in self._tasks)
+            self._term_at, self._kill_at = math.inf, now + (min(self._grace, 10) if needed else 1)
+            self._signal_all(signal.SIGTERM)
+        if now >= self._kill_at:
+            self._signal_all(signal.SIGKILL)
+
+    def _signal_all(self, number: int) -> None:
+        for task in self._tasks.values():
+            task.signal(number)
+
+    def _pass_signals_on(self) -> None:
+        while self._signals:
+            number = self._signals.popleft()
+            if number in _ENDING:
+                impatient = number == self._ended_by == signal.SIGINT
+                self._kill_at = min(self._kill_at, time.monotonic() + self._grace * (not impatient))
+                self._ended_by = number
+            self._signal_all(number)

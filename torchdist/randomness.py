@@ -1,0 +1,93 @@
+"""Random generators: saving and restoring them, and making replicas draw different numbers."""
+
+import random
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_CHECK_BITS = 24
+
+
+def generators_of(holders: Iterable[object]) -> list[Any]:
+    """The generators among these objects' attributes, in an order that a rerun repeats."""
+    found = (value for holder in holders for value in getattr(holder, "__dict__", {}).values())
+    return list({id(value): value for value in found if isinstance(value, _KINDS)}.values())
+
+
+def _state_of(generator: Any) -> Any:
+    """As arrays, which are cheap to send from a loader's worker."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if hasattr(generator, "get_state"):
+        return generator.get_state(legacy=False)
+    version, words, gauss = generator.getstate()
+    return [version, np.array(words, dtype=np.uint32), gauss]
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.from_numpy(state.copy()))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "set_state"):
+        generator.set_state(state)
+    else:
+        generator.setstate((state[0], tuple(state[1].tolist()), state[2]))
+
+
+def _usable(generators: Sequence[Any]) -> list[Any]:
+    own = [each for each in generators if not isinstance(each, random.SystemRandom)]
+    return [torch.default_generator, np.random, random, *own]
+
+
+def capture(own: Sequence[Any] = (), device: torch.device | None = None) -> dict[str, Any]:
+    """The state of torch's, NumPy's and Python's generators, of the device's, and of these others."""
+    state: dict[str, Any] = {"host": [_state_of(generator) for generator in _usable(own)]}
+    if device is not None and device.type != "cpu":
+        value = getattr(torch, device.type).get_rng_state(device)
+        state[device.type] = value.numpy() if isinstance(value, torch.Tensor) else value
+    return state
+
+
+def restore(state: dict[str, Any], own: Sequence[Any] = (), device: torch.device | None = None) -> None:
+    for generator, saved in zip(_usable(own), state["host"], strict=False):
+        _set_state(generator, saved)
+    if device is not None and (value := state.get(device.type)) is not None:
+        value = torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
+        getattr(torch, device.type).set_rng_state(value, device)
+
+
+def mix(*numbers: int) -> int:
+    """A 63-bit seed that depends on all of them."""
+    return int(np.random.SeedSequence(numbers).generate_state(1, np.uint64)[0] >> 1)
+
+
+class Divergence:
+    """Call it at each batch and backward. The chief keeps the user's stream.
+
+    A seed of ours ends in a checksum of itself and the rank, so a restored generator is recognised.
+    """
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._ours: int | None = None
+
+    def _signed(self, number: int) -> int:
+        body = number >> _CHECK_BITS
+        return body << _CHECK_BITS | mix(body, self._rank) % (1 << _CHECK_BITS)
+
+    def __call__(self) -> None:
+        if self._rank == 0 or (seed := torch.initial_seed()) == self._ours:
+            return
+        if seed != self._signed(seed):
+            # Each new seed is drawn from the stream that it replaces, so seeded runs stay repeatable.
+            seed = self._signed(mix(int(torch.randint(1 << 62, (), device="cpu")), self._rank))
+            torch.manual_seed(seed)
+            np.random.seed(mix(int(np.random.randint(1 << 31)), self._rank) % (1 << 32))
+            random.seed(mix(random.getrandbits(62), self._rank))
+        self._ours = seed

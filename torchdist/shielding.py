@@ -1,0 +1,38 @@
+"""Keeps a loader's workers alive through a signal that is meant for the training process.
+
+A scheduler signals every process of a job, and a worker's death would crash the loop before it could save.
+"""
+
+import os
+import signal
+import threading
+from collections.abc import Iterable
+
+_shielded: set[int] = set()
+
+
+def _stand_guard(signals: set[int], parent: int) -> None:
+    received = signal.sigwaitinfo(signals)
+    while received.si_pid != parent and os.getppid() == parent:
+        received = signal.sigtimedwait(signals, 0.1) or received
+    os._exit(0)  # as torch's workers do when their parent ends them
+
+
+def shield(signals: Iterable[int]) -> None:
+    """In a child: these signals end it only if they come from its parent, or once that is gone too."""
+    if new := set(signals) - _shielded:
+        _shielded.update(new)
+        signal.pthread_sigmask(signal.SIG_BLOCK, new)
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # the thread inherits it
+        threading.Thread(
+            target=_stand_guard, args=(new, os.getppid()), name="torchdist-shield", daemon=True
+        ).start()
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _forget() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _shielded)  # the guards did not survive the fork
+    _shielded.clear()
+
+
+os.register_at_fork(after_in_child=_forget)
