@@ -1,7 +1,7 @@
 import argparse
 import importlib
 
-SUITES = ("data_parallel", "collectives", "embeddings", "checkpoints")
+SUITES = ("data_parallel", "collectives", "embeddings", "checkpoints", "parameter_server")
 
 parser = argparse.ArgumentParser(prog="scripts/bench", description="Time torchdist beside its peers.")
 parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)} (default: all)")

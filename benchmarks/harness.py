@@ -49,9 +49,9 @@ def interleave(
     return times
 
 
-def megabytes(field: str) -> float:
-    """This process's "VmRSS", or its peak, "VmHWM"."""
-    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+def megabytes(field: str, process: str = "self") -> float:
+    """A process's "VmRSS", or its peak, "VmHWM"."""
+    return int(re.findall(rf"{field}:\s+(\d+)", Path(f"/proc/{process}/status").read_text())[0]) / 1024
 
 
 def _duration(seconds: list[float]) -> str:

@@ -25,7 +25,7 @@ class Workload(NamedTuple):
         )
 
 
-def _mlp(*widths: int) -> nn.Module:
+def mlp(*widths: int) -> nn.Module:
     layers = [layer for a, b in itertools.pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
@@ -46,8 +46,8 @@ def _transformer() -> nn.Module:
 
 
 WORKLOADS = {
-    "MLP": Workload(lambda: _mlp(1024, 2048, 2048, 2048, 10), (1024,), 64, 3),
-    "digits MLP": Workload(lambda: _mlp(64, 128, 10), (64,), 32, 100),
+    "MLP": Workload(lambda: mlp(1024, 2048, 2048, 2048, 10), (1024,), 64, 3),
+    "digits MLP": Workload(lambda: mlp(64, 128, 10), (64,), 32, 100),
     "convnet": Workload(_convnet, (3, 32, 32), 16, 3),
     "transformer": Workload(_transformer, (32, 256), 8, 3),
 }

@@ -19,6 +19,7 @@ from torchdist import context, trees
 from torchdist.checkpoint.keeper import Keeper
 from torchdist.cluster import Cluster
 from torchdist.collectives.control.job import DEFAULT_TIMEOUT
+from torchdist.collectives.team import Team
 from torchdist.collectives.world import World
 from torchdist.data import DistributedLoader, Passes, Slice, sources
 from torchdist.eager import eager
@@ -50,6 +51,7 @@ class Strategy(ABC):
     name: ClassVar[str]
     _options: ClassVar[tuple[str, ...]] = ("device", "timeout", "defrag")
     _batch_size_is_global = True
+    _uses_servers = False
     _distributes_variables = True
     _has_replica_local_variables = True
 
@@ -62,10 +64,10 @@ class Strategy(ABC):
         self._environment: dict[str, str] | None = None  # what get_strategy read
         self._timeout: float = self._settings.get("timeout", DEFAULT_TIMEOUT)
         self.cluster = self._resolve_cluster()
-        if self.cluster.servers and self.cluster.role != "evaluator":
+        if self.cluster.servers and self.cluster.role != "evaluator" and not self._uses_servers:
             raise ValueError(
                 f"The cluster has parameter servers, which {self.name} cannot use. Remove them from "
-                "TF_CONFIG."
+                "TF_CONFIG, or use the parameter_server strategy."
             )
         self.rank, self.world_size = self.cluster.rank, self.cluster.world_size
         self.num_replicas, self.is_chief = self.world_size, self.rank == 0
@@ -80,19 +82,21 @@ class Strategy(ABC):
         self._syncing = True
         self._has_sharded_tables = False
         self._closed = False
-        self._world = World.join(self.cluster, self._timeout)
+        self._world = self._join_world()
         try:
             self.local_rank = self._world.local_rank
+            # The replicas that make each update together, and all of them. Only asynchronous ones differ.
             self._team = self._world.new_team(self._settings.get("transport", "auto"), self._timeout)
-            self.group = self._team.group
-            self.group._on_tensor_call = self._passes.note_combining
+            self._everyone = self._team
             self.device = self._start()
         except BaseException as error:
             self._world.leave(error)
             raise
+        self.group = self._everyone.group
+        self.group._on_tensor_call = self._passes.note_combining
         self._table_store = self._make_table_store()
         self._steps = StepCounter(self.device)
-        self.global_step = Variable._in_cell(self._steps, "global_step", "only_first", self)
+        self.global_step = Variable._in_cell(self._step_cell(), "global_step", "only_first", self)
         self._keeper = self._make_keeper()
         self._announce()
 
@@ -126,6 +130,20 @@ class Strategy(ABC):
         options: dict[str, Any],
     ) -> None:
         """Add the gradient of `scale` times the global loss to `.grad`."""
+
+    def _join_world(self) -> World:
+        return World.join(self.cluster, self._timeout)
+
+    def _hosts(self) -> list[Any]:
+        """By rank; equal for ranks that share a host."""
+        return self._world.hosts
+
+    def _step_cell(self) -> context.Cell:
+        return self._steps
+
+    def _updating_team(self, label: str) -> Team:
+        """The replicas whose amounts make one update of a variable."""
+        return self._team
 
     def _make_table_store(self) -> Store:
         return PeerStore(self.device)
@@ -221,7 +239,7 @@ class Strategy(ABC):
         With `sharded=True` the loader already yields this replica's own data, and may end early.
         """
         return DistributedLoader(
-            loader, sharded, self._team, self._passes, self._diverge, self._open_source, self.device
+            loader, sharded, self._everyone, self._passes, self._diverge, self._open_source, self.device
         )
 
     def backward(
@@ -307,20 +325,20 @@ class Strategy(ABC):
     @eager
     def gather(self, value: Any, *, batch: Any = None) -> Any:
         """Every replica's rows, in the global batch's order. Scalars are stacked. Carries gradients."""
-        return combining.gather(value, self._slice_for("gather", batch, weighs=False), self._team)
+        return combining.gather(value, self._slice_for("gather", batch, weighs=False), self._everyone)
 
     @eager
     def reduce(self, value: Any, op: str = "mean", *, count: Count = None, batch: Any = None) -> Any:
         """Combine tensors or numbers by "mean" (weighted as in `backward`), "sum", "min" or "max"."""
         part = self._slice_for("reduce", batch, weighs=op == "mean" and count is None)
-        return combining.reduce(value, op, count, part, self._team, self.device)
+        return combining.reduce(value, op, count, part, self._everyone, self.device)
 
     @eager
     def broadcast(self, value: T) -> T:
         """The chief's tensor or JSON-like value. What the others pass is ignored."""
         on_gpu = any(not tensor.is_cpu for tensor in trees.tensors(value))
         result: T
-        result, on_gpu = self._team.broadcast_value((value, on_gpu), "broadcast()")
+        result, on_gpu = self._everyone.broadcast_value((value, on_gpu), "broadcast()")
         if on_gpu:
             result = trees.map_tensors(lambda tensor: tensor.to(self.device), result)
         return result
@@ -332,17 +350,17 @@ class Strategy(ABC):
     @contextlib.contextmanager
     def chief_first(self, local: bool = False) -> Iterator[None]:
         """The chief (with `local`, each host's first rank) runs the block, and then the others do."""
-        hosts = self._world.hosts
-        first = hosts.index(hosts[self.rank]) == self.rank if local else self.is_chief
         self._team.check_allowed("chief_first()")
+        hosts = self._hosts() if local else [0] * self.world_size
+        first = hosts.index(hosts[self.rank]) == self.rank
         if first:
             try:
                 yield
             except BaseException as error:
                 if self.world_size > 1 and not isinstance(error, GeneratorExit):
-                    self._team.fail("chief_first()", error)
+                    self._everyone.fail("chief_first()", error)
                 raise
-        self._team.meet(f"chief_first(local={local})", b"", lambda payloads, routes: None)
+        self._everyone.barrier(f"chief_first(local={local})")
         if not first:
             yield
 
@@ -355,10 +373,12 @@ class Strategy(ABC):
     def local(self) -> Iterator[None]:
         """For code that one rank runs alone: batch norm is local, and loaders yield whole batches."""
         before = self._team.refuse(_IN_LOCAL)
+        self._everyone.refuse(_IN_LOCAL)
         try:
             yield
         finally:
-            self._team.refuse(_CLOSED if self._closed else before)
+            for team in (self._team, self._everyone):
+                team.refuse(_CLOSED if self._closed else before)
 
     # Variables
 
@@ -386,15 +406,19 @@ class Strategy(ABC):
             )
 
     def _make_cell(self, value: Tensor, label: str) -> context.Cell:
-        return LocalCell(self._combine(value.to(self.device), "only_first", label), self.device)
+        return LocalCell(self._combine(value.to(self.device), "only_first", label, True), self.device)
 
-    def _combine(self, amount: Tensor, aggregation: str, label: str) -> Tensor:
-        if self.world_size == 1:
+    def _combine(self, amount: Tensor, aggregation: str, label: str, is_update: bool) -> Tensor:
+        team = self._updating_team(label) if is_update else self._team
+        if aggregation != "only_first":
+            self._passes.note_combining()
+        if team.size == 1:
             return amount
-        if aggregation == "only_first":
-            return self._team.broadcast(amount, label)
-        self._passes.note_combining()
-        return self._team.all_reduce(amount, aggregation, label)
+        return (
+            team.broadcast(amount, label)
+            if aggregation == "only_first"
+            else team.all_reduce(amount, aggregation, label)
+        )
 
     # Starting and ending
 
@@ -416,15 +440,19 @@ class Strategy(ABC):
         atexit.unregister(self._close_at_exit)
         context.forget(self)
         try:
-            self._finish_saves()
+            self._finish_work(error)
         finally:
-            self._world.leave(error)
-            self._stop()
-            self._team.close(_CLOSED)
+            self._leave(error)
         if error is None:
             self._passes.settle(combining=False)
 
-    def _finish_saves(self) -> None:
+    def _leave(self, error: BaseException | None) -> None:
+        self._world.leave(error)
+        self._stop()
+        self._team.close(_CLOSED)
+        self._everyone.refuse(_CLOSED)
+
+    def _finish_work(self, error: BaseException | None) -> None:
         while self._keeper.before_closing:
             self._keeper.before_closing.pop()()
 

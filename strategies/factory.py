@@ -12,9 +12,11 @@ from torchdist.strategies import replicating, settings
 from torchdist.strategies.base import Strategy
 from torchdist.strategies.mirrored import MirroredStrategy, MultiWorkerMirroredStrategy
 from torchdist.strategies.one_device import DefaultStrategy, OneDeviceStrategy
+from torchdist.strategies.parameter_server import ParameterServerStrategy
 
 STRATEGIES: dict[str, type[Strategy]] = {
-    kind.name: kind for kind in (OneDeviceStrategy, MirroredStrategy, MultiWorkerMirroredStrategy)
+    kind.name: kind
+    for kind in (OneDeviceStrategy, MirroredStrategy, MultiWorkerMirroredStrategy, ParameterServerStrategy)
 }
 
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "TF_CONFIG")
@@ -61,8 +63,11 @@ def _serves(strategy: Strategy, kind: type[Strategy] | None, options: dict[str, 
 
 
 def describe_cluster(options: dict[str, Any]) -> Cluster:
-    """With the last `num_ps` processes as servers."""
-    return clusters.with_servers(clusters.resolve(), settings.resolve(("num_ps",), options).get("num_ps"))
+    """With the last `num_ps` processes as servers, unless this one is alone."""
+    cluster = clusters.resolve()
+    if cluster.world_size == 1 and not cluster.servers:
+        return cluster
+    return clusters.with_servers(cluster, settings.resolve(("num_ps",), options).get("num_ps"))
 
 
 def get_strategy(name: str | None = None, **options: Any) -> Strategy:
@@ -77,6 +82,8 @@ def get_strategy(name: str | None = None, **options: Any) -> Strategy:
     cluster = describe_cluster(options) if kind is None else clusters.resolve()
     if kind is None:
         replicating.start_replicas(cluster, settings.resolve(("device", "replicas_per_worker"), options))
+    if kind is None and cluster.servers:
+        kind = ParameterServerStrategy
     if cluster.role == "evaluator" or (kind is None and cluster.world_size == 1):
         kind = OneDeviceStrategy
     elif kind is None and cluster.local_world_size is not None:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torchdist as td
 from tests import pool
 from tests.jobs import Hosts, Jobs
+from tests.tasks import Tasks
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +43,13 @@ def pools():
 def jobs(tmp_path):
     with contextlib.closing(Jobs(tmp_path)) as jobs:
         yield jobs
+
+
+@pytest.fixture
+def tasks():
+    """Makes jobs with parameter servers, and ends what is left of them."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(Tasks(*args, **options))
 
 
 @pytest.fixture

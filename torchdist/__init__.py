@@ -24,6 +24,7 @@ from torchdist.strategies.flags import add_arguments, from_arguments
 from torchdist.strategies.launching import launch
 from torchdist.strategies.mirrored import MirroredStrategy, MultiWorkerMirroredStrategy
 from torchdist.strategies.one_device import OneDeviceStrategy
+from torchdist.strategies.parameter_server import Coordinator, ParameterServerStrategy
 from torchdist.variables import Variable
 
 __all__ = [
@@ -35,12 +36,14 @@ __all__ = [
     "CollectiveError",
     "CollectiveMismatchError",
     "CollectiveTimeoutError",
+    "Coordinator",
     "EmbeddingCollection",
     "Group",
     "MirroredStrategy",
     "MultiWorkerMirroredStrategy",
     "OneDeviceStrategy",
     "OrderingToken",
+    "ParameterServerStrategy",
     "PeerLostError",
     "ShardedEmbedding",
     "ShardedEmbeddingBag",

@@ -23,7 +23,7 @@ class Cell(Protocol):
 
 class StrategyLike(Protocol):
     device: torch.device
-    is_chief: bool
+    _team: Any  # a collectives.team.Team of the replicas that step together
     _distributes_variables: bool
     _has_replica_local_variables: bool
     _table_store: Any  # an embedding.shards.Store
@@ -34,7 +34,7 @@ class StrategyLike(Protocol):
     def _make_cell(self, value: Tensor, label: str) -> Cell:
         """A cell that starts at the chief's value."""
 
-    def _combine(self, amount: Tensor, aggregation: str, label: str) -> Tensor:
+    def _combine(self, amount: Tensor, aggregation: str, label: str, is_update: bool) -> Tensor:
         """The amounts of the replicas that step together, as one."""
 
 

@@ -52,6 +52,17 @@ class CheckpointMismatchError(CheckpointError, ValueError):
     """A checkpoint is whole, but not of these objects, or of a newer format."""
 
 
+class RemoteTraceback(Exception):
+    """Where another process's exception was raised, shown as the cause of the one that is raised here."""
+
+
+class Dismissed(SystemExit):
+    """A process that only served the others has nothing left to do, and exits with code 0."""
+
+    def __init__(self) -> None:
+        super().__init__(0)
+
+
 class TorchdistWarning(UserWarning):
     """The job goes on, but probably not as its author meant."""
 

@@ -17,7 +17,7 @@ def generators_of(holders: Iterable[object]) -> list[Any]:
     return list({id(value): value for value in found if isinstance(value, _KINDS)}.values())
 
 
-def _state_of(generator: Any) -> Any:
+def state_of(generator: Any) -> Any:
     """As arrays, which are cheap to send from a loader's worker."""
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy()
@@ -29,7 +29,7 @@ def _state_of(generator: Any) -> Any:
     return [version, np.array(words, dtype=np.uint32), gauss]
 
 
-def _set_state(generator: Any, state: Any) -> None:
+def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.from_numpy(state.copy()))
     elif isinstance(generator, np.random.Generator):
@@ -47,7 +47,7 @@ def _usable(generators: Sequence[Any]) -> list[Any]:
 
 def capture(own: Sequence[Any] = (), device: torch.device | None = None) -> dict[str, Any]:
     """The state of torch's, NumPy's and Python's generators, of the device's, and of these others."""
-    state: dict[str, Any] = {"host": [_state_of(generator) for generator in _usable(own)]}
+    state: dict[str, Any] = {"host": [state_of(generator) for generator in _usable(own)]}
     if device is not None and device.type != "cpu":
         value = getattr(torch, device.type).get_rng_state(device)
         state[device.type] = value.numpy() if isinstance(value, torch.Tensor) else value
@@ -56,7 +56,7 @@ def capture(own: Sequence[Any] = (), device: torch.device | None = None) -> dict
 
 def restore(state: dict[str, Any], own: Sequence[Any] = (), device: torch.device | None = None) -> None:
     for generator, saved in zip(_usable(own), state["host"], strict=False):
-        _set_state(generator, saved)
+        set_state(generator, saved)
     if device is not None and (value := state.get(device.type)) is not None:
         value = torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
         getattr(torch, device.type).set_rng_state(value, device)

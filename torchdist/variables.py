@@ -173,11 +173,11 @@ class Variable:
         once = context.in_cross_replica_context()
         if self.synchronization == "on_write":
             return self._combined(amount, "only_first" if once else aggregation, action)
-        if once and self.aggregation == "sum" and self._strategy is not None and not self._strategy.is_chief:
+        if once and self.aggregation == "sum" and self._strategy is not None and self._strategy._team.rank:
             return torch.zeros_like(amount)  # `read` adds the replicas up, and must see it once
         return amount
 
     def _combined(self, amount: Tensor, aggregation: str, action: str) -> Tensor:
         if self._strategy is None:
             return amount
-        return self._strategy._combine(amount, aggregation, f"{self._label}.{action}")
+        return self._strategy._combine(amount, aggregation, f"{self._label}.{action}", action != "read")

@@ -25,7 +25,9 @@ def adopt(model: nn.Module, optimizers: Iterable[Optimizer], store: Store) -> bo
     for name, module in uncompiled(model).named_modules():
         if isinstance(module, Table):
             module.name = module.name or name or None
-            if module._shard.store is not store and (store.shards > 1 or module.num_shards > 1):
+            if module._shard.store is not store and (
+                store.shards > 1 or store.rank < 0 or module._shard.is_partial
+            ):
                 raise ValueError(
                     f"The table {name or module} was not made under this strategy. Make it after "
                     "get_strategy()."
@@ -35,10 +37,10 @@ def adopt(model: nn.Module, optimizers: Iterable[Optimizer], store: Store) -> bo
             raise ValueError(f"{name or 'The model'} shares the weight of a sharded table. {_ONLY_LOOKUPS}")
     for optimizer in optimizers:
         adopt_optimizer(optimizer)
-    if store.shards == 1 or not tables:
-        return False
-    _compare(tables, optimizers, store)
-    return True
+    is_spread = any(table._shard.is_partial for table in tables)
+    if is_spread and store.rank >= 0:
+        _compare(tables, optimizers, store)
+    return is_spread
 
 
 def adopt_optimizer(optimizer: Optimizer) -> None:

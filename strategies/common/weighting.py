@@ -36,7 +36,9 @@ def share(
 ) -> Weight:
     """This replica's fraction of all the items. Where no replica has any, it is `of_nothing`."""
     if count is None:
-        return 1 / team.size if part is None else part.share
+        if part is None or len(part.sizes) >= team.size:
+            return 1 / team.size if part is None else part.share_among(team.size)
+        count = part.rows  # of a stream whose other readers' sizes are not known here
     if not (count.numel() == 1 if isinstance(count, Tensor) else isinstance(count, numbers.Real)):
         raise TypeError(f"count must be one number, such as mask.sum(), not {count!r:.80}.")
     if not isinstance(count, Tensor) or count.is_cpu:

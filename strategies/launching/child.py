@@ -10,6 +10,7 @@ import time
 import traceback
 from multiprocessing.connection import Connection
 
+from torchdist.errors import Dismissed
 from torchdist.strategies.factory import get_strategy
 from torchdist.strategies.launching import pickling
 
@@ -33,8 +34,10 @@ def main() -> None:
         fn, args, name, options = pickle.loads(work)
         strategy = get_strategy(name, **options)
         result = fn(strategy, *args)
-        strategy._finish_saves()
+        strategy._finish_work(None)
         report = True, pickling.dumps(result), 0.0, ""
+    except Dismissed:
+        report = True, pickling.dumps(None), 0.0, ""
     except BaseException as error:
         failure, data, when = error, b"", time.monotonic()
         with contextlib.suppress(Exception):

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from multiprocessing import connection
 from typing import Any, NamedTuple, TypeVar
 
-from torchdist.errors import CollectiveAbortedError, PeerLostError
+from torchdist.errors import CollectiveAbortedError, PeerLostError, RemoteTraceback
 from torchdist.strategies import factory, settings
 from torchdist.strategies.launching import pickling, processes
 
@@ -22,10 +22,6 @@ _GRACE_SECONDS = 3.0  # after a failure, for the others to hear of it and clean 
 _EXIT_SECONDS = 30.0
 
 
-class RemoteTraceback(Exception):
-    """Where a replica's exception was raised, shown as the cause of the one that `launch` raises."""
-
-
 class _Failure(NamedTuple):
     is_echo: bool  # of another replica's failure
     when: float
@@ -33,8 +29,8 @@ class _Failure(NamedTuple):
 
 
 class _Child(processes.Process):
-    def __init__(self, rank: int, variables: dict[str, str]) -> None:
-        self.rank = rank
+    def __init__(self, rank: int, label: str, variables: dict[str, str]) -> None:
+        self.rank, self._label = rank, label
         self.pipe, theirs = connection.Pipe()
         with theirs:
             command = [sys.executable, "-m", "torchdist.strategies.launching.child", str(theirs.fileno())]
@@ -54,7 +50,7 @@ class _Child(processes.Process):
             _wait_for_exit([self], 1.0)
             how = processes.describe_exit(self.end())
             error = PeerLostError(
-                f"rank {self.rank} (pid {self.popen.pid}) {how} before it returned.", [self.rank]
+                f"{self._label} (pid {self.popen.pid}) {how} before it returned.", [self.rank]
             )
             return _Failure(False, time.monotonic(), error)
         if succeeded:
@@ -63,7 +59,7 @@ class _Child(processes.Process):
             raised: BaseException = pickle.loads(data)
         except Exception:
             raised = RuntimeError(trace.strip().splitlines()[-1])
-        raised.__cause__ = RemoteTraceback(f"on rank {self.rank}\n{trace.rstrip()}")
+        raised.__cause__ = RemoteTraceback(f"on {self._label}\n{trace.rstrip()}")
         echo = isinstance(raised, PeerLostError | CollectiveAbortedError) and self.rank not in raised.ranks
         return _Failure(echo, when, raised)
 
@@ -112,8 +108,10 @@ def launch(
         raise ValueError(
             f"replicas must be a whole number from 1 to {processes.MAX_PROCESSES}, not {replicas!r}."
         )
-    if kind := factory.choose(strategy, options):
-        settings.resolve(kind._options, options)
+    kind = factory.choose(strategy, options)
+    servers = settings.resolve(kind._options if kind else ("num_ps",), options).get("num_ps", 0)
+    if replicas + servers > processes.MAX_PROCESSES:
+        raise ValueError(f"replicas and num_ps together may be {processes.MAX_PROCESSES} at most.")
     try:
         work = pickling.dumps((fn, args, strategy, options))
     except Exception as error:
@@ -124,13 +122,14 @@ def launch(
     store = processes.host_store()
     children: list[_Child] = []
     try:
-        for rank in range(replicas):
-            children.append(_Child(rank, processes.environment(rank, replicas, store.port)))
+        for rank in range(replicas + servers):
+            label = f"rank {rank}" if rank < replicas else f"parameter server {rank - replicas}"
+            children.append(_Child(rank, label, processes.environment(rank, replicas + servers, store.port)))
         for child in children:
             with contextlib.suppress(OSError):  # it has died already, which is reported below
                 child.pipe.send((sys.path, sys.argv))
                 child.pipe.send_bytes(work)
-        return _collect(children)
+        return _collect(children)[:replicas]
     finally:
         for child in children:
             child.end()

@@ -29,6 +29,8 @@ from torchdist.strategies.mirrored.gradients import ModelGradients, merge_kinds,
 # By their numbers: the kinds of each model's gradients, and each optimizer's learning rates.
 _Report = tuple[dict[int, str], dict[int, list[float]]]
 
+_DROPPED = ""  # the kinds of a model that this rank has collected as garbage, and others perhaps not yet
+
 
 class Synchroniser:
     def __init__(
@@ -201,15 +203,18 @@ class Synchroniser:
 
     # The meeting
 
+    def _rates(self) -> dict[int, list[float]]:
+        return {
+            number: [float(group["lr"]) for group in optimizer.param_groups if _on_host(group.get("lr"))]
+            for number, optimizer in self._optimizers.items()
+        }
+
     def _report(self, kinds: dict[int, str]) -> bytes:
         for number, gradients in list(self._models.items()):
             if gradients.partial and number not in kinds:
                 kinds[number] = gradients.kinds()
                 gradients.launch_remaining_buckets()  # afterwards, since it gives every member a gradient
-        rates = {
-            number: [float(group["lr"]) for group in optimizer.param_groups if _on_host(group.get("lr"))]
-            for number, optimizer in self._optimizers.items()
-        }
+        rates = self._rates()
         if (kinds, rates) != self._reported:  # most steps repeat the last one's
             self._reported = dict(kinds), rates
             self._encoded = json.dumps(self._reported).encode()
@@ -217,31 +222,43 @@ class Synchroniser:
 
     def _synchronise(self, signature: str) -> None:
         own_kinds: dict[int, str] = {}
-        while (outcome := self._team.meet(signature, self._report(own_kinds), self._add_up)) is None:
+        add_up = functools.partial(self._add_up, dict(self._models), own_kinds)
+        while (outcome := self._team.meet(signature, self._report(own_kinds), add_up)) is None:
             pass  # some rank had no gradient for a model, and now knows that it takes part
-        plans, drift = outcome
+        plans, fault = outcome
         self._pending = False
         for gradients, kinds in plans:
             gradients.finish(kinds, self._team)
-        if drift is not None:
-            raise drift
+        if fault is not None:
+            raise fault
 
     def _add_up(
-        self, payloads: list[Payload], routes: Routes
+        self,
+        known: dict[int, ModelGradients],
+        own_kinds: dict[int, str],
+        payloads: list[Payload],
+        routes: Routes,
     ) -> tuple[list[tuple[ModelGradients, str]], CollectiveError | None] | None:
         unanimous = payloads.count(self._encoded) == len(payloads)
-        reports = [self._reported] if unanimous else [_decode(payload) for payload in payloads]
+        reports = [self._reported] if unanimous else [decode_report(payload) for payload in payloads]
         numbers = sorted({number for kinds, _ in reports for number in kinds})
         if any(len(kinds) < len(numbers) for kinds, _ in reports):
             for number in numbers:
-                self._models[number].begin(self._team)
+                if number in self._models:
+                    known[number].begin(self._team)
+                else:
+                    own_kinds.setdefault(number, _DROPPED)
             return None
-        plans = [
-            (self._models[number], merge_kinds([kinds[number] for kinds, _ in reports])) for number in numbers
-        ]
+        plans = []
+        for number in numbers:
+            everyones = [kinds[number] for kinds, _ in reports]
+            if _DROPPED not in everyones:
+                plans.append((known[number], merge_kinds(everyones)))
+            elif number in known:
+                known[number].partial = False
         for gradients, kinds in plans:
             gradients.add_up_dense(kinds, routes)
-        return plans, _drift([rates for _, rates in reports])
+        return plans, drift([rates for _, rates in reports])
 
     # Before gradients are used
 
@@ -280,18 +297,24 @@ class Synchroniser:
                 gradients.note_summed(index)
         return unsynchronised or bool(assigned)
 
-    def _average(self, parameters: list[Tensor]) -> None:
+    def _own_weight(self) -> float:
         """Gradients that the loop assigned itself, from torch.autograd.grad say, are each slice's own."""
         part = self._passes.use("step", None, weighs=True, trains=True) if self._team.size > 1 else None
-        weight = 1 / self._team.size if part is None else part.share
-        with torch.no_grad():
-            for parameter in parameters:
-                assert parameter.grad is not None
-                parameter.grad = parameter.grad * weight if weight else torch.zeros_like(parameter.grad)
+        return 1 / self._team.size if part is None else part.share_among(self._team.size)
+
+    def _weighted(self, parameter: Tensor, weight: float) -> Tensor:
+        assert parameter.grad is not None
+        gradient = parameter.grad.detach()
+        return gradient * weight if weight else torch.zeros_like(gradient)
+
+    def _average(self, parameters: list[Tensor]) -> None:
+        weight = self._own_weight()
+        for parameter in parameters:
+            parameter.grad = self._weighted(parameter, weight)
         sum_gradients(parameters, self._team)
 
 
-def _decode(payload: Payload) -> _Report:
+def decode_report(payload: Payload) -> _Report:
     kinds, rates = ({int(number): value for number, value in part.items()} for part in json.loads(payload))
     return kinds, rates
 
@@ -300,7 +323,7 @@ def _on_host(rate: Any) -> bool:
     return rate.is_cpu if isinstance(rate, Tensor) else isinstance(rate, int | float)
 
 
-def _drift(rates: list[dict[int, list[float]]]) -> CollectiveError | None:
+def drift(rates: list[dict[int, list[float]]]) -> CollectiveError | None:
     for number, chiefs in rates[0].items():
         if odd := [rank for rank, theirs in enumerate(rates) if theirs.get(number, chiefs) != chiefs]:
             return ReplicaMismatchError(

@@ -423,15 +423,20 @@ LOOPS["lbfgs"] = functools.partial(
 )
 
 
-@loop
-def assigned_gradients(strategy, prepare):
+def assigning(strategy, prepare, in_place):
     model = mlp()
     model, optimizer = prepare(model, sgd(model))
     for batch in epochs(strategy, loader()):
         found = torch.autograd.grad(classify(model, batch), list(model.parameters()))
         for parameter, gradient in zip(model.parameters(), found, strict=True):
-            parameter.grad = gradient
+            parameter.grad = (
+                parameter.grad.copy_(gradient) if in_place and parameter.grad is not None else gradient
+            )
         optimizer.step()
+
+
+LOOPS["assigned_gradients"] = functools.partial(assigning, in_place=False)
+LOOPS["gradients_written_in_place"] = functools.partial(assigning, in_place=True)
 
 
 @loop
@@ -742,14 +747,3 @@ LOOPS["unprepared_optimizer"] = lambda strategy, prepare: LOOPS["no_sync_through
 LOOPS["unprepared_lbfgs"] = lambda strategy, prepare: LOOPS["lbfgs"](
     strategy, preparing_only_the_model(prepare)
 )
-
-
-@loop
-def gradients_written_in_place(strategy, prepare):
-    model = mlp()
-    model, optimizer = prepare(model, sgd(model))
-    for batch in epochs(strategy, loader()):
-        found = torch.autograd.grad(classify(model, batch), list(model.parameters()))
-        for parameter, gradient in zip(model.parameters(), found, strict=True):
-            parameter.grad = gradient if parameter.grad is None else parameter.grad.copy_(gradient)
-        optimizer.step()

@@ -131,12 +131,14 @@ class Checkpointer:
             Entry(*each) for each in self._by_chief(call, lambda: list(map(list, self._folder.entries())))
         ]
         self._since = 0
+        self._keeper.before_restoring()
         # A named one is often saved in the middle of the code that ends an epoch, so it is the last resort.
         entries = sorted(
             (each for each in entries if name in (None, each.name)), key=lambda each: bool(each.name)
         )
         if not entries:
             self._probe(call)
+            self._keeper.restored()
             return False
         self._check_shared(call, str(entries[0]))
         checkpoint = folder.first_whole(self._folder.path, entries, self._open, report=team.rank == 0)
@@ -205,6 +207,7 @@ class Checkpointer:
         keeper = self._keeper
         if not keeper.writes:
             return
+        keeper.before_saving()
         states = {item.name: (item.kind, item.state(keeper)) for item in self._items}
         share, call = Share(states, keeper.team), f"checkpointer.save({name!r}) at step {self.steps}"
         entry = Entry(*self._by_chief(call, lambda: list(self._begin(name))))

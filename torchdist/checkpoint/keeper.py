@@ -56,8 +56,14 @@ class Keeper:
     def load_own_state(self, state: dict[str, Any]) -> None:
         """What `own_state` gave, perhaps under another strategy."""
 
+    def before_saving(self) -> None:
+        """Bring what this process holds up to date."""
+
+    def before_restoring(self) -> None:
+        """At each `restore`, whether or not there is a checkpoint."""
+
     def restored(self) -> None:
-        """Everything has been loaded."""
+        """Everything has been loaded, or there was nothing to load."""
 
     def load_variable(self, variable: Variable, value: Tensor) -> None:
         variable._cell.write(value.to(variable.device, variable.dtype))

@@ -20,6 +20,11 @@ watchers: "weakref.WeakKeyDictionary[Any, weakref.WeakMethod[Any]]" = weakref.We
 _watched: list[signal.Signals] = []
 
 
+def watched() -> list[int]:
+    """The signals that this process now saves on."""
+    return [int(each) for each in _watched]
+
+
 def parse(signals: Signals) -> list[signal.Signals]:
     parsed = []
     for each in [signals] if isinstance(signals, int | str) else signals:

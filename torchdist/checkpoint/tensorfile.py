@@ -18,7 +18,7 @@ from torch import Tensor
 
 _LENGTH = struct.Struct("<Q")
 _CHUNK = 4 << 20
-_CODES = {
+CODES = {
     torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
     torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8",
     torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8", torch.bool: "BOOL",
@@ -42,7 +42,7 @@ class Stage:
         header: dict[str, Any] = {}
         size = 0
         for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):  # aligns them
-            code = _CODES.get(tensor.dtype)  # what safetensors has no name for is stored as bytes
+            code = CODES.get(tensor.dtype)  # what safetensors has no name for is stored as bytes
             shape = list(tensor.shape) if code else [tensor.nbytes]
             header[name] = {
                 "dtype": code or "U8",

@@ -18,7 +18,8 @@ _MAX_DEPTH = 100
 
 
 class Encoder:
-    def __init__(self) -> None:
+    def __init__(self, holder: str = "a checkpoint") -> None:
+        self._holder = holder
         self.tensors: dict[str, Leaf] = {}
         self._names: dict[int, str] = {}  # so that tied weights are stored once
 
@@ -70,7 +71,7 @@ class Encoder:
             pairs = [[inner(key, "key"), inner(item, key)] for key, item in value.items()]
             return {"$counter" if counter else "$dict": pairs}
         raise TypeError(
-            f"{path} is a {type(value).__name__}, which a checkpoint cannot hold. Use tensors, arrays, "
+            f"{path} is a {type(value).__name__}, which {self._holder} cannot hold. Use tensors, arrays, "
             "numbers, strings, and lists, tuples, sets or dicts of them."
         )
 
@@ -100,7 +101,9 @@ def decode(tree: Any, find: Callable[[str], Stored]) -> Any:
                 indices, values, shape, check_invariants=True, is_coalesced=coalesced
             )
         case "dtype":
-            return getattr(torch, parts)
+            if not isinstance(dtype := vars(torch).get(parts), torch.dtype):
+                raise ValueError(f"{parts!r:.40} is not a dtype")
+            return dtype
         case "device":
             return torch.device(parts)
         case "dict":

@@ -145,7 +145,12 @@ class Supervisor:
             return True  # a server that nobody needs any more
         stopping = min(self._term_at, self._kill_at) < math.inf or failure.code == EXIT_CODE
         together = restarts.read(self._store, rank, rank >= self._replicas) if self._servers else None
-        if together and not stopping and self._restarted < self._single_restarts:
+        # Servers that have left will not be there for a worker that starts again.
+        served = all(
+            each in self._tasks or each == rank
+            for each in range(self._replicas, self._replicas + self._servers)
+        )
+        if together and served and not stopping and self._restarted < self._single_restarts:
             self._restarted += 1
             _say(f"{failure}. Restarting it ({self._restarted} of {self._single_restarts}).")
             for each in together:

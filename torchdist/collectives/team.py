@@ -43,6 +43,10 @@ class Team:
         result: T = self.group._call(Operation(signature, payload, then))
         return result
 
+    def barrier(self, signature: str) -> None:
+        if self.size > 1:
+            self.meet(signature, b"", lambda payloads, routes: None)
+
     def all_reduce(self, tensor: Tensor, op: str, name: str) -> Tensor:
         result: Tensor = self.group._call(operations.all_reduce(tensor, op, self.size, name=name))
         return result

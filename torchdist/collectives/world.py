@@ -48,12 +48,12 @@ def _gloo_bound_to(address: str) -> Iterator[None]:
 class World:
     _open: "World | None" = None
 
-    def __init__(self, cluster: Cluster, timeout: float) -> None:
+    def __init__(self, cluster: Cluster, timeout: float, store: dist.Store | None = None) -> None:
         self.cluster = cluster
         self._users = 0
         self._pid = os.getpid()
         self._owns_default_group = False
-        self._session = Session(cluster, timeout) if cluster.world_size > 1 else None
+        self._session = Session(cluster, timeout, store) if cluster.world_size > 1 else None
         self._numbers = itertools.count() if self._session else _lone_numbers
         self.hosts = [0]  # by rank; equal for ranks that share a host
         if self._session is not None:
@@ -65,11 +65,11 @@ class World:
                 raise
 
     @classmethod
-    def join(cls, cluster: Cluster, timeout: float) -> "World":
+    def join(cls, cluster: Cluster, timeout: float, store: dist.Store | None = None) -> "World":
         """Connect, or share the open connection. Pair each call with a `leave`."""
         world = cls._open if cluster.world_size > 1 else None
         if world is None:
-            world = cls(cluster, timeout)
+            world = cls(cluster, timeout, store)
             cls._open = world if cluster.world_size > 1 else cls._open
         world._users += 1
         return world
@@ -86,17 +86,11 @@ class World:
         """Whether this process is a forked child, which must leave the job alone."""
         return os.getpid() != self._pid
 
-    def new_team(self, transport: str, timeout: float) -> Team:
+    def new_team(self, transport: str, timeout: float, size: int | None = None) -> Team:
+        """Of all ranks, or of each run of `size` consecutive ones."""
         key = f"world {next(self._numbers)}" if self._session else f"alone {self._pid} {next(self._numbers)}"
-        return Team(
-            Group(
-                f"torchdist {key}",
-                self.cluster.world_size,
-                self.cluster.rank,
-                transport=transport,
-                timeout=timeout,
-            )
-        )
+        run, rank = divmod(self.cluster.rank, size := size or self.cluster.world_size)
+        return Team(Group(f"torchdist {key}.{run}", size, rank, transport=transport, timeout=timeout))
 
     def start_default_group(self, team: Team, signature: str, backend: str, timeout: float) -> None:
         """Make torch.distributed's default group, for other libraries, unless the user has."""

@@ -88,26 +88,43 @@ def _close(first: list[float], second: list[float]) -> bool:
     )
 
 
-def check_lengths(lengths: list[int | None], what: str) -> None:
-    if odd := [rank for rank, length in enumerate(lengths) if length != lengths[0]]:
+def _check_lengths(lengths: list[tuple[int, int | None]]) -> None:
+    (first, expected), *others = lengths
+    if odd := {rank: length for rank, length in others if length != expected}:
         raise ReplicaMismatchError(
-            f"The {what} has a different length on each rank: {lengths[0]} on rank 0 but {lengths[odd[0]]} "
-            f"on rank {odd[0]}. {_SAME_SPLIT}",
+            f"The dataset has a different length on each rank: {expected} on rank {first} but "
+            f"{odd[min(odd)]} "
+            f"on rank {min(odd)}. {_SAME_SPLIT}",
             odd,
+        )
+
+
+def check_same_length(dataset: Any, team: Team) -> None:
+    _check_lengths(list(enumerate(team.gather_values(length_of(dataset), "iter(loader)"))))
+
+
+def summarise(loader: Any, indexed: bool) -> list[Any]:
+    dataset = loader.dataset if isinstance(loader, DataLoader) else loader
+    return [length_of(dataset), *(_fingerprint(dataset) if indexed else ([], [], []))]
+
+
+def compare(summaries: list[tuple[int, list[Any]]]) -> None:
+    """Each rank's with the first."""
+    _check_lengths([(rank, summary[0]) for rank, summary in summaries])
+    (first, (_, splits, rows, hints)), *others = summaries
+    if odd := [rank for rank, theirs in others if theirs[1] != splits or not _close(theirs[2], rows)]:
+        raise ReplicaMismatchError(
+            f"The dataset on {name_ranks(odd)} was split or generated differently from rank {first}'s: the "
+            "same "
+            f"index holds another row. {_SAME_SPLIT}",
+            odd,
+        )
+    if odd := [rank for rank, theirs in others if not _close(theirs[3], hints)]:
+        warn(
+            f"The dataset's attributes on {name_ranks(odd)} hold other values than on rank {first}. "
+            f"{_SAME_SPLIT}"
         )
 
 
 def check_same_data(loader: Any, indexed: bool, team: Team) -> None:
-    dataset = loader.dataset if isinstance(loader, DataLoader) else loader
-    mine = [length_of(dataset), *(_fingerprint(dataset) if indexed else ([], [], []))]
-    lengths, splits, rows, hints = zip(*team.gather_values(mine, "distribute()"), strict=True)
-    check_lengths(list(lengths), "dataset")
-    ranks = range(team.size)
-    if odd := [rank for rank in ranks if splits[rank] != splits[0] or not _close(rows[rank], rows[0])]:
-        raise ReplicaMismatchError(
-            f"The dataset on {name_ranks(odd)} was split or generated differently from rank 0's: the same "
-            f"index holds another row. {_SAME_SPLIT}",
-            odd,
-        )
-    if odd := [rank for rank in ranks if not _close(hints[rank], hints[0])]:
-        warn(f"The dataset's attributes on {name_ranks(odd)} hold other values than on rank 0. {_SAME_SPLIT}")
+    compare(list(enumerate(team.gather_values(summarise(loader, indexed), "distribute()"))))

@@ -28,9 +28,13 @@ class Slice:
     def offset(self) -> int:
         return sum(self.sizes[: self.rank])
 
-    @property
-    def share(self) -> float:
-        return self.rows / sum(self.sizes)
+    def rows_among(self, replicas: int) -> int:
+        """Of that many consecutive replicas, this one among them."""
+        first = self.rank - self.rank % replicas
+        return sum(self.sizes[first : first + replicas])
+
+    def share_among(self, replicas: int) -> float:
+        return self.rows and self.rows / self.rows_among(replicas)
 
     @property
     def is_even(self) -> bool:

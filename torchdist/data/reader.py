@@ -110,12 +110,16 @@ class Reader:
         """A generator that is seeded like the chief's would repeat its workers' augmentations."""
         self._copy.generator = None
 
+    def _samplers(self) -> list[Any]:
+        sampler = getattr(self.loader, "batch_sampler", None)
+        return [getattr(self.loader, "sampler", None), sampler, getattr(sampler, "sampler", None)]
+
+    def sampler_generators(self) -> list[Any]:
+        return randomness.generators_of(self._samplers())
+
     def generators(self) -> list[Any]:
         """Those that the loader, its samplers and its dataset hold."""
-        sampler = getattr(self.loader, "batch_sampler", None)
-        datasets = _with_wrapped(self.loader)
-        samplers = [getattr(self.loader, "sampler", None), sampler, getattr(sampler, "sampler", None)]
-        return randomness.generators_of([*datasets, *samplers])
+        return randomness.generators_of([*_with_wrapped(self.loader), *self._samplers()])
 
     def __iter__(self) -> Iterator[Any]:
         return self.start()

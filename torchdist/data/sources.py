@@ -11,7 +11,7 @@ from torchdist.collectives import codec
 from torchdist.collectives.operations import share_sizes
 from torchdist.collectives.team import Team
 from torchdist.data import batches
-from torchdist.data.agreement import check_lengths, check_same_data, length_of
+from torchdist.data.agreement import check_same_data, check_same_length, length_of
 from torchdist.data.passes import Slice
 from torchdist.data.reader import Reader, is_indexed
 
@@ -33,6 +33,12 @@ class Source:
 
     def start(self) -> Iterator[Any]:
         return self.reader.start()
+
+    def _sizes_of(self, batch: Any, replicas: int) -> list[int]:
+        sizes = share_sizes(batches.count_rows(batch, self._collated), replicas)
+        if not sizes[0]:
+            raise ValueError("it has no rows")
+        return sizes
 
 
 def open_source(loader: Any, sharded: bool, team: Team) -> Source:
@@ -60,6 +66,10 @@ def divide(indices: list[Any], replicas: int) -> list[int]:
     if not indices:
         raise ValueError("The batch sampler gave a batch with no rows. Make it skip such batches.")
     return share_sizes(len(indices), replicas)
+
+
+def with_slices(loaded: Iterator[Any], sizes: deque[list[int]], rank: int) -> Slices:
+    return map(lambda batch: (batch, Slice(sizes.popleft(), rank)), loaded)  # noqa: C417 - a generator would hold the batch
 
 
 def cannot_cut(why: object) -> str:
@@ -103,10 +113,10 @@ class Indexed(Source):
 
     def start(self) -> Slices:
         team = self._team
-        check_lengths(team.gather_values(length_of(self.reader.loader.dataset), "iter(loader)"), "dataset")
+        check_same_length(self.reader.loader.dataset, team)
         # With workers, batches are requested ahead; the sampler queues their sizes in the same order.
         loaded, sizes = self.reader.start(), self.reader.sampler.sizes
-        return map(lambda batch: (batch, Slice(sizes.popleft(), team.rank)), loaded)  # noqa: C417 - a generator would hold the batch
+        return with_slices(loaded, sizes, team.rank)
 
 
 class Cut(Source):
@@ -125,9 +135,7 @@ class Cut(Source):
         if batch is _END:
             return [codec.encode(None)] * size
         try:
-            sizes = share_sizes(batches.count_rows(batch, self._collated), size)
-            if not sizes[0]:
-                raise ValueError("it has no rows")
+            sizes = self._sizes_of(batch, size)
             return [
                 codec.encode((batches.cut(batch, *bounds(sizes, rank), self._collated), sizes))
                 for rank in range(size)

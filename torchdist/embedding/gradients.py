@@ -35,15 +35,16 @@ class RowGradient(Tensor):
     """
 
     parts: list[Terms]
+    rows: int  # that the ids count through
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, weight: Tensor) -> "RowGradient":
+    def __new__(cls, weight: Tensor, rows: int | None = None) -> "RowGradient":
         # Private, but it is how torch documents tensors that have no storage.
         gradient: RowGradient = Tensor._make_wrapper_subclass(
             cls, weight.shape, dtype=weight.dtype, device=weight.device
         )
-        gradient.parts = []
+        gradient.parts, gradient.rows = [], len(weight) if rows is None else rows
         return gradient
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -85,7 +86,7 @@ class RowGradient(Tensor):
 
     def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
         terms = self.summed()
-        return terms.vectors.new_zeros(self.shape).index_copy_(0, terms.ids, terms.vectors)
+        return terms.vectors.new_zeros(self.rows, self.shape[1]).index_copy_(0, terms.ids, terms.vectors)
 
 
 class ShardGradient(Tensor):

@@ -36,6 +36,11 @@ def fill_normal(shard: Tensor, span: range, seed: int) -> None:
         shard[start : start + step] = uniform.erfinv_().mul_(math.sqrt(2))
 
 
+def clear_padding(shard: Tensor, span: range, padding: int | None) -> None:
+    if padding is not None and padding in span:
+        shard[span.index(padding)] = 0
+
+
 def fill_by(initializer: Callable[[Tensor], Any], shard: Tensor, seed: int) -> None:
     """On a stream of its own: ranks seeded alike would repeat each other's rows, and then drift apart."""
     if not len(shard):

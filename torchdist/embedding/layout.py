@@ -16,9 +16,9 @@ class Layout:
 
     def span(self, rank: int) -> range:
         """The rows that this rank holds, in the order of its shard."""
-        if self.target == DISTRIBUTED:
+        if self.target == DISTRIBUTED and rank >= 0:
             return range(min(rank, self.rows), self.rows, self.shards)
-        return range(self.rows if rank == self.target else 0)
+        return range(self.rows if 0 <= rank == self.target else 0)
 
     def cut(self, whole: Tensor, rank: int) -> Tensor:
         span = self.span(rank)

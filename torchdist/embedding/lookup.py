@@ -211,7 +211,7 @@ class Lookup:
         return {table: self._routes[table].restore_order(torch.cat(parts)) for table, parts in pieces.items()}
 
 
-def _will_run(accumulator: Any) -> bool:
+def will_run(accumulator: Any) -> bool:
     """False under torch.autograd.grad, which must leave `.grad` alone. There is no public way to ask."""
     try:
         return accumulator is not None and bool(torch._C._will_engine_execute_node(accumulator))
@@ -238,5 +238,5 @@ class LookupFunction(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        accumulated = [_will_run(node) for node, _ in ctx.next_functions[: len(outputs)]]
+        accumulated = [will_run(node) for node, _ in ctx.next_functions[: len(outputs)]]
         return None, None, *ctx.lookup.backward(outputs, ctx.needs_input_grad[2:], accumulated, ctx.factor())

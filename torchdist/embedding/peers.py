@@ -10,7 +10,7 @@ from torchdist.collectives.team import Team
 from torchdist.embedding.layout import Layout
 from torchdist.embedding.lookup import Lookup, LookupFunction, raise_complaints
 from torchdist.embedding.parcels import Outbox
-from torchdist.embedding.shards import Query
+from torchdist.embedding.shards import FirstRows, Query, Shard
 
 
 class PeerStore:
@@ -38,6 +38,12 @@ class PeerStore:
 
     def agree(self, value: Any, signature: str) -> list[Any]:
         return [value] if self._team is None else self._team.gather_values(value, signature)
+
+    def create(self, shard: Shard, first: FirstRows) -> Tensor:
+        return first.make(self.rank, self.device)
+
+    def load(self, shard: Shard, whole: Tensor) -> Tensor:
+        return shard.layout.cut(whole, self.rank)
 
     def look_up(self, queries: Sequence[Query] | Exception, signature: str) -> Sequence[Tensor]:
         if isinstance(queries, Exception):

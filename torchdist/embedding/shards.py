@@ -1,7 +1,7 @@
 """What the rest of torchdist knows about a parameter that is one rank's shard of a table."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -20,15 +20,31 @@ class Query(NamedTuple):
     scales: Tensor | None  # a weight for each id
 
 
+class FirstRows(NamedTuple):
+    """A new table's values."""
+
+    make: Callable[[int, torch.device], Tensor]  # that shard's
+    seed: int | None  # if `initial.fill_normal` draws them
+    padding: int | None
+    dtype: torch.dtype
+    declaration: str
+
+
 class Store(Protocol):
     """Where rows are kept and how they are exchanged. Each strategy supplies one."""
 
-    rank: int
+    rank: int  # of this process's shard, or -1 if it has none
     shards: int
     device: torch.device
 
     def agree(self, value: Any, signature: str) -> list[Any]:
         """Every rank's value."""
+
+    def create(self, shard: "Shard", first: FirstRows) -> Tensor:
+        """Give a new table its values, and return this rank's rows."""
+
+    def load(self, shard: "Shard", whole: Tensor) -> Tensor:
+        """The same for new values, which every rank passes."""
 
     def look_up(self, queries: Sequence[Query] | Exception, signature: str) -> Sequence[Tensor]:
         """One matrix for each query. If any rank passes an exception instead, all raise it."""
@@ -50,6 +66,7 @@ class Shard:
     sparse: bool
     padding_row: int | None  # in this shard
     updater: "weakref.ref[Any] | None" = None  # an optimizer that takes gradients row by row
+    place: Any = None  # the store's own note of where the rows are
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "updater": None}
@@ -65,7 +82,7 @@ class Shard:
 
     @property
     def is_partial(self) -> bool:
-        return self.layout.shards > 1
+        return self.layout.shards > 1 or self.store.rank < 0
 
 
 def shard_of(parameter: Tensor) -> Shard | None:

@@ -19,7 +19,7 @@ from torchdist.eager import eager
 from torchdist.embedding import gradients, initial, inputs, shards
 from torchdist.embedding.layout import DISTRIBUTED, Layout, parse_mode
 from torchdist.embedding.peers import PeerStore
-from torchdist.embedding.shards import Query, Shard, Store
+from torchdist.embedding.shards import FirstRows, Query, Shard, Store
 from torchdist.errors import ReplicaMismatchError
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -98,8 +98,6 @@ class Table(nn.Module):
         self.weight = nn.Parameter(torch.empty(0, self.embedding_dim, dtype=dtype, device=store.device))
         self._hold(self._first_rows(initializer, _values), self._shard.layout)
         self._adopt_weight()
-        if self._shard.padding_row is not None and _values is None:
-            self.weight.detach()[self._shard.padding_row] = 0
 
     def _first_rows(self, initializer: Callable[[Tensor], Any] | None, values: Tensor | None) -> Tensor:
         store, layout = self._shard.store, self._shard.layout
@@ -114,16 +112,24 @@ class Table(nn.Module):
                 f"{odd[0]}. Make the same tables, in the same order, on every rank.",
                 odd,
             )
-        rows = self.weight.detach().new_empty(len(layout.span(store.rank)), self.embedding_dim)
-        if values is not None:
-            rows.copy_(
-                layout.cut(values, store.rank) if len(set(seeds)) == 1 else store.scatter(values, layout)
-            )
-        elif initializer is None:
-            initial.fill_normal(rows, layout.span(store.rank), seeds[0])
-        else:
-            initial.fill_by(initializer, rows, seeds[0] + store.rank)
-        return rows
+        dtype, padding = self.weight.dtype, self.padding_idx
+
+        def make(rank: int, device: torch.device) -> Tensor:
+            span = layout.span(rank)
+            rows = torch.empty(len(span), self.embedding_dim, dtype=dtype, device=device)
+            if values is not None:
+                return rows.copy_(
+                    layout.cut(values, rank) if len(set(seeds)) == 1 else store.scatter(values, layout)
+                )
+            if initializer is None:
+                initial.fill_normal(rows, span, seeds[0])
+            else:
+                initial.fill_by(initializer, rows, seeds[0] + rank)
+            initial.clear_padding(rows, span, padding)
+            return rows
+
+        drawn_from = seeds[0] if values is None and initializer is None else None
+        return store.create(self._shard, FirstRows(make, drawn_from, padding, dtype, declared[0]))
 
     def _hold(self, rows: Tensor, layout: Layout) -> None:
         span, padding = layout.span(self.rank), self.padding_idx
@@ -142,6 +148,8 @@ class Table(nn.Module):
         self._adopt_weight()  # a copied parameter has lost its mark and its hook
 
     def _localize(self, target: int) -> None:
+        if self.rank < 0:
+            return  # no rank's lookups would get cheaper
         layout = self._shard.layout
         self._hold(
             self._shard.store.gather(self.weight, layout, to=target),
@@ -225,7 +233,7 @@ class Table(nn.Module):
                 )
                 return
             self._loads += 1
-            state_dict = {**state_dict, key: self._shard.layout.cut(whole, self.rank)}
+            state_dict = {**state_dict, key: self._shard.store.load(self._shard, whole)}
         # Even with assign=True it is copied, since a view would keep the whole table alive.
         super()._load_from_state_dict(
             state_dict, prefix, {**local_metadata, "assign_to_params_buffers": False}, *rest

@@ -10,27 +10,24 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from datetime import timedelta
 from types import TracebackType
 
 import torch.distributed as dist
 
 from torchdist.cluster import Cluster
 from torchdist.collectives.control import job as jobs
+from torchdist.collectives.control import stores
 from torchdist.collectives.control.hub import Hub
 from torchdist.collectives.control.links import DEFAULT_SILENCE_LIMIT, HubLink, Link, RankLink
 from torchdist.collectives.control.roster import Process
 from torchdist.collectives.control.wire import Connection, Message
-from torchdist.errors import CollectiveTimeoutError, quote
+from torchdist.errors import quote
 
 _HUB_KEY = "torchdist/hub"
 _LINGER_SECONDS = 5.0
 
-# Kept for the life of the process: a rank that joins again must not reach a store that is closing.
-_stores: dict[tuple[str, int], dist.Store] = {}
 
-
-def _silence_limit() -> float:
+def silence_limit() -> float:
     text = os.environ.get("TORCHDIST_SILENCE_LIMIT", "").strip() or str(DEFAULT_SILENCE_LIMIT)
     try:
         seconds = float(text)
@@ -47,53 +44,16 @@ def _listen(loopback: bool, port: int = 0) -> socket.socket:
     return socket.create_server(("127.0.0.1" if loopback else "", port), backlog=4096)
 
 
-def _no_chief(timeout: float, where: str) -> CollectiveTimeoutError:
-    return CollectiveTimeoutError(
-        f"get_strategy() timed out waiting for other workers after {timeout:g} s: missing rank 0, which "
-        f"was not reached {where}. Check that it was started, and MASTER_ADDR and MASTER_PORT.",
-        [0],
-        "rendezvous",
-    )
-
-
-def _open_store(cluster: Cluster, timeout: float, deadline: float) -> dist.Store:
-    if dist.is_initialized():
-        store: dist.Store = dist.distributed_c10d._get_default_store()  # it has no public accessor
-        return store
-    assert cluster.host is not None and cluster.port is not None
-    address = cluster.host, cluster.port
-    if address not in _stores:
-        by_agent = cluster.launcher == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        hosts_it = cluster.rank == 0 and cluster.role == "worker" and not by_agent
-        # TCPStore's own retries are deaf to Ctrl-C and overshoot their timeout.
-        while not hosts_it:
-            try:
-                socket.create_connection(address, timeout=min(timeout, 5)).close()
-                break
-            except OSError as error:
-                if time.monotonic() > deadline:
-                    raise _no_chief(timeout, f"at {cluster.host}:{cluster.port} ({error})") from None
-                time.sleep(0.05)
-        _stores[address] = dist.TCPStore(
-            *address,
-            is_master=hosts_it,
-            timeout=timedelta(seconds=max(timeout, 30)),
-            wait_for_workers=False,
-            multi_tenant=True,
-        )
-    return _stores[address]
-
-
 class Session:
     """This process's membership of the job. While it is open, it is the current job."""
 
-    def __init__(self, cluster: Cluster, timeout: float) -> None:
-        self._timeout, self._silence_limit = timeout, _silence_limit()
+    def __init__(self, cluster: Cluster, timeout: float, store: dist.Store | None = None) -> None:
+        self._timeout, self._silence_limit = timeout, silence_limit()
         self._deadline = time.monotonic() + timeout
         self._hub: Hub | None = None
         self._link: Link
         self.closed = False
-        store = _open_store(cluster, timeout, self._deadline)
+        store = store or stores.open_store(cluster, timeout)
         self.job = self._host(cluster, store) if cluster.rank == 0 else self._call(cluster, store)
         jobs.switch(self.job)
         self._link.start()
@@ -125,7 +85,7 @@ class Session:
                 trouble = quote(error)
             time.sleep(0.02)
         else:
-            raise _no_chief(self._timeout, f"({trouble})")
+            raise stores.no_chief(self._timeout, f"({trouble})")
         job = jobs.Job(process, Process(**notice["process"]), store, self._timeout, connection.send)
         self._link = RankLink(connection, job.chief, job.receive, self._silence_limit)
         for message in early:

@@ -1,0 +1,110 @@
+"""Leaves each replica's gradient as its addend, for the servers to sum, unless something needs the total."""
+
+import json
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchdist.strategies.mirrored.synchroniser import Synchroniser, decode_report, drift
+
+_HARMLESS = {
+    "__get__", "__set__", "zero_", "_foreach_zero_", "detach_", "requires_grad_", "size", "dim", "numel",
+    "__len__", "sparse_dim", "is_floating_point", "is_complex", "_has_compatible_shallow_copy_type",
+    "to", "cpu", "cuda", "float", "double", "half", "bfloat16", "is_contiguous", "element_size",
+}  # fmt: skip
+_SCALINGS = {"mul_", "div_", "__imul__", "__idiv__", "__itruediv__", "_foreach_mul_", "_foreach_div_"}
+
+
+class Addend(Tensor):
+    """A gradient's class while it is one replica's part. It allows what is alike for part and whole."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if not (
+            name in _HARMLESS or (name in _SCALINGS and isinstance(args[-1], numbers.Real) and not kwargs)
+        ):
+            raise RuntimeError(
+                f"{name} would see only this replica's part of a gradient, which the parameter servers sum. "
+                "Clip "
+                "with strategy.clip_grad_norm_, and scale losses with prepare(..., precision='fp16'). To "
+                "have "
+                "whole gradients, call strategy.clip_grad_norm_(model.parameters(), math.inf) first."
+            )
+        with torch._C.DisableTorchFunctionSubclass():  # as torch's own subclasses do
+            result = func(*args, **(kwargs or {}))
+        if type(result) is Tensor:  # from `.data`, or a conversion
+            result.__class__ = cls
+        return result
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<one replica's part of a gradient of shape {list(self.shape)}>"
+
+    def __deepcopy__(self, memo: Any) -> None:
+        """A copy of a parameter has no gradient."""
+
+
+def _plain(gradient: Tensor) -> Tensor:
+    with torch._C.DisableTorchFunctionSubclass():
+        return gradient.detach()
+
+
+class Addends(Synchroniser):
+    def _unsummed(self) -> Iterable[Tensor]:
+        for gradients in list(self._models.values()) if self._team.size > 1 else ():
+            if gradients.partial:
+                yield from (parameter for parameter in gradients.parameters if parameter.grad is not None)
+
+    def guard(self) -> None:
+        for parameter in self._unsummed():
+            parameter.grad.__class__ = Addend
+
+    def release(self) -> None:
+        """Before our own code works on the addends. One without a guard was assigned by the loop."""
+        for parameter in self._unsummed():
+            if type(parameter.grad) is Addend:
+                parameter.grad.__class__ = Tensor  # type: ignore[assignment]
+            else:
+                parameter.grad = self._weighted(parameter, self._own_weight())
+
+    def _after_bare_backward(self) -> None:
+        if self._syncing():
+            self.guard()
+            self.release()
+        super()._after_bare_backward()
+        self.guard()
+
+    def settle(self, parameters: Iterable[Tensor], stepping: Optimizer | None) -> bool:
+        if self._aside is None:
+            self.release()
+        try:
+            return super().settle(parameters, stepping)
+        finally:
+            self.guard()
+
+    def for_step(self, optimizer: Optimizer) -> Callable[[Tensor], Tensor | None]:
+        """Gives this replica's addend of a parameter's gradient."""
+        rewritten = optimizer in self._stepped  # with no backward pass since its last step
+        self._stepped.add(optimizer)
+
+        def addend(parameter: Tensor) -> Tensor | None:
+            gradient = parameter.grad
+            if gradient is None or self._team.size == 1 or type(gradient) is Addend:
+                return None if gradient is None else _plain(gradient)
+            gradients, index = self._owners[id(parameter)]
+            if gradients.is_summed(index) and not (gradients.partial or rewritten):
+                return gradient.detach() if self._team.rank == 0 else None
+            return self._weighted(parameter, self._own_weight())
+
+        return addend
+
+    def meet(self, signature: str) -> None:
+        """Once every replica's addend is on the servers."""
+        report = json.dumps([{}, self._rates()]).encode()
+        self._team.meet(
+            signature, report, lambda payloads, _: drift([decode_report(each)[1] for each in payloads])
+        )

@@ -1,0 +1,100 @@
+"""Variables on servers. A worker's first replica makes each update, and tells the others the result."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchdist.collectives.operations import describe
+from torchdist.collectives.team import Team
+from torchdist.strategies.parameter_server import roles
+from torchdist.strategies.parameter_server.server.holdings import Tag
+from torchdist.strategies.parameter_server.servers import Servers
+
+_colocated: ContextVar[int | None] = ContextVar("torchdist_colocated", default=None)
+
+
+class RemoteCell:
+    def __init__(self, cells: "Cells", server: int, key: str) -> None:
+        self.server, self._key = server, key
+        self._servers, self._worker, self._home = cells.servers, cells.worker, cells.home
+        self.placement = self._servers.placement(server)
+        self.device = roles.central_device() if self._servers.is_central else roles.CPU
+
+    def _tag(self) -> Tag:
+        return self._servers.tag(f"rank {self._servers.rank}")
+
+    def _set(self, tag: Tag, value: Tensor, adds: bool = False, version: int | None = None) -> Any:
+        return self._servers.call(
+            self.server, "set_variable", tag=tag, key=self._key, value=value, adds=adds, version=version
+        )
+
+    def _by_first(self, call: Callable[[], Any]) -> Any:
+        if self._worker.size == 1:
+            return call()
+        return self._worker.broadcast_value(
+            call() if self._worker.rank == 0 else None, f"an update of {self._key}"
+        )
+
+    def _change(self, value: Tensor, adds: bool) -> Tensor:
+        with self._servers.lock:
+            tag = self._tag()
+            result: Tensor = self._by_first(lambda: self._set(tag, value, adds))
+        return result.to(self._home)
+
+    def read(self) -> Tensor:
+        value: Tensor = self._servers.call(self.server, "read_variable", key=self._key)[0]
+        return value.to(self._home)
+
+    def write(self, value: Tensor) -> Tensor:
+        return self._change(value, False)
+
+    def add(self, amount: Tensor) -> Tensor:
+        return self._change(amount, True)
+
+    def set_alone(self, value: Tensor, adds: bool = False) -> None:
+        """Without this worker's other replicas."""
+        with self._servers.lock:
+            self._set(self._tag(), value, adds)
+
+    def update(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Tries again if another worker changed the value in the meantime."""
+        with self._servers.lock:
+            tag = self._tag()
+            while True:
+                value, version = self._by_first(
+                    lambda: self._servers.call(self.server, "read_variable", key=self._key)
+                )
+                new = function(value.to(self._home))
+                result: Tensor | None = self._by_first(lambda: self._set(tag, new, version=version))  # noqa: B023
+                if result is not None:
+                    return result.to(self._home)
+
+
+class Cells:
+    """Places variables round the servers, in the order in which they are made."""
+
+    def __init__(self, servers: Servers, worker: Team, home: torch.device) -> None:
+        self.servers, self.worker, self.home = servers, worker, home
+        self._made = self._turns = 0
+
+    @contextlib.contextmanager
+    def beside(self, cell: object) -> Iterator[None]:
+        token = _colocated.set(cell.server if isinstance(cell, RemoteCell) else _colocated.get())
+        try:
+            yield
+        finally:
+            _colocated.reset(token)
+
+    def make(self, value: Tensor, label: str) -> RemoteCell:
+        if value.is_meta:
+            raise ValueError(f"{label} cannot start from a tensor on the meta device. Give it values.")
+        if (server := _colocated.get()) is None:
+            server, self._turns = self._turns % self.servers.count, self._turns + 1
+        key, self._made = f"variable {self._made}", self._made + 1
+        form = f"{label} of {describe(value.cpu())}"
+        self.servers.declare(key, form, "make_variable", {server: {"key": key, "value": value}})
+        return RemoteCell(self, server, key)

@@ -1,0 +1,188 @@
+"""A worker's copies of the tensors that the servers hold: placing them, refreshing them, noticing edits."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from torchdist.checkpoint.tensorfile import memory_of
+from torchdist.collectives.operations import dense, describe
+from torchdist.embedding.shards import shard_of
+from torchdist.strategies.parameter_server.placement import Need, Piece, Planner
+from torchdist.strategies.parameter_server.servers import Servers
+
+_SAMPLED = 1024  # elements
+
+
+@dataclass(eq=False)
+class Copy:
+    name: str
+    find: Callable[[], Tensor | None]
+    pieces: list[Piece]
+    mark: Any = None  # of the value that the servers last agreed with
+
+
+def _buffer_finder(module: nn.Module, name: str) -> Callable[[], Tensor | None]:
+    """By name, since a module may assign a new tensor to its buffer."""
+    owner = weakref.ref(module)
+    return lambda: getattr(owner(), name, None)
+
+
+def _is_writable(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and (0 not in tensor.stride() or tensor.numel() <= 1)
+
+
+class Copies:
+    def __init__(self, servers: Servers, in_step: bool, leads: bool) -> None:
+        """`in_step` is whether only this crew changes the servers' values. Its first rank `leads`."""
+        self._servers, self._in_step, self._leads = servers, in_step, leads
+        self._planner, self._numbers = Planner(servers.count), itertools.count()
+        self._parameters = WeakIdKeyDictionary()
+        self._buffers: dict[tuple[int, str], Copy] = {}
+
+    def knows(self, parameter: Tensor) -> bool:
+        return parameter in self._parameters
+
+    def pieces(self, parameter: Tensor) -> list[Piece]:
+        shard = shard_of(parameter)
+        found: list[Piece] = self._parameters[parameter].pieces if shard is None else shard.place.pieces
+        return found
+
+    def _all(self) -> list[Copy]:
+        return [*self._parameters.values(), *self._buffers.values()]
+
+    # Placing
+
+    def add(self, model: nn.Module, needs: list[tuple[Need, list[Tensor]]]) -> None:
+        """`needs` has each optimizer's parameters."""
+        for name, parameter in model.named_parameters():
+            if not shard_of(parameter) and not self.knows(parameter):
+                self._parameters[parameter] = Copy(name, weakref.ref(parameter), [])
+        placed = [copy for need, parameters in needs for copy in self._plan(need, parameters)]
+        placed += self._plan(Need.ANY, model.parameters())
+        for prefix, module in () if self._in_step else model.named_modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                known = self._buffers.get((id(module), name))
+                persistent = name not in module._non_persistent_buffers_set  # it has no public accessor
+                if persistent and _is_writable(buffer) and (known is None or known.find() is None):
+                    copy = Copy(f"{prefix}.{name}", _buffer_finder(module, name), self._planner.whole(buffer))
+                    self._buffers[id(module), name] = copy
+                    placed.append(copy)
+        self._upload(placed)
+
+    def require(self, need: Need, parameters: list[Tensor]) -> None:
+        """For an optimizer that has gained parameters."""
+        self._upload(self._plan(need, parameters))
+
+    def _plan(self, need: Need, parameters: Iterable[Tensor]) -> list[Copy]:
+        """Place those that have no place yet, or not one that meets the need, largest first."""
+        pairs = [(each, self._parameters[each]) for each in parameters if not shard_of(each)]
+        home = None
+        if need == Need.ALL_TENSORS:
+            home = next((copy.pieces[0].server for _, copy in pairs if copy.pieces), self._planner.lightest())
+        moved = []
+        for parameter, copy in sorted(pairs, key=lambda pair: -pair[0].nbytes):
+            is_whole = len(copy.pieces) == 1 and home in (None, copy.pieces[0].server)
+            if not copy.pieces or not (need == Need.ANY or is_whole):
+                copy.pieces = (
+                    self._planner.spread(parameter)
+                    if need == Need.ANY
+                    else self._planner.whole(parameter, home)
+                )
+                moved.append(copy)
+        return moved
+
+    def _upload(self, copies: list[Copy]) -> None:
+        if not copies:
+            return
+        form, values = [], {server: dict[str, Tensor]() for server in range(self._servers.count)}
+        for copy, tensor in self._living(copies):
+            form.append(
+                f"{copy.name} {describe(tensor).partition(' on ')[0]} on "
+                f"{[piece.server for piece in copy.pieces]}"
+            )
+            for piece in copy.pieces:
+                values[piece.server][piece.key] = piece.of(tensor.detach())
+            copy.mark = self._mark(tensor)
+        arguments = {server: {"pieces": pieces} for server, pieces in values.items()}
+        self._servers.declare(f"model {next(self._numbers)}", form, "make_pieces", arguments)
+        self._fetch(copies, {})
+
+    # Keeping up
+
+    def _living(self, copies: Iterable[Copy]) -> list[tuple[Copy, Tensor]]:
+        return [(copy, tensor) for copy in copies if (tensor := copy.find()) is not None]
+
+    def _mark(self, tensor: Tensor) -> Any:
+        """Changes through `.data` leave the version alone, so values count too: all, or a sample."""
+        flat = tensor.detach().reshape(-1)
+        if not (self._in_step and flat.is_cpu):
+            flat = flat[:: len(flat) // _SAMPLED | 1]
+        flat = dense(flat).cpu()
+        return tensor._version, flat.numel() and xxhash.xxh3_64_intdigest(memory_of(flat))
+
+    def edits(self, parameters: Iterable[Tensor] | None) -> dict[int, dict[str, Tensor]]:
+        """By server, what the loop has changed in these parameters, or in all, and in the buffers."""
+        edits: dict[int, dict[str, Tensor]] = {}
+        if not self._leads:
+            return edits
+        chosen = (
+            self._parameters.values()
+            if parameters is None
+            else filter(None, map(self._parameters.get, parameters))
+        )
+        for copy, tensor in self._living([*chosen, *self._buffers.values()]):
+            if (mark := self._mark(tensor)) != copy.mark:
+                copy.mark = mark
+                for piece in copy.pieces:
+                    edits.setdefault(piece.server, {})[piece.key] = piece.of(tensor.detach())
+        return edits
+
+    def targets(self, parameters: Iterable[Tensor]) -> dict[str, Tensor]:
+        return self._targets(filter(None, map(self._parameters.get, parameters)))
+
+    def _targets(self, copies: Iterable[Copy]) -> dict[str, Tensor]:
+        return {
+            piece.key: piece.of(tensor.detach())
+            for copy, tensor in self._living(copies)
+            for piece in copy.pieces
+        }
+
+    def receive(
+        self, parameters: Iterable[Tensor], targets: dict[str, Tensor], results: Iterable[Any]
+    ) -> None:
+        self._receive(filter(None, map(self._parameters.get, parameters)), targets, results)
+
+    def _receive(self, copies: Iterable[Copy], targets: dict[str, Tensor], results: Iterable[Any]) -> None:
+        arrived: Mapping[str, Tensor] = {
+            key: value for result in results for key, value in result["weights"].items()
+        }
+        for key, value in arrived.items():
+            if value is not targets[key]:
+                targets[key].copy_(value)
+        for copy, tensor in self._living(copies):
+            if copy.pieces[0].key in arrived:
+                torch.autograd.graph.increment_version(tensor)
+                copy.mark = self._mark(tensor) if self._leads else None
+
+    def _fetch(self, copies: list[Copy], edits: dict[int, dict[str, Tensor]]) -> None:
+        if self._in_step:
+            return
+        arguments: dict[int, dict[str, Any]] = {}
+        for copy, _ in self._living(copies):
+            for piece in copy.pieces:
+                asked = arguments.setdefault(piece.server, {"keys": [], "edits": edits.get(piece.server, {})})
+                asked["keys"].append(piece.key)
+        targets = self._targets(copies)
+        self._receive(copies, targets, self._servers.call_each("read", arguments, targets).values())
+
+    def refresh(self, keeping_edits: bool = True) -> None:
+        """Take what other workers have done."""
+        if not self._in_step:
+            self._fetch(self._all(), self.edits(None) if keeping_edits else {})

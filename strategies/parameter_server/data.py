@@ -1,0 +1,95 @@
+"""Slices for workers that never wait for each other: each draws the same batches, and keeps its own rows."""
+
+import itertools
+import random
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchdist import randomness
+from torchdist.data import Slice, agreement, batches, sources
+from torchdist.data.reader import Reader, is_indexed
+from torchdist.strategies.parameter_server.servers import Servers
+
+_AHEAD = 256  # lists of indices drawn at a time, since swapping the generators is slow
+
+
+def _drawn_from(seed: int, iterable: Iterable[Any], ahead: int) -> Iterator[Any]:
+    """Iterate with the global generators in a state of their own, which is the same on every worker."""
+    state = {
+        "host": [
+            torch.Generator().manual_seed(seed).get_state().numpy(),
+            np.random.RandomState(seed % (1 << 32)).get_state(legacy=False),
+            randomness.state_of(random.Random(seed)),
+        ]
+    }
+    iterator: Iterator[Any] | None = None
+    while True:
+        users = randomness.capture()
+        randomness.restore(state)
+        try:
+            iterator = iter(iterable) if iterator is None else iterator
+            drawn = deque(itertools.islice(iterator, ahead))
+        finally:
+            state = randomness.capture()
+            randomness.restore(users)
+        if not drawn:
+            return
+        while drawn:
+            yield drawn.popleft()
+
+
+class _OwnRows:
+    def __init__(self, sampler: Iterable[Any], source: "Alike") -> None:
+        self._sampler, self._source = sampler, source
+        self.sizes: deque[list[int]] = deque()  # of the latest pass's batches that are on their way
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        self.sizes = deque()
+        return self._slices(_drawn_from(self._source.seed, self._sampler, _AHEAD), self.sizes)
+
+    def _slices(self, index_lists: Iterator[Any], queued: deque[list[int]]) -> Iterator[list[Any]]:
+        for indices in map(sources.index_list, index_lists):
+            queued.append(sources.divide(indices, self._source.ranks))
+            yield indices[slice(*sources.bounds(queued[-1], self._source.rank))]
+
+
+class Alike(sources.Source):
+    def __init__(self, loader: Any, number: int, servers: Servers, ranks: int) -> None:
+        self.rank, self.ranks, self._indexed = servers.rank, ranks, is_indexed(loader)
+        super().__init__(Reader(loader, lambda sampler: _OwnRows(sampler, self)))
+        if self._indexed:
+            self.reader.seed_workers_apart()
+        own = self.reader.sampler_generators() if self._indexed else self.reader.generators()
+        mine: dict[str, Any] = {
+            "rank": self.rank,
+            "data": agreement.summarise(loader, self._indexed),
+            "seed": randomness.mix(torch.initial_seed(), number),
+            "generators": list(map(randomness.state_of, own)),
+        }
+        first = servers.call(0, "agree", key=f"loader {number}", value=mine)
+        agreement.compare([(first["rank"], first["data"]), (self.rank, mine["data"])])
+        for generator, state in zip(own, first["generators"], strict=False):
+            randomness.set_state(generator, state)
+        self._seeds = random.Random(first["seed"])
+        self.seed = 0  # of the latest pass
+
+    def generators(self) -> list[Any]:
+        return [*super().generators(), self._seeds]
+
+    def start(self) -> sources.Slices:
+        self.seed = self._seeds.getrandbits(63)
+        if not self._indexed:
+            return map(self._cut, _drawn_from(self.seed, self.reader, 1))
+        loaded, sizes = self.reader.start(), self.reader.sampler.sizes
+        return sources.with_slices(loaded, sizes, self.rank)
+
+    def _cut(self, batch: Any) -> tuple[Any, Slice]:
+        try:
+            sizes = self._sizes_of(batch, self.ranks)
+        except ValueError as error:
+            raise ValueError(sources.cannot_cut(error)) from None
+        return batches.cut(batch, *sources.bounds(sizes, self.rank), self._collated), Slice(sizes, self.rank)

@@ -1,0 +1,94 @@
+"""An optimizer as plain data, from which a server builds its own. No code travels."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from torchdist.checkpoint.keeper import is_per_element
+from torchdist.parameters import parameters_of
+from torchdist.strategies.parameter_server.rpc import wire
+
+Group = dict[str, Any]
+
+_ADDED_BY_WRAPPERS = {"step", "__getstate__", "_opt_called"}
+
+
+@functools.cache
+def _common_attributes() -> set[str]:
+    return {*vars(Optimizer([torch.zeros(1, device="cpu")], {})), *_ADDED_BY_WRAPPERS}
+
+
+def class_name(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def find_subclass(base: type[Any], name: str) -> type[Any] | None:
+    """Among those that this process has defined, latest first: nothing is imported on a peer's word."""
+    kinds = [base]
+    for kind in kinds:
+        if class_name(kind) == name:
+            return kind
+        kinds += reversed(kind.__subclasses__())
+    return None
+
+
+def options_of(group: Group) -> Group:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def has_rows(key: str, value: Any, rows: int) -> bool:
+    """Whether this entry of a parameter's state is cut as its rows are."""
+    return is_per_element(key, value) and value.shape[:1] == (rows,)
+
+
+def describe(optimizer: Optimizer) -> dict[str, Any]:
+    return {
+        "class": class_name(type(optimizer)),
+        "defaults": optimizer.defaults,
+        "attributes": {
+            key: value for key, value in vars(optimizer).items() if key not in _common_attributes()
+        },
+        "dtype": torch.get_default_dtype(),  # decides that of step counts
+    }
+
+
+def why_unsendable(optimizer: Optimizer) -> str | None:
+    if isinstance(optimizer, LBFGS):
+        return "it evaluates the loss several times in a step"
+    found = wire.encoder()
+    try:
+        found.encode([describe(optimizer), list(map(options_of, optimizer.param_groups))], "")
+    except TypeError as error:
+        return (
+            f"its {str(error).partition(', which')[0].rpartition('/')[2]}, and only plain values can be sent"
+        )
+    if {id(leaf) for leaf in found.tensors.values()} & set(map(id, parameters_of(optimizer))):
+        return "it keeps parameters outside param_groups"
+    return None
+
+
+def build(description: dict[str, Any], groups: list[Group]) -> Optimizer:
+    """As unpickling would, without the constructor, whose arguments are unknown."""
+    kind = find_subclass(Optimizer, description["class"])
+    if kind is None:
+        raise ValueError(
+            f"the optimizer class {description['class']:.200} is unknown. Servers run the script only as far "
+            "as "
+            "get_strategy(), so define or import the class before that call."
+        )
+    optimizer: Optimizer = object.__new__(kind)
+    vars(optimizer).update(description["attributes"])
+    Optimizer.__init__(optimizer, groups, dict(description["defaults"]))
+    return optimizer
+
+
+def differs(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return not torch.equal(first, second)
+    try:
+        return bool(first != second)
+    except (RuntimeError, ValueError):  # containers of tensors or arrays
+        return True

@@ -1,0 +1,232 @@
+"""The worker's side of an optimizer that runs on the servers."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchdist.checkpoint.keeper import is_per_element, whole_shape
+from torchdist.checkpoint.pieces import Region, Same, Spread, Stored
+from torchdist.checkpoint.values import read_all
+from torchdist.collectives.team import Team
+from torchdist.embedding.shards import shard_of
+from torchdist.parameters import parameters_of
+from torchdist.strategies.common import models
+from torchdist.strategies.parameter_server import optimizers, tables
+from torchdist.strategies.parameter_server.addends import Addends
+from torchdist.strategies.parameter_server.copies import Copies
+from torchdist.strategies.parameter_server.optimizers import Group
+from torchdist.strategies.parameter_server.placement import Piece, need_of
+from torchdist.strategies.parameter_server.servers import Servers
+
+Entries = dict[str, Any]
+
+
+def _refuse_partial_state(*_: object) -> NoReturn:
+    raise RuntimeError(
+        "This optimizer's state is on the parameter servers. Call strategy.state_dict(optimizer) to get it."
+    )
+
+
+def _goes_by_rows(piece: Piece, parameter: Tensor, key: str, value: Any) -> bool:
+    return (
+        piece.rows is not None
+        and is_per_element(key, value)
+        and value.shape[:1] == whole_shape(parameter)[:1]
+    )
+
+
+class RemoteOptimizer:
+    """It does not hold the optimizer, so that dropping that frees both."""
+
+    def __init__(self, optimizer: Optimizer, key: str, servers: Servers, copies: Copies, crew: Team) -> None:
+        self._key, self._servers, self._copies, self._crew = key, servers, copies, crew
+        self._keys: list[dict[int, list[str]]] = []  # for each group, its pieces by server
+        self._source = f"crew {servers.rank // crew.size}"
+        self._options_only = False
+        groups, description = self._groups(optimizer), optimizers.describe(optimizer)
+        states: dict[int, dict[str, Entries]] = {server: {} for server in groups}
+        for parameter, entries in optimizer.state.items():
+            for piece in copies.pieces(parameter):
+                states[piece.server][piece.key] = {
+                    name: piece.of(value.to_dense())
+                    if _goes_by_rows(piece, parameter, name, value)
+                    else value
+                    for name, value in entries.items()
+                }
+        arguments = {
+            server: {
+                "key": key,
+                "description": description,
+                "groups": groups[server],
+                "state": states[server],
+            }
+            for server in groups
+        }
+        form = [description["class"], *(sorted(keys.items()) for keys in self._keys)]
+        servers.declare(key, form, "make_optimizer", arguments)
+        optimizer.state.clear()
+        optimizer.register_load_state_dict_post_hook(self._send_loaded_state)
+        optimizer.register_state_dict_pre_hook(
+            lambda _: None if self._options_only else _refuse_partial_state()
+        )
+        vars(optimizer)["__getstate__"] = _refuse_partial_state
+
+    def _groups(self, optimizer: Optimizer) -> dict[int, list[Group]]:
+        """As each server has them."""
+        if len(optimizer.param_groups) > len(self._keys):
+            for parameter in parameters_of(optimizer):
+                if not (self._copies.knows(parameter) or shard_of(parameter)):
+                    raise models.stranger(parameter)
+            self._copies.require(need_of(optimizer), list(parameters_of(optimizer)))
+            for group in optimizer.param_groups[len(self._keys) :]:
+                self._keys.append({})
+                for piece in (piece for each in group["params"] for piece in self._copies.pieces(each)):
+                    self._keys[-1].setdefault(piece.server, []).append(piece.key)
+        options = list(map(optimizers.options_of, optimizer.param_groups))
+        return {
+            server: [
+                {**each, "params": keys.get(server, [])}
+                for each, keys in zip(options, self._keys, strict=True)
+            ]
+            for server in range(self._servers.count)
+        }
+
+    # Stepping
+
+    def _addends(
+        self, optimizer: Optimizer, addend_of: Callable[[Tensor], Tensor | None]
+    ) -> dict[int, dict[str, Any]]:
+        parameters = list(parameters_of(optimizer))
+        edits = self._copies.edits(parameters)
+        involved = sorted({0, *edits, *(server for keys in self._keys for server in keys)})
+        addends = {server: {"gradients": {}, "edits": edits.get(server, {})} for server in involved}
+        for parameter in parameters:
+            if shard_of(parameter):
+                found = tables.cut_gradient(parameter)
+            elif (addend := addend_of(parameter)) is not None:
+                addend = addend.coalesce() if addend.is_sparse else addend
+                found = [(piece, piece.of(addend)) for piece in self._copies.pieces(parameter)]
+            else:
+                continue
+            for piece, gradient in found:
+                addends[piece.server]["gradients"][piece.key] = gradient
+        return addends
+
+    def step(self, optimizer: Optimizer, gradients: Addends) -> None:
+        servers, members, groups = self._servers, self._crew.size, self._groups(optimizer)
+        addends, targets = (
+            self._addends(optimizer, gradients.for_step(optimizer)),
+            self._copies.targets(parameters_of(optimizer)),
+        )
+        with servers.lock:
+            which = {"tag": servers.tag(self._source), "members": members}
+
+            def commit(chosen: dict[int, Any]) -> dict[int, Any]:
+                update = {**which, "optimizer": self._key}
+                arguments = {
+                    server: {**update, "addend": addend, "groups": groups[server], "counts": server == 0}
+                    for server, addend in chosen.items()
+                }
+                return servers.call_each("step", arguments, targets)
+
+            if members == 1:
+                results = commit(addends)
+            else:
+                # Nothing is applied until all have met, so a lost or stray replica leaves no half-made step.
+                servers.call_each(
+                    "stage", {server: {**which, "addend": each} for server, each in addends.items()}
+                )
+                gradients.meet(f"optimizer.step() of {self._key}")
+                results = commit(dict.fromkeys(addends))
+                if lost := {server: addends[server] for server, result in results.items() if result is None}:
+                    results |= commit(lost)
+        self._copies.receive(parameters_of(optimizer), targets, results.values())
+        for result in results.values():
+            for number, options in result["options"].items():
+                if number < len(optimizer.param_groups):
+                    optimizer.param_groups[number].update(options)
+
+    def skip(self) -> None:
+        """A step without an update, which still counts towards the staleness bound."""
+        with self._servers.lock:
+            self._servers.call(0, "skip_step", tag=self._servers.tag(self._source))
+
+    # State
+
+    @contextlib.contextmanager
+    def options_only(self) -> Iterator[None]:
+        """Inside, `state_dict` and `load_state_dict` leave the servers out."""
+        self._options_only = True
+        try:
+            yield
+        finally:
+            self._options_only = False
+
+    def state(self, optimizer: Optimizer, part: int, parts: int) -> dict[str, Any]:
+        """Its `state_dict`, with that part of the rows of whatever is cut."""
+        with self.options_only():
+            whole = optimizer.state_dict()
+        asked: dict[int, dict[str, Any]] = {}
+        for piece in (piece for each in parameters_of(optimizer) for piece in self._copies.pieces(each)):
+            blocks = asked.setdefault(piece.server, {"optimizer": self._key, "blocks": {}})["blocks"]
+            blocks[piece.key] = None if piece.rows is None else [part, parts]
+        found = self._servers.call_each("read_state", asked)
+        for position, parameter in enumerate(parameters_of(optimizer)):
+            state: Entries = {}
+            for piece in self._copies.pieces(parameter):
+                entries, blocks = found[piece.server][piece.key]
+                state |= {
+                    name: Same(value) if isinstance(value, Tensor) and not value.is_sparse else value
+                    for name, value in entries.items()
+                }
+                for name, block in blocks.items():
+                    shape = (whole_shape(parameter)[0], *block.shape[1:])
+                    spread = state.setdefault(name, Spread(shape, block.dtype, []))
+                    spread.pieces.append((Region(piece.block(part, parts), True), block))
+            if state:
+                whole["state"][position] = state
+        return whole
+
+    def whole_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        whole = self.state(optimizer, 0, 1)
+        for entries in whole["state"].values():
+            for name, value in entries.items():
+                if isinstance(value, Same | Spread):
+                    entries[name] = value.tensor if isinstance(value, Same) else tables.assemble(value)
+        return whole
+
+    def send_state(self, optimizer: Optimizer, states: dict[int, Entries], part: int, parts: int) -> None:
+        """Replace the servers' state, by the parameters' positions, for every `parts`th piece."""
+        groups = self._groups(optimizer)
+        pieces = [
+            (piece, parameter, states.get(position, {}))
+            for position, parameter in enumerate(parameters_of(optimizer))
+            for piece in self._copies.pieces(parameter)
+        ]
+        for piece, parameter, state in pieces[part::parts]:
+            by_rows = {
+                name: value for name, value in state.items() if _goes_by_rows(piece, parameter, name, value)
+            }
+            entries = read_all({name: value for name, value in state.items() if name not in by_rows})
+            for start, rows in piece.chunks(whole_shape(parameter)) if by_rows else [(0, range(0))]:
+                blocks = {
+                    name: value.read(Region(rows, True))
+                    if isinstance(value, Stored)
+                    else piece._replace(rows=rows).of(value.to_dense())
+                    for name, value in by_rows.items()
+                }
+                arguments = {"key": piece.key, "start": start, "entries": entries, "blocks": blocks}
+                self._servers.call(
+                    piece.server, "write_state", optimizer=self._key, groups=groups[piece.server], **arguments
+                )
+
+    def _send_loaded_state(self, optimizer: Optimizer) -> None:
+        states = {
+            position: optimizer.state.get(each, {}) for position, each in enumerate(parameters_of(optimizer))
+        }
+        optimizer.state.clear()
+        if self._crew.rank == 0 and not self._options_only:
+            self.send_state(optimizer, states, 0, 1)

@@ -1,0 +1,1 @@
+"""How a call reaches a server and its answer comes back."""

@@ -1,0 +1,31 @@
+"""CURVE keys that both ends derive from the job's token."""
+
+import functools
+import hashlib
+from typing import NamedTuple
+
+import zmq
+from zmq.utils import z85
+
+NEEDS_TOKEN = (
+    "This job's parameter servers are reached over a network, so it needs a secret. Make one with "
+    '`python -c "import secrets; print(secrets.token_hex())"`, and set TORCHDIST_TOKEN to it in every task.'
+)
+
+
+class Pair(NamedTuple):
+    public: bytes
+    secret: bytes
+
+
+class Keys(NamedTuple):
+    server: Pair
+    worker: Pair
+
+
+@functools.lru_cache(maxsize=4)
+def derive(token: str) -> Keys:
+    # scrypt makes guessing a weak token from recorded traffic slow.
+    seed = hashlib.scrypt(token.encode(errors="surrogateescape"), salt=b"torchdist 1", n=1 << 14, r=8, p=1)
+    server, worker = (z85.encode(half) for half in (seed[:32], seed[32:]))
+    return Keys(Pair(zmq.curve_public(server), server), Pair(zmq.curve_public(worker), worker))

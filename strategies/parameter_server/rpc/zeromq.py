@@ -1,0 +1,282 @@
+"""Calls over ZeroMQ. A caller sends again whatever a broken connection left unanswered."""
+
+import contextlib
+import functools
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import zmq
+from torch import Tensor
+from zmq.utils import z85
+from zmq.utils.monitor import recv_monitor_message
+
+from torchdist.collectives.control.session import silence_limit
+from torchdist.strategies.parameter_server.rpc import wire
+from torchdist.strategies.parameter_server.rpc.base import Request, server_lost, to_fault
+from torchdist.strategies.parameter_server.rpc.keys import Keys
+
+Socket = zmq.Socket[bytes]
+Address = tuple[str, int]
+
+_PROBE = b"?"
+_EVENTS = int(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+_MORE = int(zmq.SNDMORE)
+_REFUSALS = 5  # handshakes that fail in a row before the token is blamed
+_ANSWER_SECONDS = 1.0  # for a server to say whom it has waited for in vain
+_MAX_SENDERS = 4096  # with a message half sent
+
+
+def _socket(context: zmq.Context[Socket], kind: int, host: str) -> Socket:
+    socket = context.socket(kind)
+    socket.linger, socket.ipv6, socket.maxmsgsize = 0, ":" in host, wire.FRAME_BYTES + 1024
+    socket.sndhwm = socket.rcvhwm = 0  # each caller has one call in flight, which bounds the queues
+    limit = int(min(silence_limit(), 86400) * 1000)
+    socket.heartbeat_ivl, socket.heartbeat_timeout = min(2000, limit // 4), limit
+    return socket
+
+
+def _endpoint(host: str, port: int) -> str:
+    return f"tcp://{f'[{host}]' if ':' in host else host}:{port or '*'}"
+
+
+def _identity(rank: int) -> bytes:
+    return b"rank %d" % rank
+
+
+def _feed(socket: Socket, assembler: wire.Assembler) -> list[Any]:
+    """Read one frame, and whatever else was sent with it."""
+    try:
+        prefix = socket.recv()
+        if prefix == _PROBE:
+            return []
+        return assembler.feed(prefix, lambda space: socket.recv_into(space) if socket.rcvmore else 0)
+    finally:
+        while socket.rcvmore:
+            socket.recv()
+
+
+class ZmqListener:
+    def __init__(self, host: str, ports: list[int], keys: Keys | None) -> None:
+        """It takes the first of `ports` that is free; 0 is any."""
+        self._context: zmq.Context[Socket] = zmq.Context()
+        self._socket, self._keys = _socket(self._context, zmq.ROUTER, host), keys
+        self._socket.router_mandatory = self._socket.router_handover = 1
+        self._monitor = self._socket.get_monitor_socket(_EVENTS)
+        self._doorman = self._context.socket(zmq.REP)  # libzmq asks it about each client's key
+        if keys is not None:
+            self._doorman.bind("inproc://zeromq.zap.01")
+            self._socket.curve_secretkey, self._socket.curve_server = keys.server.secret, True
+        self._poller = zmq.Poller()
+        for socket in (self._socket, self._monitor, self._doorman):
+            self._poller.register(socket, zmq.POLLIN)
+        self._assemblers: dict[bytes, wire.Assembler] = {}
+        self._connected: dict[int, bool] = {}
+        self._unsettled_until = 0.0
+        for port in ports:
+            try:
+                self._socket.bind(_endpoint(host, port))
+                self.port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+                return
+            except zmq.ZMQError as error:
+                trouble = f"The server cannot listen at {host}:{port} ({error}). Give it a port that is free."
+        self.close()
+        raise OSError(trouble)
+
+    def receive(self, seconds: float) -> Request | None:
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            ready = dict(self._poller.poll(int(left * 1000) + 1))
+            if self._monitor in ready:
+                self._monitor.recv_multipart()
+                self._connected, self._unsettled_until = {}, time.monotonic() + 1
+            if self._doorman in ready:
+                self._judge(self._doorman.recv_multipart())
+            if self._socket in ready and (request := self._read()):
+                return request
+        return None
+
+    def _judge(self, question: list[bytes]) -> None:
+        assert self._keys is not None
+        known = secrets.compare_digest(question[-1], z85.decode(self._keys.worker.public))
+        self._doorman.send_multipart([b"1.0", question[1], b"200" if known else b"400", b"", b"", b""])
+
+    def _read(self) -> Request | None:
+        sender = self._socket.recv()
+        assembler = self._assemblers.pop(sender, None) or wire.Assembler()
+        try:
+            for message in _feed(self._socket, assembler):
+                return Request(sender, message, functools.partial(self._send, sender, assembler.number))
+        except wire.ProtocolError as error:
+            self._send(sender, assembler.number, {"fault": to_fault(ValueError(f"Refused: {error}."))})
+            return None
+        self._assemblers[sender] = assembler
+        if len(self._assemblers) > _MAX_SENDERS:
+            del self._assemblers[next(iter(self._assemblers))]
+        return None
+
+    def _send(self, receiver: bytes, number: int, message: Any) -> None:
+        """Copied, since the next update changes the weights while these are on their way."""
+        with contextlib.suppress(zmq.ZMQError):  # it has gone, and will ask again if it comes back
+            for prefix, payload in wire.frames(number, wire.serialise(message)):
+                self._socket.send(receiver, _MORE)
+                self._socket.send(prefix, _MORE)
+                self._socket.send(payload)
+
+    def is_connected(self, rank: int) -> bool:
+        """Only a send tells. One is tried for a while after anybody has come or gone."""
+        if (connected := self._connected.get(rank)) is None:
+            try:
+                self._socket.send_multipart([_identity(rank), _PROBE])
+                connected = True
+            except zmq.ZMQError:
+                connected = False
+            if time.monotonic() > self._unsettled_until:
+                self._connected[rank] = connected
+        return connected
+
+    def close(self) -> None:
+        self._socket.disable_monitor()
+        self._socket.close(linger=1000)  # for the last answers
+        self._context.destroy(linger=0)
+
+
+class _Link:
+    """To one server."""
+
+    def __init__(self, owner: "ZmqCaller", server: int) -> None:
+        self._owner, self._server = owner, server
+        self.sockets: list[Socket] = []  # the connection and its monitor
+        self.is_connected = self._was_connected = False
+        self._address: Address | None = None
+        self._refusals, self._look_at = 0, 0.0
+        self._frames: list[tuple[bytes, bytes | memoryview]] = []
+        self._assembler = wire.Assembler()
+
+    def hang_up(self) -> None:
+        if self.sockets:
+            self.sockets[0].disable_monitor()
+        while self.sockets:
+            self.sockets.pop().close(linger=0)
+        self.is_connected = False
+
+    def dial(self) -> None:
+        self.hang_up()
+        owner = self._owner
+        self._address = owner.find(self._server)
+        if self._address is not None:
+            socket = _socket(owner.context, zmq.DEALER, self._address[0])
+            if owner.rank is not None:
+                socket.identity = _identity(owner.rank)
+            if owner.keys is not None:
+                socket.curve_publickey, socket.curve_secretkey = owner.keys.worker
+                socket.curve_serverkey = owner.keys.server.public
+            self.sockets = [socket, socket.get_monitor_socket(_EVENTS, f"inproc://{secrets.token_hex(8)}")]
+            socket.connect(_endpoint(*self._address))
+            self._transmit()
+
+    def _transmit(self) -> None:
+        for prefix, payload in self._frames if self.sockets else ():
+            self.sockets[0].send(prefix, _MORE)
+            self.sockets[0].send(payload, copy=False)
+
+    def begin(self, parts: list[memoryview], into: Mapping[str, Tensor]) -> None:
+        number = secrets.randbits(63) + 1
+        self._frames, self._assembler = list(wire.frames(number, parts)), wire.Assembler(number, into)
+        self._transmit()
+
+    def end(self) -> None:
+        self._frames, self._assembler = [], wire.Assembler()
+
+    def advance(self, ready: Mapping[Any, int]) -> list[Any]:
+        """The reply, once it is whole."""
+        if self.sockets and self.sockets[0] in ready:
+            try:
+                return _feed(self.sockets[0], self._assembler)
+            except wire.ProtocolError as error:
+                raise ValueError(f"{self._who()} cannot be understood: {error}.") from None
+        if self.sockets and self.sockets[1] in ready:
+            self._note(recv_monitor_message(self.sockets[1])["event"])
+        elif not self.is_connected and time.monotonic() > self._look_at:
+            self._look_at = time.monotonic() + 0.04
+            if self._owner.find(self._server) != self._address:
+                self.dial()
+        return []
+
+    def _note(self, event: int) -> None:
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self.is_connected = self._was_connected = True
+            return
+        if not self.is_connected:
+            self._refusals += 1
+            if self._refusals >= _REFUSALS and not self._was_connected:
+                raise PermissionError(
+                    f"{self._who()} refuses this worker. Set TORCHDIST_TOKEN to the same value in every "
+                    "task, "
+                    "and check that no other program has that port."
+                )
+            time.sleep(0.1)
+        self.dial()
+
+    def _who(self) -> str:
+        return f"Parameter server {self._server}{self._where()}"
+
+    def _where(self) -> str:
+        return "" if self._address is None else " at {}:{}".format(*self._address)
+
+    def silence(self, seconds: float) -> Exception:
+        advice = (
+            "Restart it. It comes back with its state if it has a snapshot_dir."
+            if self._was_connected
+            else "Check that it was started, and that this host can reach it."
+        )
+        return server_lost(self._server, f"has not answered{self._where()} for {seconds:g} s. {advice}")
+
+
+class ZmqCaller:
+    """The servers take the caller that has a rank for that worker's sign of life."""
+
+    def __init__(self, find: Callable[[int], Address | None], keys: Keys | None, rank: int | None) -> None:
+        self.find, self.keys, self.rank = find, keys, rank
+        self.context: zmq.Context[Socket] = zmq.Context()
+        self._links: dict[int, _Link] = {}
+
+    def twin(self) -> "ZmqCaller":
+        return ZmqCaller(self.find, self.keys, None)
+
+    def exchange(
+        self, messages: dict[int, Any], seconds: float, into: Mapping[str, Tensor]
+    ) -> dict[int, Any]:
+        serialised = {server: wire.serialise(message) for server, message in messages.items()}
+        deadline, replies = time.monotonic() + seconds, {}
+        waiting: dict[int, _Link] = {}
+        try:
+            for server, parts in serialised.items():
+                if server not in self._links:
+                    self._links[server] = _Link(self, server)
+                waiting[server] = self._links[server]
+                waiting[server].begin(parts, into)
+            while waiting:
+                sockets = [(socket, zmq.POLLIN) for link in waiting.values() for socket in link.sockets]
+                ready = dict(zmq.zmq_poll(sockets, 50)) if sockets else {}
+                if not sockets:
+                    time.sleep(0.005)
+                for server, link in list(waiting.items()):
+                    for replies[server] in link.advance(ready):
+                        waiting.pop(server).end()
+                    if (
+                        server in waiting
+                        and time.monotonic() > deadline + _ANSWER_SECONDS * link.is_connected
+                    ):
+                        raise link.silence(seconds)
+        finally:
+            for link in waiting.values():  # what is queued points at memory that the caller may now change
+                link.end()
+                link.dial()
+        return replies
+
+    def close(self) -> None:
+        for link in self._links.values():
+            link.hang_up()
+        self.context.term()

@@ -1,0 +1,149 @@
+"""A server's life: answers requests, keeps those that must wait, and ends when the workers have."""
+
+import contextlib
+import ctypes
+import inspect
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torchdist.strategies.parameter_server.rpc.base import Listener, Request, server_lost, to_fault
+from torchdist.strategies.parameter_server.server.desk import Replied
+from torchdist.strategies.parameter_server.server.holdings import Holdings, Reply
+from torchdist.strategies.parameter_server.server.journal import Journal
+from torchdist.strategies.parameter_server.server.meetings import Meetings
+from torchdist.strategies.parameter_server.server.roster import NotYet, Roster, Sender
+from torchdist.strategies.parameter_server.server.tasks import Tasks
+from torchdist.strategies.parameter_server.server.training import Membership, Training, Variables
+
+_TICK_SECONDS = 0.05
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def reuse_memory() -> None:
+    """Left alone, glibc gives each request's buffers back, and faults them in again for the next."""
+    with contextlib.suppress(AttributeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+
+
+@dataclass
+class _Pending:
+    request: Request
+    sender: Sender
+    call: str
+    arguments: dict[str, Any]
+    patience: float
+    since: float
+
+
+class Server:
+    def __init__(self, index: int, holdings: Holdings, journal: Journal | None, timeout: float) -> None:
+        self._index, self._holdings, self._journal = index, holdings, journal
+        self.roster = Roster(holdings, timeout)
+        self._pending: dict[object, _Pending] = {}
+        self._outlasted: dict[int, Any] = {}  # signals, and their handlers before
+        self.stopping = False
+        desks = [
+            kind(holdings, self.roster, journal)
+            for kind in (Membership, Variables, Training, Meetings, Tasks)
+        ]
+        self._calls: dict[str, Callable[..., Any]] = {
+            name: method
+            for desk in desks
+            for name, method in inspect.getmembers(desk, inspect.ismethod)
+            if name[0] != "_"
+        }
+
+    def serve(self, listener: Listener) -> None:
+        next_look = 0.0
+        try:
+            while not self.stopping:
+                if (request := listener.receive(_TICK_SECONDS)) is not None:
+                    self._admit(request)
+                    del request  # and its buffers
+                self._answer()
+                if time.monotonic() > next_look:
+                    next_look = time.monotonic() + _TICK_SECONDS
+                    self.roster.observe(listener.is_connected)
+                    self.stopping |= self.roster.is_over()
+                if self._journal is not None:
+                    self._journal.tend()
+        finally:
+            for number, handler in self._outlasted.items():
+                signal.signal(number, handler)
+            if self._journal is not None:
+                self._journal.close(self.roster.all_done)
+
+    def _admit(self, request: Request) -> None:
+        try:
+            call, rank, life, ranks, history, patience, signals, arguments = request.message
+            if not (
+                call in self._calls and type(rank) is type(ranks) is int and 0 <= rank < ranks <= 1 << 20
+            ):
+                raise ValueError
+            sender = Sender(rank, str(life))
+            pending = _Pending(request, sender, call, dict(arguments), float(patience), time.monotonic())
+            self._outlast(signals)
+        except (TypeError, ValueError, OSError, OverflowError):
+            request.reply({"fault": to_fault(ValueError("Refused: that is not a call that a server knows."))})
+            return
+        self.roster.heard(sender, ranks)
+        if call not in ("join", "leave") and history != self._holdings.history:
+            lost = "was restarted, and has lost its state. Pass snapshot_dir, so that a server can resume."
+            request.reply({"fault": to_fault(server_lost(self._index, lost))})
+            return
+        self._pending.pop(request.sender, None)
+        self._pending[request.sender] = pending
+
+    def _outlast(self, signals: list[int]) -> None:
+        """A scheduler signals every task, and workers that save on it still need their servers."""
+
+        def note(number: int, _: object) -> None:
+            self.roster.in_a_hurry = True
+            print(f"torchdist: signalled; server {self._index} ends when its workers have", file=sys.stderr)
+
+        for number in signals:
+            if number not in self._outlasted and threading.current_thread() is threading.main_thread():
+                self._outlasted[number] = signal.signal(number, note)
+
+    def _answer(self) -> None:
+        """The latest request first, since it may be what the others wait for."""
+        progress = True
+        while progress and self._pending:
+            progress = False
+            keys = list(self._pending)
+            for key in (keys[-1], *keys[:-1]):
+                pending = self._pending[key]
+                rank, life = pending.sender
+                is_orphan = self.roster.lives[rank] != life or self.roster.is_gone(rank)
+                if (reply := None if is_orphan else self._attempt(pending)) is not None:
+                    try:
+                        pending.request.reply(reply)
+                    except (TypeError, ValueError) as error:
+                        pending.request.reply({"fault": to_fault(error)})
+                if is_orphan or reply is not None:
+                    del self._pending[key]
+                    progress = True
+            self.roster.waiting = {
+                each.sender.rank for each in self._pending.values() if each.call != "await_turn"
+            }
+            if self._holdings.coordinator is not None:
+                self.roster.waiting.add(0)
+
+    def _attempt(self, pending: _Pending) -> Reply | None:
+        try:
+            return {"result": self._calls[pending.call](pending.sender, **pending.arguments)}
+        except NotYet as wait:
+            if time.monotonic() < pending.since + pending.patience:
+                return None
+            return {"fault": to_fault(wait.timed_out(pending.patience))}
+        except Replied as failure:
+            return failure.reply
+        except Exception as error:
+            return {"fault": to_fault(error)}

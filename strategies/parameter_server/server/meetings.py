@@ -1,0 +1,76 @@
+"""The first server's call through which asynchronous workers gather, reduce and wait for each other."""
+
+import functools
+from typing import Any
+
+from torchdist.errors import CollectiveMismatchError, PeerLostError, name_ranks
+from torchdist.strategies.parameter_server.server.desk import Desk
+from torchdist.strategies.parameter_server.server.roster import Sender
+
+Number = tuple[int, int]  # of the call, and of the transfer within it
+
+_SET_UP_MEETINGS = 256
+_SET_UP_BYTES = 1 << 20  # of each
+
+
+class Meetings(Desk):
+    @functools.cached_property
+    def _arrivals(self) -> dict[int, dict[str, Any]]:
+        """Each rank's latest."""
+        return {}
+
+    def meet(self, sender: Sender, number: Number, signature: str, where: str, data: Any) -> list[Any]:
+        """Every rank's data."""
+        held = self._holdings.meetings.get(number)
+        if held is None or not (held["is_set_up"] or self._living(held)):
+            self._arrivals[sender.rank] = {
+                "number": number,
+                "life": sender.life,
+                "signature": signature,
+                "where": where,
+                "data": data,
+            }
+            held = self._hold(sender, number, signature)
+        signatures = held["signatures"]
+        if odd := [rank for rank, theirs in enumerate(signatures) if theirs != signature]:
+            raise CollectiveMismatchError(
+                f"rank {sender.rank} called {signature} at {where} where {name_ranks(odd)} called "
+                f"{signatures[odd[0]]}. Every rank must make the same calls in the same order.",
+                [rank for rank, theirs in enumerate(signatures) if theirs != signatures[0]] or [sender.rank],
+            )
+        result: list[Any] = held["data"]
+        return result
+
+    def _living(self, held: dict[str, Any]) -> list[int]:
+        return [rank for rank, life in enumerate(held["lives"]) if self._roster.lives.get(rank) == life]
+
+    def _hold(self, sender: Sender, number: Number, signature: str) -> dict[str, Any]:
+        holdings, roster = self._holdings, self._roster
+        current = {
+            rank: each for rank, each in self._arrivals.items() if each["life"] == roster.lives.get(rank)
+        }
+        past = [rank for rank, each in current.items() if each["number"] > number]
+        past += [
+            rank for later, held in holdings.meetings.items() if later > number for rank in self._living(held)
+        ]
+        if past:
+            raise PeerLostError(
+                f"{signature} needs {name_ranks(set(past))}, which went past that call without rank "
+                f"{sender.rank}. A worker that was restarted cannot join the calls that it has missed.",
+                set(past),
+            )
+        here = {rank: each for rank, each in current.items() if each["number"] == number}
+        if missing := [rank for rank in range(roster.ranks) if rank not in here]:
+            raise roster.wait_for(missing, signature)
+        arrivals = [self._arrivals.pop(rank) for rank in range(roster.ranks)]
+        data = [each["data"] for each in arrivals]
+        meeting = {
+            "signatures": [each["signature"] for each in arrivals],
+            "lives": [each["life"] for each in arrivals],
+            "data": data,
+            "is_set_up": not holdings.clocks
+            and len(holdings.meetings) < _SET_UP_MEETINGS
+            and sum(map(len, data)) < _SET_UP_BYTES,
+        }
+        self._change("hold_meeting", number=number, meeting=meeting)
+        return meeting

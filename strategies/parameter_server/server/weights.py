@@ -1,0 +1,196 @@
+"""A server's pieces of the parameters, and the optimizers that update them."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchdist.embedding import initial, shards
+from torchdist.embedding.layout import DISTRIBUTED, Layout
+from torchdist.embedding.peers import PeerStore
+from torchdist.optim.base import RowOptimizer
+from torchdist.strategies.mirrored.sharding import is_elementwise
+from torchdist.strategies.parameter_server import optimizers, placement
+from torchdist.strategies.parameter_server.optimizers import Group
+
+Entries = dict[str, Any]  # one piece's state in an optimizer
+
+
+class _Updater:
+    """Its groups are given as options, with the pieces' keys under "params"."""
+
+    def __init__(self, pieces: dict[str, Tensor], description: dict[str, Any], groups: list[Group]) -> None:
+        self._pieces, self.dtype = pieces, description["dtype"]
+        self.keys: list[list[str]] = [group["params"] for group in groups]
+        self.own: dict[int, Group] = {}  # options that `step` itself changes, which no worker may undo
+        self.optimizer = optimizers.build(description, list(map(self._with_pieces, groups)))
+        self.is_known = is_elementwise(self.optimizer)  # and so leaves alone what has no gradient
+
+    def _with_pieces(self, group: Group) -> Group:
+        return {**group, "params": [self._pieces[key] for key in group["params"]]}
+
+    def configure(self, groups: list[Group]) -> None:
+        for number, group in enumerate(groups):
+            if number == len(self.keys):
+                self.optimizer.add_param_group(self._with_pieces(group))
+                self.keys.append(group["params"])
+            live = self.optimizer.param_groups[number]
+            live.update(optimizers.options_of(group), **self.own.get(number, {}))
+            if live.get("capturable"):  # it asks for a GPU
+                live["capturable"] = False
+
+    def step(self) -> dict[int, Group]:
+        """The options that the optimizer has changed."""
+        groups = self.optimizer.param_groups
+        before = [
+            {key: copy.copy(value) for key, value in optimizers.options_of(group).items()} for group in groups
+        ]
+        if self.dtype != torch.get_default_dtype():
+            torch.set_default_dtype(self.dtype)
+        self.optimizer.step()
+        changes: dict[int, Group] = {}
+        for number, (old, group) in enumerate(zip(before, groups, strict=True)):
+            for key, value in optimizers.options_of(group).items():
+                if key not in old or optimizers.differs(old[key], value):
+                    changes.setdefault(number, {})[key] = value
+                    if key != "lr":  # which is the schedulers' too
+                        self.own.setdefault(number, {})[key] = value
+        return changes
+
+    def snapshot(self) -> dict[str, Any]:
+        optimizer = self.optimizer
+        return {
+            "description": {**optimizers.describe(optimizer), "dtype": self.dtype},
+            "groups": [
+                {**group, "params": keys}
+                for group, keys in zip(optimizer.param_groups, self.keys, strict=True)
+            ],
+            "state": {key: optimizer.state.get(self._pieces[key], {}) for keys in self.keys for key in keys},
+            "own": self.own,
+        }
+
+
+class Weights:
+    def __init__(self) -> None:
+        self.pieces: dict[str, Tensor] = {}
+        self._tables: dict[str, bool] = {}  # whether each one's gradient is to be sparse
+        self._updaters: dict[str, _Updater] = {}
+        self._trained: set[str] = set()  # the others need not travel
+
+    # Changes
+
+    def make_pieces(self, pieces: dict[str, Tensor]) -> None:
+        for key, piece in pieces.items():
+            self.pieces[key] = piece.requires_grad_(piece.is_floating_point() or piece.is_complex())
+
+    def make_table(self, key: str, rows: Tensor | dict[str, Any], sparse: bool) -> None:
+        """From its rows, or from how to draw them."""
+        if not isinstance(rows, Tensor):
+            recipe, span = rows, range(*rows["span"])
+            rows = torch.empty(len(span), recipe["width"], dtype=recipe["dtype"], device="cpu")
+            initial.fill_normal(rows, span, recipe["seed"])
+            initial.clear_padding(rows, span, recipe["padding"])
+        self.make_pieces({key: rows})
+        layout = Layout(len(rows), 1, DISTRIBUTED)
+        shards.mark(rows, shards.Shard(PeerStore(rows.device), layout, rows.shape[1], sparse, None))
+        self._tables[key] = sparse
+
+    def make_optimizer(
+        self,
+        key: str,
+        description: dict[str, Any],
+        groups: list[Group],
+        state: dict[str, Entries],
+        own: dict[int, Group] | None = None,
+    ) -> None:
+        updater = _Updater(self.pieces, description, groups)
+        updater.own, self._updaters[key] = own or {}, updater
+        for name, entries in state.items():
+            piece = self.pieces[name]
+            for entry, value in entries.items():
+                # torch's Adagrad fills its state at once, which on a worker's table has no rows.
+                if name in self._tables and optimizers.has_rows(entry, value, 0):
+                    start = description["defaults"].get("initial_accumulator_value", 0)
+                    entries[entry] = value.new_full((len(piece), *value.shape[1:]), start)
+            if entries:
+                updater.optimizer.state[piece] = entries
+
+    def write(self, pieces: dict[str, Tensor], start: int | None = None) -> None:
+        """Whole pieces, or their rows from `start` on."""
+        for key, value in pieces.items():
+            piece = self.pieces[key].detach()
+            (piece if start is None else piece[start : start + len(value)]).copy_(value)
+            self._trained.add(key)
+
+    def write_state(
+        self, optimizer: str, groups: list[Group], key: str, start: int, entries: Entries, blocks: Entries
+    ) -> None:
+        """`blocks` are rows from `start` on. The call for row 0 replaces the piece's state."""
+        updater, piece = self._updaters[optimizer], self.pieces[key]
+        updater.own = {}
+        updater.configure(groups)
+        state = updater.optimizer.state
+        if start == 0:
+            state[piece] = entries | {
+                name: block.new_empty(len(piece), *block.shape[1:]) for name, block in blocks.items()
+            }
+        for name, block in blocks.items():
+            state[piece][name][start : start + len(block)] = block
+
+    def step(self, optimizer: str, groups: list[Group], gradients: dict[str, Tensor]) -> dict[int, Group]:
+        updater = self._updaters[optimizer]
+        updater.configure(groups)
+        if not any(updater.keys):
+            return {}
+        by_rows = isinstance(updater.optimizer, RowOptimizer)
+        try:
+            for key, gradient in gradients.items():
+                densify = self._tables.get(key) is False and not by_rows
+                self.pieces[key].grad = gradient.to_dense() if densify else gradient
+            self._trained.update(
+                gradients if updater.is_known else (key for keys in updater.keys for key in keys)
+            )
+            return updater.step()
+        finally:
+            for key in gradients.keys() & self.pieces.keys():
+                self.pieces[key].grad = None
+
+    # Reading
+
+    def trained(self, groups: list[Group]) -> dict[str, Tensor]:
+        keys = (key for group in groups for key in group["params"])
+        return {
+            key: self.pieces[key].detach() for key in keys if key in self._trained and key not in self._tables
+        }
+
+    def read_block(self, key: str, part: int, parts: int) -> Tensor:
+        piece = self.pieces[key].detach()
+        return piece[placement.block(len(piece), part, parts)]
+
+    def read_state(self, optimizer: str, key: str, block: list[int] | None) -> tuple[Entries, Entries]:
+        """The entries that are given whole, and with `block`, that part of the ones that go by rows."""
+        piece = self.pieces[key]
+        entries = dict(self._updaters[optimizer].optimizer.state.get(piece, {}))
+        if block is None:
+            return entries, {}
+        by_rows = [name for name, value in entries.items() if optimizers.has_rows(name, value, len(piece))]
+        return entries, {
+            name: entries.pop(name).to_dense()[placement.block(len(piece), *block)] for name in by_rows
+        }
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            "pieces": self.pieces,
+            "tables": self._tables,
+            "trained": self._trained,
+            "optimizers": {key: updater.snapshot() for key, updater in self._updaters.items()},
+        }
+
+    def resume(self, snapshot: dict[str, Any]) -> None:
+        self.make_pieces(snapshot["pieces"])
+        for key, sparse in snapshot["tables"].items():
+            self.make_table(key, self.pieces[key], sparse)
+        self._trained = snapshot["trained"]
+        for key, saved in snapshot["optimizers"].items():
+            self.make_optimizer(key, **saved)

@@ -1,0 +1,220 @@
+"""Sharded tables whose rows are on the servers. A worker fetches the distinct rows that it uses."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from torchdist.checkpoint.pieces import Region, Spread, Stored
+from torchdist.collectives.team import Team
+from torchdist.embedding.gradients import RowGradient
+from torchdist.embedding.kernels.reference import Terms
+from torchdist.embedding.layout import DISTRIBUTED, Layout
+from torchdist.embedding.lookup import will_run
+from torchdist.embedding.shards import FirstRows, Query, Shard, shard_of
+from torchdist.strategies.parameter_server.placement import Piece
+from torchdist.strategies.parameter_server.servers import Servers
+
+
+class Place(NamedTuple):
+    pieces: list[Piece]
+    padding: int | None
+
+
+def _shard(weight: Tensor) -> Shard:
+    shard = shard_of(weight)
+    assert shard is not None
+    return shard
+
+
+def _divide(ids: Tensor, shard: Shard) -> list[tuple[Piece, Tensor | slice, Tensor]]:
+    """For each piece, which of the ids it holds, and their rows in it."""
+    layout, pieces = shard.layout, shard.place.pieces
+    if layout.target != DISTRIBUTED or layout.shards == 1:
+        return [(pieces[0], slice(None), ids)]
+    owners = ids % layout.shards
+    places = [(owners == piece.server).nonzero()[:, 0] for piece in pieces]
+    return [(piece, each, ids[each] // layout.shards) for piece, each in zip(pieces, places, strict=True)]
+
+
+def _summed(weight: Tensor) -> Terms:
+    gradient = weight.grad
+    return (gradient if isinstance(gradient, RowGradient) else RowGradient(weight)).summed()
+
+
+def _terms(ids: Tensor, vectors: Tensor) -> Terms:
+    return Terms(ids, torch.arange(len(ids), device=ids.device), None, vectors)
+
+
+def cut_gradient(weight: Tensor) -> list[tuple[Piece, Tensor]]:
+    """Every piece gets one, if only of no rows, so that all count the same steps."""
+    if weight.grad is None:
+        return []
+    shard, terms, found = _shard(weight), _summed(weight), []
+    for piece, places, rows in _divide(terms.ids, shard):
+        shape = len(piece.rows or ()), shard.width
+        gradient = torch.sparse_coo_tensor(
+            rows[None], terms.vectors[places], shape, check_invariants=False, is_coalesced=True
+        )
+        found.append((piece, gradient))
+    return found
+
+
+def assemble(spread: Spread) -> Tensor:
+    whole = torch.empty(tuple(spread.shape), dtype=spread.dtype, device="cpu")
+    for region, block in spread.pieces:
+        whole[region.span.start : region.span.stop : region.span.step] = block
+    return whole
+
+
+class LookupFunction(torch.autograd.Function):
+    """Ties fetched rows to their table's weight, which on a worker has no rows of its own."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, weight: Tensor, ids: Tensor, rows: list[Tensor], factor: Callable[[], float]
+    ) -> Tensor:
+        ctx.weight, ctx.ids, ctx.factor = weight, ids, factor
+        ctx.set_materialize_grads(False)
+        return rows[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, ...]:
+        weight, ids = ctx.weight, ctx.ids
+        if gradient is not None and will_run(ctx.next_functions[0][0]):
+            if (padding := _shard(weight).place.padding) is not None:
+                ids, gradient = ids[ids != padding], gradient[ids != padding]
+            if weight.grad is None:
+                weight.grad = RowGradient(weight, _shard(weight).layout.rows)
+            weight.grad.parts.append(_terms(ids, (gradient * ctx.factor()).contiguous()))
+        return (None,) * 4
+
+
+class ServerStore:
+    rank = -1  # no shard is a worker's
+
+    def __init__(
+        self, servers: Servers, crew: Team, device: torch.device, factor: Callable[[], float]
+    ) -> None:
+        self.shards, self.device = servers.count, device
+        self._servers, self._crew, self._factor = servers, crew, factor
+        self._numbers = itertools.count()
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise RuntimeError(
+            "This table's rows are on the parameter servers, so it cannot be copied or pickled. Use "
+            "strategy.state_dict(model)."
+        )
+
+    def agree(self, value: Any, signature: str) -> list[Any]:
+        """The servers compare each worker's tables with the chief's."""
+        return [value]
+
+    def create(self, shard: Shard, first: FirstRows) -> Tensor:
+        key = f"table {next(self._numbers)}"
+        spans = {server: shard.layout.span(server) for server in range(self.shards)}
+        shard.place = Place(
+            [Piece(key, server, span) for server, span in spans.items() if span], first.padding
+        )
+        for piece in shard.place.pieces:  # one at a time, since the chief may have room for no more
+            span = piece.rows
+            rows: Any = None
+            if first.seed is not None:
+                rows = {
+                    "span": [span.start, span.stop, span.step],
+                    "width": shard.width,
+                    "dtype": first.dtype,
+                    "seed": first.seed,
+                    "padding": first.padding,
+                }
+            elif self._servers.rank == 0:
+                rows = first.make(piece.server, torch.device("cpu"))
+            self._servers.declare(
+                key,
+                first.declaration,
+                "make_table",
+                {piece.server: {"key": key, "rows": rows, "sparse": shard.sparse}},
+            )
+        return torch.empty(0, shard.width, dtype=first.dtype, device=self.device)
+
+    def look_up(self, queries: Sequence[Query] | Exception, signature: str) -> Sequence[Tensor]:
+        if isinstance(queries, Exception):
+            raise queries
+        distinct = [query.ids.unique(return_inverse=True) for query in queries]
+        divided = [
+            _divide(ids, _shard(query.weight)) for query, (ids, _) in zip(queries, distinct, strict=True)
+        ]
+        asked: dict[int, dict[str, Any]] = {}
+        for piece, _, rows in itertools.chain(*divided):
+            asked.setdefault(piece.server, {"rows": []})["rows"].append([piece.key, rows])
+        found = {server: iter(each) for server, each in self._servers.call_each("read_rows", asked).items()}
+        results = []
+        for query, (ids, inverse), parts in zip(queries, distinct, divided, strict=True):
+            rows = query.weight.new_empty(len(ids), query.weight.shape[1])
+            for piece, places, _ in parts:
+                rows[places] = next(found[piece.server]).to(rows)
+            rows = LookupFunction.apply(query.weight, ids, [rows], self._factor)
+            if query.lengths is None:
+                results.append(F.embedding(inverse, rows))
+            else:
+                offsets = query.lengths.cumsum(0) - query.lengths
+                results.append(
+                    F.embedding_bag(inverse, rows, offsets, mode="sum", per_sample_weights=query.scales)
+                )
+        return results
+
+    def read(self, weight: Tensor, part: int, parts: int) -> Spread:
+        shard = _shard(weight)
+        asked = {piece.server: {"key": piece.key, "block": [part, parts]} for piece in shard.place.pieces}
+        found = self._servers.call_each("read_block", asked)
+        blocks = [
+            (Region(piece.block(part, parts), True), found[piece.server]) for piece in shard.place.pieces
+        ]
+        return Spread((shard.layout.rows, shard.width), weight.dtype, blocks)
+
+    def gather(self, rows: Tensor, layout: Layout, to: int | None = None) -> Tensor:
+        return assemble(self.read(rows, 0, 1)).to(self.device)
+
+    def scatter(self, whole: Tensor, layout: Layout) -> Tensor:
+        raise AssertionError("only the chief's values are used")
+
+    def write(self, shard: Shard, whole: Tensor | Stored, part: int, parts: int) -> None:
+        """That part of the chunks."""
+        chunks = [(piece, *chunk) for piece in shard.place.pieces for chunk in piece.chunks(whole.shape)]
+        for piece, start, rows in chunks[part::parts]:
+            block = (
+                whole.read(Region(rows, True))
+                if isinstance(whole, Stored)
+                else piece._replace(rows=rows).of(whole)
+            )
+            self._servers.call(piece.server, "write", pieces={piece.key: block}, start=start)
+
+    def load(self, shard: Shard, whole: Tensor) -> Tensor:
+        """Between meetings, so that no replica's lookup sees a table half loaded."""
+        self._crew.barrier("load_state_dict of a table")
+        if self._crew.rank == 0:
+            self.write(shard, whole.detach(), 0, 1)
+        self._crew.barrier("the end of load_state_dict")
+        return whole[:0]
+
+    def all_reduce(self, tensor: Tensor, op: str, name: str) -> Tensor:
+        return tensor if self._crew.size == 1 else self._crew.all_reduce(tensor, op, name)
+
+    def separate_gradients(self, parameters: Iterable[Tensor]) -> None:
+        """Have each row's whole gradient on one replica, so that their norms add up."""
+        crew = self._crew
+        for weight in (each for each in parameters if crew.size > 1 and shard_of(each)):
+            terms = _summed(weight)
+            owners = [terms.ids % crew.size == rank for rank in range(crew.size)]
+            ids, vectors = (
+                torch.cat(crew.all_to_all([values[each] for each in owners], "a table's gradient"))
+                for values in (terms.ids, terms.vectors)
+            )
+            if weight.grad is not None or len(ids):
+                weight.grad = gradient = RowGradient(weight, _shard(weight).layout.rows)
+                gradient.parts.append(_terms(ids, vectors))

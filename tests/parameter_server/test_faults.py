@@ -1,0 +1,283 @@
+import json
+import os
+import random
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+import torchdist as td
+from tests.jobs import finish, wait_for
+from tests.parameter_server.test_training import resumable, step
+from tests.strategies import loops
+from tests.strategies.test_same_answer import TOLERANCE, assert_same, oracle
+from torchdist.strategies.parameter_server.server.holdings import Holdings
+from torchdist.strategies.parameter_server.server.journal import Journal
+
+FORMATS = Path(__file__).parent / "formats"
+
+
+def counting_model(strategy):
+    """Each update adds 1 to every weight, on both servers, and to row 1 of the table."""
+    model = torch.nn.ModuleList(
+        [
+            torch.nn.Linear(400, 400, bias=False),
+            td.ShardedEmbedding.from_pretrained(torch.zeros(3, 1), freeze=False),
+        ]
+    )
+    torch.nn.init.zeros_(model[0].weight)
+    model, optimizer = strategy.prepare(model, td.optim.SGD(model.parameters(), 1.0))
+
+    def update():
+        optimizer.zero_grad()
+        strategy.backward(-model[0].weight.sum() - model[1](torch.tensor([1])).sum())
+        optimizer.step()
+
+    def counts():
+        state = strategy.state_dict(model)
+        return {
+            *state["0.weight"].unique().tolist(),
+            state["1.weight"][1].item(),
+            strategy.global_step.read().item(),
+        }
+
+    return update, counts
+
+
+def test_thirty_kills_leave_the_counters_exact(tasks, tmp_path):
+    def work(strategy):
+        update, counts = counting_model(strategy)
+        counters = [td.Variable(0), td.Variable(0)]
+
+        def count():
+            ticket = counters[0].assign_add(1)
+            update()
+            strategy.update(counters[1], torch.add, 1)
+            return ticket.item()
+
+        coordinator, tickets = td.Coordinator(strategy, [count]), []
+        while not (tmp_path / "enough").exists():
+            tickets += [future.result() for future in [coordinator.schedule(count) for _ in range(6)]]
+            (tmp_path / f"round {len(tickets)}").touch()
+        return sorted(tickets), counts() | {counter.read().item() for counter in counters}
+
+    job = tasks(work, ranks=3, servers=2, consistency="async", snapshot_dir=str(tmp_path / "snapshots"))
+    draw = random.Random(0)
+    for _ in range(30):
+        rounds = len(list(tmp_path.glob("round*")))
+        wait_for(lambda: len(list(tmp_path.glob("round*"))) > rounds or not job.is_alive(0))  # noqa: B023
+        time.sleep(draw.random() / 20)
+        job.kill(victim := draw.randint(1, 4))
+        job.start(victim)
+    (tmp_path / "enough").touch()
+    tickets, counts = job.result(0)
+    assert tickets == list(range(1, len(tickets) + 1)) and counts == {len(tickets)} and len(tickets) >= 180
+
+
+@pytest.mark.parametrize("launcher", ["agent", "tf_config"])
+def test_synchronous_workers_outlive_restarts_of_their_servers(tasks, tmp_path, launcher):
+    def work(strategy):
+        def note(*_):
+            if strategy.is_chief:
+                (tmp_path / f"step {time.monotonic()}").touch()
+
+        register_optimizer_step_pre_hook(note)
+        return loops.run_loop(strategy, "groups_schedulers_and_clipping", False), loops.run_loop(
+            strategy, "adam", False
+        )
+
+    job = tasks(work, servers=2, launcher=launcher, snapshot_dir=str(tmp_path / "snapshots"))
+    for number in range(4):
+        wait_for(lambda: len(list(tmp_path.glob("step*"))) > 4 * number)  # noqa: B023
+        job.kill(2 + number % 2)
+        job.start(2 + number % 2)
+    for task in range(2):
+        assert_same(
+            list(job.result(task)), [oracle("groups_schedulers_and_clipping"), oracle("adam")], TOLERANCE
+        )
+
+
+def waiting_work(strategy, folder):
+    update, counts = counting_model(strategy)
+    strategy.barrier()
+    (folder / f"{strategy.rank} {os.getpid()}").touch()
+    while not (folder / "enough").exists():
+        update()
+    return counts()
+
+
+def started(job, folder, *ranks):
+    wait_for(lambda: all((folder / f"{rank} {job.pid(rank)}").exists() for rank in ranks))
+
+
+@pytest.mark.parametrize("launcher", ["agent", "hand", "tf_config with chief"])
+def test_asynchronous_workers_outlive_the_chief_which_rejoins(tasks, tmp_path, launcher):
+    job = tasks(waiting_work, tmp_path, launcher=launcher, consistency="async")
+    started(job, tmp_path, 0, 1)
+    job.kill(0)
+    job.start(0)
+    started(job, tmp_path, 0)
+    (tmp_path / "enough").touch()
+    assert all(min(counts) > 0 for counts in job.results())
+
+
+def test_synchronous_workers_hear_of_a_lost_one_and_the_servers_exit(tasks, tmp_path):
+    job = tasks(waiting_work, tmp_path, ranks=3, servers=2)
+    started(job, tmp_path, 0, 1, 2)
+    job.kill(1)
+    for task in (0, 2):
+        error = job.error(task)
+        assert isinstance(error, td.PeerLostError) and error.ranks == [1]
+    job.results()
+
+
+def test_servers_exit_when_all_workers_are_gone_and_a_new_job_resumes_their_snapshot(tasks, tmp_path):
+    options = {"consistency": "async", "snapshot_dir": str(tmp_path / "snapshots")}
+
+    def work(strategy, dies):
+        update, counts = counting_model(strategy)
+        update()
+        if dies:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return counts()
+
+    job = tasks(work, True, ranks=1, starts=False, **options)
+    job.start(0)
+    job.start(1, timeout=5)
+    assert job.error(0) == signal.SIGKILL and job.result(1) is None
+    assert tasks(work, False, ranks=1, **options).results() == [{2}]
+    assert tasks(work, False, ranks=1, **options).results() == [{1}]  # a finished job's is not used again
+
+
+@pytest.mark.parametrize("fault", ["stays away", "freezes", "has no snapshot"])
+def test_a_lost_server_is_named(tasks, tmp_path, fault):
+    job = tasks(waiting_work, tmp_path, ranks=1, servers=2, timeout=60 if "snapshot" in fault else 3)
+    started(job, tmp_path, 0)
+    job.signal(2, signal.SIGSTOP) if fault == "freezes" else job.kill(2)
+    if "snapshot" in fault:
+        job.start(2)
+    error = job.error(0)
+    assert (
+        isinstance(error, td.PeerLostError)
+        and "/job:ps/task:1" in str(error)
+        and "snapshot_dir" in str(error)
+    )
+
+
+def test_a_server_that_no_worker_reaches_says_so(tasks):
+    job = tasks(print, starts=False, launcher="tf_config", timeout=0.5)
+    job.start(2)
+    assert "No worker has reached" in str(job.error(2))
+
+
+def test_a_signal_to_every_task_leaves_the_servers_until_the_workers_have_saved(tasks, tmp_path):
+    def work(strategy):
+        model = loops.mlp()
+        model, optimizer = strategy.prepare(model, loops.adamw(model))
+        checkpointer = td.Checkpointer(tmp_path / "run", model=model, optimizer=optimizer)
+        with checkpointer.watch():
+            while True:
+                step(strategy, model, optimizer)
+                checkpointer.step()
+                (tmp_path / "training").touch()
+
+    job = tasks(work)
+    wait_for((tmp_path / "training").exists)
+    for task in (2, 1, 0):
+        job.signal(task, signal.SIGTERM)
+    assert [job.outcome(task)["code"] for task in range(3)] == [75, 75, 0]
+    assert td.load_weights(tmp_path / "run").keys() == loops.mlp().state_dict().keys()
+
+
+# Whole scripts
+
+
+def test_run_restarts_just_the_task_that_died(jobs):
+    script = """
+    server = int(os.environ["RANK"]) == 2
+    open(f"started {os.environ['RANK']} {os.getpid()}", "w")
+    if server:
+        open("server", "w").write(str(os.getpid()))
+    strategy = td.get_strategy(consistency="async", snapshot_dir="snapshots")
+    total = td.Variable(0)
+    if strategy.rank == 1 and not os.path.exists("killed"):
+        total.assign_add(1)
+        open("killed", "w")
+        os.kill(int(open("server").read()), signal.SIGKILL)
+        total.assign_add(1)
+        os.kill(os.getpid(), signal.SIGKILL)
+    total.assign_add(10)
+    while total.read() < 22:
+        time.sleep(0.01)
+    print("total", total.read().item())
+    """
+    output = finish(jobs.start("-m", "torchdist", "run", "-n", 2, "--ps", 1, jobs.script(script)))
+    assert output.count("total 22") == 2
+    assert sorted(path.name.split()[1] for path in jobs.folder.glob("started*")) == ["0", "1", "1", "2", "2"]
+
+
+def test_launch_starts_the_servers(tmp_path):
+    results = td.launch(resumable, tmp_path, None, strategy="parameter_server", num_ps=1, device="cpu")
+    assert len(results) == 2 and results[0][-2:] == [82, 12]
+
+
+def test_tf_config_tasks_with_two_replicas(jobs):
+    script = """
+    strategy = td.get_strategy(replicas_per_worker=2, consistency="async")
+    total = td.Variable(10)
+    total.assign_add(strategy.rank)
+    strategy.barrier()
+    strategy.print("total", total.read().item(), strategy.name, strategy.world_size)
+    """
+    cluster = {"worker": [f"127.0.0.1:{jobs.port()}" for _ in range(2)], "ps": [f"127.0.0.1:{jobs.port()}"]}
+    processes = [
+        jobs.start(
+            jobs.script(script),
+            TF_CONFIG=json.dumps({"cluster": cluster, "task": {"type": job, "index": index}}),
+        )
+        for job, index in (("worker", 0), ("worker", 1), ("ps", 0))
+    ]
+    assert "total 16 parameter_server 4" in "".join(map(finish, processes))
+
+
+# The journal
+
+
+def resumed(folder, servers=1):
+    holdings = Holdings(torch.device("cpu"))
+    Journal(str(folder), 0, servers, holdings).close(finished=False)
+    return holdings
+
+
+@pytest.mark.parametrize("version", [1])
+def test_journals_of_every_version_open(tmp_path, version):
+    """Each has a snapshot after a step of SGD(lr=1, momentum=0.5) on gradients of -1, then another."""
+    holdings = resumed(shutil.copytree(FORMATS / str(version), tmp_path / "copy"))
+    assert holdings.variables["global_step"][0] == 2 and holdings.variables["variable 0"][0] == 7
+    assert holdings.weights.pieces["0"].tolist() == [[2.5, 2.5]]
+    assert holdings.weights.pieces["table 0"].tolist() == [[0], [2.5]]
+    assert holdings.weights.read_state("optimizer 0", "0", None)[0]["momentum_buffer"].tolist() == [
+        [-1.5, -1.5]
+    ]
+
+
+def test_a_torn_journal_loses_only_its_last_record_and_a_damaged_one_is_refused(tmp_path):
+    whole = (FORMATS / "1" / "server-0-of-1.journal").read_bytes()
+    path = tmp_path / "server-0-of-1.journal"
+    path.write_bytes(whole[:-3])
+    assert resumed(tmp_path).variables["global_step"][0] == 1
+    draw = random.Random(0)
+    for place in (0, *draw.sample(range(19, len(whole)), 60)):
+        path.write_bytes(damaged := whole[:place] + bytes([whole[place] ^ 16]) + whole[place + 1 :])
+        with pytest.raises(td.CheckpointError, match="damaged"):
+            resumed(tmp_path)
+        assert path.read_bytes() == damaged
+    path.write_bytes(whole[:17] + b"\x02" + whole[18:])
+    with pytest.raises(td.CheckpointError, match="Upgrade"):
+        resumed(tmp_path)
+    with pytest.raises(td.CheckpointError, match="another number of servers"):
+        resumed(tmp_path, servers=2)

@@ -1,0 +1,66 @@
+"""Synchronous servers keep promise 1."""
+
+import pytest
+
+from tests.embedding import test_same_answer as tables
+from tests.strategies.loops import LOOPS, run_loop
+from tests.strategies.plain import Plain
+from tests.strategies.test_same_answer import TOLERANCE, assert_same, oracle
+
+# With several replicas, torch's clipping is refused, and gradients that are rounded to float32 before they
+# are summed round differently. test_training has both.
+REFUSED = {"torchs_own_clipping_and_scaler", "converted_there_and_back"}
+
+
+def run_loops(strategy, names):
+    return {name: run_loop(strategy, name, False) for name in names}
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        {"ranks": 3, "servers": 2},
+        {"ranks": 2, "servers": 1, "replicas_per_worker": 2},
+        {"ranks": 2, "servers": 0},
+        {"ranks": 1, "servers": 2},
+    ],
+    ids=str,
+)
+def test_every_loop_matches_the_plain_one(tasks, setup):
+    names = [name for name in LOOPS if name not in REFUSED or setup["ranks"] == 1]
+    chiefs, *others = tasks(run_loops, names, **setup).results()
+    assert_same(chiefs, {name: oracle(name) for name in names}, TOLERANCE)
+    for result in others:
+        assert_same(result, chiefs, 0)
+
+
+def test_one_asynchronous_worker_of_two_replicas_matches_too(tasks):
+    names = [
+        name for name in LOOPS if name not in REFUSED and "lbfgs" not in name and "unprepared" not in name
+    ]
+    chiefs, _ = tasks(run_loops, names, servers=2, replicas_per_worker=2, consistency="async").results()
+    assert_same(chiefs, {name: oracle(name) for name in names}, TOLERANCE)
+
+
+def test_over_torchs_rpc(tasks):
+    names = ["large_layers", "sparse_gradients", "groups_schedulers_and_clipping"]
+    for result in tasks(run_loops, names, servers=2, rpc="torch").results():
+        assert_same(result, {name: oracle(name) for name in names}, TOLERANCE)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+@pytest.mark.parametrize(("ranks", "servers"), [(3, 2), (1, 1), (2, 3)])
+def test_tables_match_the_plain_loop(tasks, ranks, servers):
+    cases = [
+        (1000 * ranks + 10 * number + seed, name)
+        for number, name in enumerate(tables.OPTIMIZERS)
+        for seed in range(3)
+    ]
+
+    def train(strategy):
+        return {case: tables.train(strategy, *case) for case in cases}
+
+    job = tasks(train, ranks=ranks, servers=servers)
+    expected = train(Plain())
+    for result in job.results():
+        assert_same(result, expected, TOLERANCE)
