@@ -3,6 +3,7 @@
 import atexit
 import builtins
 import contextlib
+import functools
 import sys
 import weakref
 from abc import ABC, abstractmethod
@@ -26,6 +27,7 @@ from torchdist.eager import eager
 from torchdist.embedding.peers import PeerStore
 from torchdist.embedding.shards import Store
 from torchdist.embedding.tables import whole_tables
+from torchdist.memory import steps, undo
 from torchdist.parameters import parameters_of, uncompiled
 from torchdist.randomness import Divergence
 from torchdist.strategies import settings
@@ -33,6 +35,7 @@ from torchdist.strategies.common import combining, models, tables
 from torchdist.strategies.common import precision as precisions
 from torchdist.strategies.common.clipping import clip_by_global_norm
 from torchdist.strategies.common.keeping import StrategyKeeper
+from torchdist.strategies.common.repeating import Replicas
 from torchdist.strategies.common.stepping import StepCounter, wrap_step
 from torchdist.strategies.common.weighting import Count, check_loss
 from torchdist.variables import LocalCell, Variable
@@ -51,6 +54,7 @@ class Strategy(ABC):
     name: ClassVar[str]
     _options: ClassVar[tuple[str, ...]] = ("device", "timeout", "defrag")
     _batch_size_is_global = True
+    _precisions: ClassVar[tuple[str, ...]] = ("bf16", "fp16")
     _uses_servers = False
     _distributes_variables = True
     _has_replica_local_variables = True
@@ -98,6 +102,7 @@ class Strategy(ABC):
         self._steps = StepCounter(self.device)
         self.global_step = Variable._in_cell(self._step_cell(), "global_step", "only_first", self)
         self._keeper = self._make_keeper()
+        self._replicas_in_run = Replicas(self)
         self._announce()
 
     def __repr__(self) -> str:
@@ -144,6 +149,9 @@ class Strategy(ABC):
     def _updating_team(self, label: str) -> Team:
         """The replicas whose amounts make one update of a variable."""
         return self._team
+
+    def _move(self, model: nn.Module, optimizers: tuple[Optimizer, ...]) -> None:
+        models.move(model, optimizers, self.device)
 
     def _make_table_store(self) -> Store:
         return PeerStore(self.device)
@@ -218,8 +226,8 @@ class Strategy(ABC):
         self._team.check_allowed("prepare()")
         models.check(model, optimizers, self._models)
         self._has_sharded_tables |= tables.adopt(model, optimizers, self._table_store)
-        dtype = precisions.check(precision, model, optimizers)
-        models.move(model, optimizers, self.device)
+        dtype = precisions.check(precision, self._precisions, model, optimizers)
+        self._move(model, optimizers)
         self._prepare(uncompiled(model), optimizers, shard_update, sync_batchnorm)
         self._models.add(uncompiled(model))
         if dtype is not None:
@@ -258,6 +266,7 @@ class Strategy(ABC):
         """
         self._team.check_allowed("backward()")
         check_loss(loss, reduction)
+        undo.keep_gradients()
         self._passes.note_trained_on(batch)
         self._unapplied = True
         if self._scaler is None:
@@ -280,6 +289,7 @@ class Strategy(ABC):
     ) -> Tensor:
         """Clip the global gradient by its norm, and return that norm."""
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        undo.keep_gradients()
         if self._settle_gradients(listed) and self._scaler is not None:
             self._scaler.inspect()
         return clip_by_global_norm(listed, max_norm, norm_type)
@@ -288,6 +298,7 @@ class Strategy(ABC):
         """What a prepared optimizer's `step` does."""
         if self.world_size > 1 or not self._closed:
             self._team.check_allowed("optimizer.step()")
+        self._replicas_in_run.begin_update()
         self._step_calls += 1
         if self._scaler is None:
             if closure is None:
@@ -312,9 +323,21 @@ class Strategy(ABC):
             return self._whole_state(obj)
 
     def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        """Call `fn` as one step of this replica. Its calls can only meet the same step's on the others."""
-        with context.entered(self, cross_replica=False), self._team.step():
+        """Call `fn` as one step of this replica. If any runs out of memory, all undo it and call it again."""
+
+        def step() -> T:
+            undo.on_undo(self._undo_point())
             return fn(*args, **kwargs)
+
+        with context.entered(self, cross_replica=False):
+            if self._settings.get("defrag", True) and steps.is_needed():
+                return steps.run_together(self._replicas_in_run, step, (args, kwargs))
+            with self._team.step():
+                return fn(*args, **kwargs)
+
+    def _undo_point(self) -> Callable[[], None]:
+        """How to put back what a backward pass changes in the strategy."""
+        return functools.partial(vars(self).update, _unapplied=self._unapplied)
 
     # Working together
 

@@ -13,10 +13,17 @@ from torchdist.strategies.base import Strategy
 from torchdist.strategies.mirrored import MirroredStrategy, MultiWorkerMirroredStrategy
 from torchdist.strategies.one_device import DefaultStrategy, OneDeviceStrategy
 from torchdist.strategies.parameter_server import ParameterServerStrategy
+from torchdist.strategies.tpu import TPUStrategy, detection
 
 STRATEGIES: dict[str, type[Strategy]] = {
     kind.name: kind
-    for kind in (OneDeviceStrategy, MirroredStrategy, MultiWorkerMirroredStrategy, ParameterServerStrategy)
+    for kind in (
+        OneDeviceStrategy,
+        MirroredStrategy,
+        MultiWorkerMirroredStrategy,
+        ParameterServerStrategy,
+        TPUStrategy,
+    )
 }
 
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "TF_CONFIG")
@@ -84,6 +91,8 @@ def get_strategy(name: str | None = None, **options: Any) -> Strategy:
         replicating.start_replicas(cluster, settings.resolve(("device", "replicas_per_worker"), options))
     if kind is None and cluster.servers:
         kind = ParameterServerStrategy
+    elif kind is None and detection.address(settings.resolve(("tpu",), options).get("tpu")):
+        kind = TPUStrategy
     if cluster.role == "evaluator" or (kind is None and cluster.world_size == 1):
         kind = OneDeviceStrategy
     elif kind is None and cluster.local_world_size is not None:

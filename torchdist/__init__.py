@@ -1,9 +1,9 @@
 """Run an ordinary PyTorch training loop on many devices and hosts, with the same result.
 
-The names listed here and in `torchdist.optim` and `torchdist.utils` are public. The rest is internal.
+The names listed here and in `torchdist.memory`, `torchdist.optim` and `torchdist.utils` are public.
 """
 
-from torchdist import optim, utils
+from torchdist import memory, optim, utils
 from torchdist.checkpoint import Checkpointer, load_weights
 from torchdist.collectives import CancelScope, Group, OrderingToken, abort, reset
 from torchdist.context import has_strategy, in_cross_replica_context
@@ -25,6 +25,7 @@ from torchdist.strategies.launching import launch
 from torchdist.strategies.mirrored import MirroredStrategy, MultiWorkerMirroredStrategy
 from torchdist.strategies.one_device import OneDeviceStrategy
 from torchdist.strategies.parameter_server import Coordinator, ParameterServerStrategy
+from torchdist.strategies.tpu import TPUStrategy
 from torchdist.variables import Variable
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "ShardedEmbedding",
     "ShardedEmbeddingBag",
     "Strategy",
+    "TPUStrategy",
     "TorchdistWarning",
     "Variable",
     "abort",
@@ -59,6 +61,7 @@ __all__ = [
     "in_cross_replica_context",
     "launch",
     "load_weights",
+    "memory",
     "optim",
     "reset",
     "utils",

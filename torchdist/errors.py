@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+
 
 class CollectiveError(RuntimeError):
     """A call that several ranks make together failed. `ranks` lists the members at fault."""
@@ -50,6 +52,10 @@ class CheckpointError(RuntimeError):
 
 class CheckpointMismatchError(CheckpointError, ValueError):
     """A checkpoint is whole, but not of these objects, or of a newer format."""
+
+
+class ResourceExhaustedError(torch.OutOfMemoryError):
+    """A device ran out of memory, and recovery could not help."""
 
 
 class RemoteTraceback(Exception):

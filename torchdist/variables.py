@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchdist import context
 from torchdist.eager import eager
+from torchdist.memory import undo
 
 AGGREGATIONS = ("sum", "mean", "only_first")
 SYNCHRONIZATIONS = ("on_write", "on_read")
@@ -36,7 +37,8 @@ class LocalCell:
 
     def update(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         with self._lock:
-            self._value = function(self._value.clone()).clone()
+            before, self._value = self._value, function(self._value.clone()).clone()
+            undo.on_undo(lambda: setattr(self, "_value", before))
             return self._value.clone()
 
 

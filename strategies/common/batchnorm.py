@@ -146,10 +146,15 @@ class _Intercept(TorchFunctionMode):
         return result
 
 
-def _keeps_statistics(module: nn.Module) -> bool:
+def keeps_statistics(module: nn.Module) -> bool:
     return isinstance(module, _BatchNorm) or (
         isinstance(module, _INSTANCE_NORMS) and module.track_running_stats
     )
+
+
+def plain_forward(layer: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """SyncBatchNorm's own would use the default group, and refuses the CPU."""
+    return _BatchNorm.forward if isinstance(layer, nn.SyncBatchNorm) else forward
 
 
 class GlobalBatchNorm:
@@ -160,9 +165,7 @@ class GlobalBatchNorm:
 
     def install(self, model: nn.Module) -> None:
         layers = [
-            module
-            for module in model.modules()
-            if _keeps_statistics(module) and module not in self._installed
+            module for module in model.modules() if keeps_statistics(module) and module not in self._installed
         ]
         for layer in layers:
             models.wrap_forward(
@@ -175,7 +178,7 @@ class GlobalBatchNorm:
 
     def unsynchronised_buffers(self, model: nn.Module) -> Iterator[str]:
         for name, module in model.named_modules():
-            if _keeps_statistics(module) and module not in self._installed:
+            if keeps_statistics(module) and module not in self._installed:
                 yield from (key for key, _ in module.named_buffers(prefix=name))
 
     @contextlib.contextmanager
@@ -207,8 +210,7 @@ class GlobalBatchNorm:
     def _around_layer(
         self, forward: Callable[..., Any], layer: _BatchNorm, /, *args: Any, **kwargs: Any
     ) -> Any:
-        if isinstance(layer, nn.SyncBatchNorm):
-            forward = _BatchNorm.forward  # its own would use the default group, and refuses the CPU
+        forward = plain_forward(layer, forward)
         # In eval mode the chief may be alone, so only a slice is normalised globally.
         uses_batch = layer.training or (layer.running_mean is None and self._known is not None)
         if self._team.refusing or not uses_batch:

@@ -20,11 +20,15 @@ _INITIAL_SCALE = 2.0**16
 _GROWTH_INTERVAL = 2000
 
 
-def check(precision: str | None, model: nn.Module, optimizers: Iterable[Optimizer]) -> torch.dtype | None:
+def check(
+    precision: str | None, offered: Collection[str], model: nn.Module, optimizers: Iterable[Optimizer]
+) -> torch.dtype | None:
     if precision is None:
         return None
-    if not isinstance(precision, str) or precision not in _DTYPES:
-        raise ValueError(f"Unknown precision {precision!r}. Use 'bf16', 'fp16' or None.")
+    if not isinstance(precision, str) or precision not in offered:
+        raise ValueError(
+            f"Unknown precision {precision!r} for this strategy. Use {', '.join(map(repr, offered))} or None."
+        )
     if precision == "fp16":
         if any(
             parameter.requires_grad and parameter.dtype == torch.float16 for parameter in model.parameters()

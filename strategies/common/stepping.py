@@ -28,15 +28,20 @@ def wrap_step(optimizer: Optimizer, around: Callable[[Optimizer, Callable[..., A
 
 
 class StepCounter(LocalCell):
-    """`global_step`'s cell. Counting costs a step no tensor operation."""
+    """`global_step`'s cell. It counts on the host, so that a step costs no tensor operation."""
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__(torch.zeros((), dtype=torch.int64, device="cpu"), device)
+        super().__init__(torch.zeros((), dtype=torch.int64, device="cpu"), torch.device("cpu"))
+        self.device = device
         self.counted: Any = 0  # a number, or a tensor where only the device knows; only `step` adds to it
-        self._folded: Any = 0
+        self._folded = 0
 
     def update(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         with self._lock:
-            counted = self.counted
+            counted = int(self.counted)
             self._value, self._folded = self._value + (counted - self._folded), counted
-            return super().update(function)
+            return super().update(lambda value: function(value.to(self.device)).cpu()).to(self.device)
+
+    def read(self) -> Tensor:
+        with self._lock:
+            return (self._value + (int(self.counted) - self._folded)).to(self.device)

@@ -162,6 +162,9 @@ class ModelGradients:
             parameter.grad = gradient
         return before
 
+    def undo_point(self) -> Callable[[], None]:
+        return functools.partial(vars(self).update, partial=self.partial, _summed=list(self._summed))
+
     def is_summed(self, index: int) -> bool:
         gradient, known = self.parameters[index].grad, self._summed[index]
         return gradient is None or (known is not None and known() is gradient)

@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchdist.eager import eager
 from torchdist.embedding.shards import shard_of
+from torchdist.memory import undo
 from torchdist.parameters import parameters_of
 from torchdist.strategies.base import Strategy
 from torchdist.strategies.common import combining, devices, models, tables, weighting
@@ -78,6 +79,10 @@ class ReplicatedStrategy(Strategy):
                 if optimizer not in stateless:
                     copy_optimizer_from_chief(optimizer, self._team)
                 self._gradients.watch_learning_rates(optimizer)
+
+    def _undo_point(self) -> Callable[[], None]:
+        undo.on_undo(self._gradients.undo_point())
+        return super()._undo_point()
 
     def _trains(self, parameter: Tensor) -> bool:
         shard = shard_of(parameter)

@@ -63,6 +63,21 @@ def _cut(gradient: Tensor, span: range) -> Tensor:
     )
 
 
+@contextlib.contextmanager
+def holding(optimizer: Optimizer, pieces: dict[Tensor, Tensor]) -> Iterator[None]:
+    """Inside, the optimizer has these pieces in place of its parameters, with the parameters' state."""
+    state, groups = optimizer.state, [group["params"] for group in optimizer.param_groups]
+    optimizer.state = type(state)(dict, {piece: state[parameter] for parameter, piece in pieces.items()})
+    for group in optimizer.param_groups:
+        group["params"] = [pieces[parameter] for parameter in group["params"] if parameter in pieces]
+    try:
+        yield
+    finally:
+        optimizer.state = state
+        for group, parameters in zip(optimizer.param_groups, groups, strict=True):
+            group["params"] = parameters
+
+
 class ShardedState:
     def __init__(self, optimizer: Optimizer, team: Team) -> None:
         self._team = team
@@ -122,19 +137,6 @@ class ShardedState:
                     ):
                         state[key] = shard.layout.cut(value.to_dense(), self._team.rank).clone()
 
-    @contextlib.contextmanager
-    def _holding(self, optimizer: Optimizer, pieces: dict[Tensor, Tensor]) -> Iterator[None]:
-        state, groups = optimizer.state, [group["params"] for group in optimizer.param_groups]
-        optimizer.state = type(state)(dict, {piece: state[parameter] for parameter, piece in pieces.items()})
-        for group in optimizer.param_groups:
-            group["params"] = [pieces[parameter] for parameter in group["params"] if parameter in pieces]
-        try:
-            yield
-        finally:
-            optimizer.state = state
-            for group, parameters in zip(optimizer.param_groups, groups, strict=True):
-                group["params"] = parameters
-
     @eager
     def step(self, optimizer: Optimizer, step: Callable[[], Any]) -> None:
         pieces, flats, counts, spans = {}, {}, [], self.spans(optimizer)
@@ -149,7 +151,7 @@ class ShardedState:
             if span:
                 pieces[parameter] = piece = flat[span.start : span.stop]
                 piece.grad = _cut(parameter.grad, span)
-        with self._holding(optimizer, pieces):
+        with holding(optimizer, pieces):
             step()
         signature = f"optimizer.step() on {len(flats)} parameters, {sum(map(sum, counts))} elements"
         self._team.meet(

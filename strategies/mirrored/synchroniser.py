@@ -104,6 +104,23 @@ class Synchroniser:
     def _version(self) -> int:
         return sum(gradients.version() for gradients in list(self._models.values()))
 
+    def undo_point(self) -> Callable[[], None]:
+        """How to forget later backward passes, once the gradients themselves have been put back."""
+        by_model = [each.undo_point() for each in list(self._models.values())]
+        state = {
+            "_pending": self._pending,
+            "_stepped": self._stepped.copy(),
+            "_bare_task": None,
+            "_versions": None,
+        }
+
+        def restore() -> None:
+            vars(self).update(state)
+            for each in by_model:
+                each()
+
+        return restore
+
     # During a backward pass
 
     def table_factor(self) -> float:

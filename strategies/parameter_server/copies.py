@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchdist.checkpoint.tensorfile import memory_of
-from torchdist.collectives.operations import dense, describe
+from torchdist.collectives.operations import describe
 from torchdist.embedding.shards import shard_of
 from torchdist.strategies.parameter_server.placement import Need, Piece, Planner
 from torchdist.strategies.parameter_server.servers import Servers
@@ -124,7 +124,7 @@ class Copies:
         flat = tensor.detach().reshape(-1)
         if not (self._in_step and flat.is_cpu):
             flat = flat[:: len(flat) // _SAMPLED | 1]
-        flat = dense(flat).cpu()
+        flat = flat.contiguous().cpu()
         return tensor._version, flat.numel() and xxhash.xxh3_64_intdigest(memory_of(flat))
 
     def edits(self, parameters: Iterable[Tensor] | None) -> dict[int, dict[str, Tensor]]:

@@ -62,6 +62,7 @@ class ServerKeeper(StrategyKeeper):
             return stored.read()
         if self._loads:
             self._owner._tables.write(shard, stored, self.team.rank, self.team.size)
+        shard.place.version = None
         return parameter.detach()
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:

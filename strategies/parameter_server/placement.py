@@ -13,7 +13,7 @@ from torchdist.collectives.operations import share_sizes
 from torchdist.strategies.mirrored.sharding import is_elementwise
 
 _WORTH_CUTTING = 512 << 10  # bytes
-_PIECE_BYTES = 16 << 20  # bounds an optimizer's scratch tensors, and lets the allocator reuse them
+_PIECE_BYTES = 4 << 20  # one frame's. It also bounds an optimizer's scratch tensors
 
 
 class Need(enum.IntEnum):
@@ -50,7 +50,7 @@ class Piece(NamedTuple):
     def chunks(self, shape: Sequence[int]) -> Iterator[tuple[int, range]]:
         """Its rows, a bounded number at a time, each with where it starts in the piece."""
         assert self.rows is not None
-        step = max(1, _PIECE_BYTES // 4 // max(1, math.prod(shape[1:])))
+        step = max(1, _PIECE_BYTES // max(1, math.prod(shape[1:])))
         return ((start, self.rows[start : start + step]) for start in range(0, len(self.rows), step))
 
 
@@ -75,8 +75,10 @@ class Planner:
 
     def spread(self, tensor: Tensor) -> list[Piece]:
         servers = len(self._loads)
-        count = servers * -(-tensor.nbytes // (servers * _PIECE_BYTES))
-        if tensor.nbytes < _WORTH_CUTTING or (count := min(count, len(tensor))) == 1:
+        if tensor.nbytes < _WORTH_CUTTING:
+            return self.whole(tensor)
+        most_rows = max(1, _PIECE_BYTES // (tensor.nbytes // len(tensor)))
+        if (count := min(servers * -(-len(tensor) // (servers * most_rows)), len(tensor))) == 1:
             return self.whole(tensor)
         order, pieces, start = sorted(range(servers), key=self._loads.__getitem__), [], 0
         for server, rows in zip(itertools.cycle(order), share_sizes(len(tensor), count)):

@@ -12,6 +12,7 @@ from torchdist.collectives.group import Group, Key, check_timeout
 from torchdist.collectives.operations import as_bytes
 from torchdist.collectives.team import Team
 from torchdist.collectives.transports.base import combine
+from torchdist.memory import undo
 from torchdist.strategies.parameter_server.servers import Servers
 
 
@@ -80,6 +81,7 @@ class _RelayedGroup(Group):
             raise ValueError(
                 "Asynchronous workers' calls take no async_op, key or order. Use consistency='sync'."
             )
+        undo.forbid("it had met the other workers")
         seconds = None if timeout is None else check_timeout(timeout)
         relay: Any = _Relay(self._servers, self.size, next(self._numbers), operation.signature, seconds)
         payloads = relay.share(_to_bytes(operation.payload))

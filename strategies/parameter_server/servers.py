@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchdist.checkpoint import preemption
 from torchdist.errors import CollectiveError
+from torchdist.memory import undo
 from torchdist.strategies.parameter_server.rpc.base import Caller, from_fault, placement
 from torchdist.strategies.parameter_server.server.holdings import TASK, Tag
 
@@ -94,6 +95,7 @@ class Servers:
 
     def tag(self, source: str) -> Tag:
         """The ranks that share a source must all ask, in the same order."""
+        undo.forbid("an update had been sent to the servers")
         if self._task is None:
             self._counts[source] += 1
             return [source, self._life, self._counts[source]]

@@ -28,6 +28,7 @@ from torchdist.data import sources
 from torchdist.eager import eager
 from torchdist.embedding.shards import Store, shard_of
 from torchdist.errors import CollectiveError, Dismissed, quote
+from torchdist.memory import undo
 from torchdist.parameters import parameters_of
 from torchdist.strategies import replicating
 from torchdist.strategies.base import Strategy
@@ -255,6 +256,7 @@ class ParameterServerStrategy(ReplicatedStrategy):
         self._has_rows = (
             (self._has_rows and self._unapplied) or part is None or part.rows_among(self._team.size) > 0
         )
+        undo.keep_gradients()
         self._gradients.release()
         try:
             super().backward(loss, count=count, reduction=reduction, batch=batch, **autograd_options)
@@ -265,6 +267,7 @@ class ParameterServerStrategy(ReplicatedStrategy):
         self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0
     ) -> Tensor:
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        undo.keep_gradients()
         self._tables.separate_gradients(listed)
         return super().clip_grad_norm_(listed, max_norm, norm_type)
 
@@ -278,6 +281,7 @@ class ParameterServerStrategy(ReplicatedStrategy):
             self._gradients.meet("the end of optimizer.step()")
             return result
         self._team.check_allowed("optimizer.step()")
+        self._replicas_in_run.begin_update()
         self._step_calls += 1
         loss = None if closure is None else self._globalise(optimizer, closure)()
         applies = self._has_rows

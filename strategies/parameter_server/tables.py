@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -20,9 +21,20 @@ from torchdist.strategies.parameter_server.placement import Piece
 from torchdist.strategies.parameter_server.servers import Servers
 
 
-class Place(NamedTuple):
+@dataclass
+class Place:
     pieces: list[Piece]
     padding: int | None
+    version: int | None = 0  # of the weight, which only loading may change; None after that
+
+    def check_untouched(self, weight: Tensor) -> None:
+        if self.version not in (None, weight._version):
+            raise RuntimeError(
+                "A sharded table's weight was changed in place, but its rows are on the parameter servers, "
+                "and "
+                "stayed as they were. Use initializer=, from_pretrained or load_state_dict."
+            )
+        self.version = weight._version
 
 
 def _shard(weight: Tensor) -> Shard:
@@ -96,7 +108,7 @@ class LookupFunction(torch.autograd.Function):
 
 
 class ServerStore:
-    rank = -1  # no shard is a worker's
+    rank, holds_all = -1, False  # no shard is a worker's
 
     def __init__(
         self, servers: Servers, crew: Team, device: torch.device, factor: Callable[[], float]
@@ -110,6 +122,9 @@ class ServerStore:
             "This table's rows are on the parameter servers, so it cannot be copied or pickled. Use "
             "strategy.state_dict(model)."
         )
+
+    def rows_held(self, layout: Layout) -> int:
+        return 0
 
     def agree(self, value: Any, signature: str) -> list[Any]:
         """The servers compare each worker's tables with the chief's."""
@@ -145,6 +160,8 @@ class ServerStore:
     def look_up(self, queries: Sequence[Query] | Exception, signature: str) -> Sequence[Tensor]:
         if isinstance(queries, Exception):
             raise queries
+        for query in queries:
+            _shard(query.weight).place.check_untouched(query.weight)
         distinct = [query.ids.unique(return_inverse=True) for query in queries]
         divided = [
             _divide(ids, _shard(query.weight)) for query, (ids, _) in zip(queries, distinct, strict=True)
@@ -200,6 +217,7 @@ class ServerStore:
         if self._crew.rank == 0:
             self.write(shard, whole.detach(), 0, 1)
         self._crew.barrier("the end of load_state_dict")
+        shard.place.version = None
         return whole[:0]
 
     def all_reduce(self, tensor: Tensor, op: str, name: str) -> Tensor:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torchdist.checkpoint.pieces import Region, Same, Spread, Stored
 from torchdist.checkpoint.values import read_all
 from torchdist.collectives.team import Team
-from torchdist.embedding.shards import partial_shard_of
+from torchdist.embedding.shards import partial_shard_of, shard_of
 from torchdist.embedding.tables import own_rows
 from torchdist.parameters import parameters_of
 from torchdist.variables import Variable
@@ -26,7 +26,7 @@ def is_per_element(key: str, value: Any) -> bool:
 
 
 def whole_shape(parameter: Tensor) -> torch.Size:
-    shard = partial_shard_of(parameter)
+    shard = shard_of(parameter)
     return parameter.shape if shard is None else torch.Size((shard.layout.rows, shard.width))
 
 

@@ -15,6 +15,8 @@ Leaf = Tensor | Same | Spread
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAX_DEPTH = 100
+_PLAIN = {type(None), bool, int, str}
+_CONTAINERS = (list, dict)
 
 
 class Encoder:
@@ -37,10 +39,16 @@ class Encoder:
         """Anything that JSON lacks becomes an object with one key, which starts with "$"."""
 
         def inner(item: Any, key: Any) -> Any:
+            if type(item) in _PLAIN or (type(item) is float and math.isfinite(item)):
+                return item
             return self.encode(item, f"{path}/{key}", depth + 1)
 
         if depth > _MAX_DEPTH:
             raise TypeError(f"{path:.80} holds itself, or is nested more than {_MAX_DEPTH} deep.")
+        if type(value) is list:
+            return [inner(item, index) for index, item in enumerate(value)]
+        if type(value) is dict and all(type(key) is str and key[:1] != "$" for key in value):
+            return {key: inner(item, key) for key, item in value.items()}
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OV":
             shape = list(value.shape) if isinstance(value, np.ndarray) else None
             return {"$array": [value.dtype.str, shape, self._bytes(value.tobytes(), path)]}
@@ -60,14 +68,14 @@ class Encoder:
         if isinstance(value, torch.dtype | torch.device):
             return {f"${type(value).__name__}": str(value).removeprefix("torch.")}
         if isinstance(value, list):
-            return [inner(item, index) for index, item in enumerate(value)]
+            return self.encode(list(value), path, depth)
         for name, kind in _SEQUENCES.items():
             if isinstance(value, kind):
                 return {f"${name}": inner(list(value), name)}
         if isinstance(value, Mapping):
             counter = isinstance(value, collections.Counter)
             if not counter and all(type(key) is str and key[:1] != "$" for key in value):
-                return {key: inner(item, key) for key, item in value.items()}
+                return self.encode(dict(value), path, depth)
             pairs = [[inner(key, "key"), inner(item, key)] for key, item in value.items()]
             return {"$counter" if counter else "$dict": pairs}
         raise TypeError(
@@ -76,14 +84,14 @@ class Encoder:
         )
 
 
-def decode(tree: Any, find: Callable[[str], Stored]) -> Any:
-    """Its tensors are left as `Stored`."""
-    if isinstance(tree, list):
-        return [decode(item, find) for item in tree]
-    if not isinstance(tree, dict):
+def decode(tree: Any, find: Callable[[str], Stored | Tensor]) -> Any:
+    """Its tensors are left as `find` gives them."""
+    if type(tree) is list:
+        return [decode(item, find) if type(item) in _CONTAINERS else item for item in tree]
+    if type(tree) is not dict:
         return tree
     if len(tree) != 1 or next(iter(tree))[:1] != "$":
-        return {key: decode(item, find) for key, item in tree.items()}
+        return {key: decode(item, find) if type(item) in _CONTAINERS else item for key, item in tree.items()}
     ((tag, parts),) = tree.items()
     match tag[1:]:
         case "tensor":
@@ -91,9 +99,9 @@ def decode(tree: Any, find: Callable[[str], Stored]) -> Any:
         case "float":
             return float(parts)
         case "bytes":
-            return find(parts).read().numpy().tobytes()
+            return read_all(find(parts)).numpy().tobytes()
         case "array":
-            array = find(parts[2]).read().numpy().view(parts[0])
+            array = read_all(find(parts[2])).numpy().view(parts[0])
             return array[0] if parts[1] is None else array.reshape(parts[1])
         case "sparse":
             indices, values, shape, coalesced = read_all(decode(parts, find))

@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from torchdist.cli import check, checkpoints, env, run
+from torchdist.cli import check, checkpoints, env, memory, run
 from torchdist.errors import CheckpointError, CollectiveError
 
-_MODULES = (run, env, check, checkpoints)
+_MODULES = (run, env, check, checkpoints, memory)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

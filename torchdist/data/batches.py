@@ -1,6 +1,6 @@
 """Counting, cutting and moving the rows of a batch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,14 +58,33 @@ def guess_rows(batch: Any) -> int:
         return len(batch) if hasattr(batch, "__len__") else 1
 
 
-def cut(batch: Any, start: int, stop: int, collated: bool) -> Any:
-    """Those rows of every column. Scalars belong to the whole batch, and stay."""
+def map_columns(function: Callable[[Any], Any], batch: Any, collated: bool) -> Any:
+    """Scalars belong to the whole batch, and stay."""
     if _is_column(batch, collated):
-        return batch[start:stop]
+        return function(batch)
     contents = trees.fields(batch)
     if contents is None:
         return batch
-    return trees.rebuild(batch, {key: cut(item, start, stop, collated) for key, item in contents.items()})
+    return trees.rebuild(
+        batch, {key: map_columns(function, item, collated) for key, item in contents.items()}
+    )
+
+
+def columns(batch: Any, collated: bool) -> list[Any]:
+    found: list[Any] = []
+    map_columns(lambda column: found.append(column) or column, batch, collated)  # type: ignore[func-returns-value]
+    return found
+
+
+def cut(batch: Any, start: int, stop: int, collated: bool) -> Any:
+    return map_columns(lambda column: column[start:stop], batch, collated)
+
+
+def join(like: Any, parts: Sequence[Any]) -> Any:
+    """Their rows, end to end."""
+    if isinstance(like, Tensor | np.ndarray):
+        return torch.cat(list(parts)) if isinstance(like, Tensor) else np.concatenate(parts)
+    return type(like)(row for part in parts for row in part)
 
 
 def move(batch: Any, device: torch.device) -> Any:

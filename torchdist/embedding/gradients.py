@@ -1,5 +1,7 @@
 """What `.grad` holds for a table. Neither kind lets torch's clipping take a part for the whole."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -67,6 +69,10 @@ class RowGradient(Tensor):
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.to_dense()
+
+    def _undo_point(self) -> Callable[[], None]:
+        """For `memory.run`, which cannot copy it."""
+        return functools.partial(setattr, self, "parts", list(self.parts))
 
     def terms(self) -> Terms:
         if not self.parts:

@@ -10,17 +10,28 @@ from torchdist.embedding import kernels
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
 
 
+def remember_host_copy(tensor: Tensor, copy: Tensor) -> None:
+    """Checking ids on the host then costs no wait for the device."""
+    vars(tensor)["_torchdist_host"] = copy, tensor._version
+
+
 def _integers(value: Any, role: str, device: torch.device) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{role} must be a tensor of integers, not {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{role} must be a dense tensor")
+    copy, version = vars(value).get("_torchdist_host", (None, None))
+    if copy is not None and device.type == "cpu" and version == value._version:
+        value = copy
     if value.dtype not in _INTEGERS and value.numel():  # torch.tensor([]) is float
         flat = value.reshape(-1)
         fractions = flat[flat != flat.round()] if flat.is_floating_point() else flat[:0]
         example = (fractions if len(fractions) else flat)[0].item()
         raise TypeError(f"{role} must be integers, but got {example!r} ({value.dtype})")
-    return value if value.dtype == torch.int64 and value.device == device else value.to(device, torch.int64)
+    ids: Tensor = (
+        value if value.dtype == torch.int64 and value.device == device else value.to(device, torch.int64)
+    )
+    return ids
 
 
 def check_ids(ids: Any, rows: int, device: torch.device) -> Tensor:

@@ -24,6 +24,7 @@ class PeerStore:
         self.device, self._gradient_factor = device, gradient_factor
         self._team = team if team is not None and team.size > 1 else None
         self.rank, self.shards = (0, 1) if self._team is None else (self._team.rank, self._team.size)
+        self.holds_all = self._team is None
 
     def __deepcopy__(self, memo: Any) -> "PeerStore":
         return self
@@ -35,6 +36,9 @@ class PeerStore:
                 "Call strategy.state_dict(model) on every rank, and save that."
             )
         return PeerStore, (self.device,)
+
+    def rows_held(self, layout: Layout) -> int:
+        return len(layout.span(self.rank))
 
     def agree(self, value: Any, signature: str) -> list[Any]:
         return [value] if self._team is None else self._team.gather_values(value, signature)

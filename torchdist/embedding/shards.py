@@ -35,7 +35,11 @@ class Store(Protocol):
 
     rank: int  # of this process's shard, or -1 if it has none
     shards: int
-    device: torch.device
+    holds_all: bool  # whether each weight here has all of its table's rows, and then perhaps padding
+    device: torch.device  # of a new table
+
+    def rows_held(self, layout: Layout) -> int:
+        """Of a weight here."""
 
     def agree(self, value: Any, signature: str) -> list[Any]:
         """Every rank's value."""
@@ -67,13 +71,14 @@ class Shard:
     padding_row: int | None  # in this shard
     updater: "weakref.ref[Any] | None" = None  # an optimizer that takes gradients row by row
     place: Any = None  # the store's own note of where the rows are
+    uses: Tensor | None = None  # of each row since the last update, from a store whose gradients are dense
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "updater": None}
+        return {**vars(self), "updater": None, "uses": None}
 
     def check_shape(self, weight: Tensor) -> None:
         """The kernels check no bounds, so this guards them against `weight.data = ...`."""
-        expected = len(self.layout.span(self.store.rank)), self.width
+        expected = self.store.rows_held(self.layout), self.width
         if weight.shape != expected:
             raise ValueError(
                 f"its weight has shape {list(weight.shape)} where this rank's shard needs {list(expected)}. "
@@ -82,7 +87,7 @@ class Shard:
 
     @property
     def is_partial(self) -> bool:
-        return self.layout.shards > 1 or self.store.rank < 0
+        return not self.store.holds_all
 
 
 def shard_of(parameter: Tensor) -> Shard | None:

@@ -220,12 +220,14 @@ class Table(nn.Module):
                 "on every rank to get all of it."
             )
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self._shard.is_partial and _state_holds.get() == "all":
+        is_padded = not self._shard.is_partial and len(self.weight) != self.num_embeddings
+        if is_padded or (self._shard.is_partial and _state_holds.get() == "all"):
             destination[f"{prefix}weight"] = self.full_weight()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: Any, *rest: Any) -> None:
         key, errors = f"{prefix}weight", rest[-1]
-        if _state_holds.get() != "own" and isinstance(whole := state_dict.get(key), Tensor):
+        is_shard = self._shard.is_partial and _state_holds.get() == "own"
+        if not is_shard and isinstance(whole := state_dict.get(key), Tensor):
             if whole.shape != self.global_shape:
                 errors.append(
                     f"{key} must be the whole table, of shape {list(self.global_shape)}, not "
@@ -238,6 +240,11 @@ class Table(nn.Module):
         super()._load_from_state_dict(
             state_dict, prefix, {**local_metadata, "assign_to_params_buffers": False}, *rest
         )
+
+    @property
+    def _id_device(self) -> torch.device:
+        """On XLA, checks and shapes that depend on the ids belong on the host."""
+        return torch.device("cpu") if self.weight.device.type == "xla" else self.weight.device
 
     def _query(self, *arguments: Any) -> tuple[Query, Finish]:
         """The checked query, and how to make the result of its matrix."""
@@ -268,7 +275,7 @@ def look_up(calls: Sequence[tuple[str | None, Table, tuple[Any, ...]]]) -> list[
     )
     if len(names) > 200:
         names = f"{len(calls)} tables (checksum {zlib.crc32(names.encode())})"
-    with torch.autocast(store.device.type, enabled=False):
+    with torch.autocast(calls[0][1].weight.device.type, enabled=False):
         matrices = store.look_up(complaint or queries, f"a lookup in {names}")
     return [finish(matrix) for finish, matrix in zip(finishes, matrices, strict=True)]
 
@@ -282,7 +289,7 @@ class ShardedEmbedding(Table):
     def _query(self, *arguments: Any) -> tuple[Query, Finish]:
         if len(arguments) != 1:
             raise TypeError("it takes ids alone. For offsets, use a ShardedEmbeddingBag")
-        ids = inputs.check_ids(arguments[0], self.num_embeddings, self.weight.device)
+        ids = inputs.check_ids(arguments[0], self.num_embeddings, self._id_device)
         return Query(self.weight, ids, None, None), lambda matrix: matrix.view(
             *arguments[0].shape, self.embedding_dim
         )
@@ -312,11 +319,16 @@ class ShardedEmbeddingBag(Table):
             raise TypeError("it takes ids, (ids, offsets) or (ids, offsets, per_sample_weights)")
         given, (offsets, scales) = arguments[0], (*arguments, None, None)[1:3]
         weight = self.weight
-        ids = inputs.check_ids(given, self.num_embeddings, weight.device)
-        lengths = inputs.bag_lengths(given, offsets, weight.device)
+        ids = inputs.check_ids(given, self.num_embeddings, self._id_device)
+        lengths = inputs.bag_lengths(given, offsets, self._id_device)
         if scales is not None:
             scales = inputs.check_scales(scales, given, self.pooling, weight)
         if self.padding_idx is not None:
             ids, lengths, scales = inputs.drop_padding(ids, lengths, scales, self.padding_idx)
         query = Query(weight, ids, lengths, scales)
-        return query, lambda sums: sums if self.pooling == "sum" else sums / lengths.clamp(min=1)[:, None]
+        return (
+            query,
+            lambda sums: (
+                sums if self.pooling == "sum" else sums / lengths.clamp(min=1)[:, None].to(sums.device)
+            ),
+        )

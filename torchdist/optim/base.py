@@ -114,8 +114,12 @@ class RowOptimizer(Optimizer):
                 if table.grad is not None and (shard := shard_of(table)):
                     shard.check_shape(table)
                     rule, step, states = self._plan(group, table)
-                    terms = _terms_of(table.grad)
-                    if len(terms.ids):
-                        step = step._replace(factor=-1.0) if group["maximize"] else step
+                    step = step._replace(factor=-1.0) if group["maximize"] else step
+                    if table.device.type == "xla":
+                        used = (table.grad != 0).any(1)
+                        used, shard.uses = used if shard.uses is None else used | (shard.uses > 0), None
+                        with torch.no_grad():
+                            kernels.reference.update_where(used, rule, step, table.grad, table, states)
+                    elif len((terms := _terms_of(table.grad)).ids):
                         kernels.for_tensor(table).update(rule, step, terms, table.detach(), states)
                         torch.autograd.graph.increment_version(table)

@@ -1,6 +1,6 @@
 """The two ends of a connection, whichever library carries it, and errors as messages."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -12,10 +12,15 @@ _PLAIN: dict[str, type[Exception]] = {
 }
 
 
+class Reply(Protocol):
+    def __call__(self, message: Any, stays: bool = False) -> None:
+        """With `stays`, its tensors do not change for as long as they are held, and need no copy."""
+
+
 class Request(NamedTuple):
     sender: object  # a later request from the same sender replaces this one
     message: Any
-    reply: Callable[[Any], None]
+    reply: Reply
 
 
 class Listener(Protocol):

@@ -49,9 +49,11 @@ def _start(cluster: Cluster, ranks: int, on_one_host: bool, timeout: float) -> N
 @rpc.functions.async_execution  # type: ignore[untyped-decorator]
 def _deliver(sender: str, message: Any) -> torch.futures.Future[Any]:
     future: torch.futures.Future[Any] = torch.futures.Future()
-    _requests.append(
-        Request(sender, message, lambda reply: future.set_result(trees.map_tensors(torch.clone, reply)))
-    )
+
+    def reply(message: Any, stays: bool = False) -> None:
+        future.set_result(trees.map_tensors(torch.clone, message))
+
+    _requests.append(Request(sender, message, reply))
     _arrival.ring()
     return future
 

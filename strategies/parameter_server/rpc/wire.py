@@ -1,6 +1,6 @@
 """A message as bytes: JSON, and then each tensor's memory. Nothing is unpickled.
 
-It travels in frames of at most 1 MiB, which stay in the cache and are read straight into the tensors.
+It travels in frames of at most 4 MiB, which are read straight into the tensors, or even become them.
 """
 
 import ctypes
@@ -8,40 +8,31 @@ import json
 import math
 import struct
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from torchdist.checkpoint import tensorfile, values
-from torchdist.checkpoint.pieces import Region, Stored
 from torchdist.collectives.operations import dense
 from torchdist.errors import quote
 
 VERSION = 1
-FRAME_BYTES = 1 << 20
+FRAME_BYTES = 4 << 20
 MAX_TEXT_BYTES = 64 << 20
 MAX_TENSOR_BYTES = 1 << 37  # of one message
 
 _MAGIC = b"tdps"
 _GREETING = struct.Struct("<4sH")  # the same in every version
 PREFIX = struct.Struct("<4sHQQQI")  # then the message's number, its JSON's size, the frame's offset and size
+_ADOPTED = "/gradients/"  # these are soon dropped, so it does not matter how their memory was allocated
 _PACKED_BYTES = 32 << 10  # smaller parts share a frame
 _DTYPES = {str(dtype)[6:]: dtype for dtype in (*tensorfile.CODES, torch.complex64, torch.complex128)}
 
 
 class ProtocolError(ValueError):
     """These bytes are not a message of this version."""
-
-
-@dataclass(eq=False)
-class _Arrived(Stored):
-    tensor: Tensor
-
-    def read(self, region: Region | None = None, into: Tensor | None = None) -> Tensor:
-        return self.tensor
 
 
 def _memory(tensor: Tensor) -> memoryview:
@@ -104,8 +95,9 @@ class Incoming:
         self._into = into or {}
         self._text: bytearray | None = bytearray(text_bytes)
         self._spaces = deque([memoryview(self._text)])
-        self._tensors: dict[str, _Arrived] = {}
+        self._tensors: dict[str, Tensor] = {}
         self._tree: Any = None
+        self._paths: dict[int, str] = {}  # of the tensors, by the offsets at which they start
 
     @property
     def is_whole(self) -> bool:
@@ -144,15 +136,57 @@ class Incoming:
                 and tensor.is_contiguous()
             ):
                 tensor = torch.empty(shape, dtype=dtype, device="cpu")
-            self._tensors[path] = _Arrived(tensor.shape, dtype, [], tensor)
+            self._tensors[path] = tensor
             if tensor.numel():
                 self._spaces.append(_memory(tensor))
+                self._paths[len(text) + total - tensor.nbytes] = path
+
+    def could_adopt(self, size: int, among: str) -> bool:
+        """Whether the next bytes are just one tensor, whose path has those words."""
+        return among in self._paths.get(self.offset, "") and len(self.space()) == size >= _PACKED_BYTES
+
+    def adopt(self, buffer: memoryview) -> None:
+        """Have that tensor use this memory, which saves a copy."""
+        path = self._paths[self.offset]
+        like, found = self._tensors[path], torch.frombuffer(buffer, dtype=torch.uint8)
+        if found.data_ptr() % like.element_size():
+            found = found.clone()
+        self._tensors[path] = found.view(like.dtype).view(like.shape)
+        self.advance(len(buffer))
 
     def value(self) -> Any:
         try:
-            return values.read_all(values.decode(self._tree, self._tensors.__getitem__))
+            return values.decode(self._tree, self._tensors.__getitem__)
         except Exception as error:
             raise ProtocolError(f"a message's contents are not valid ({quote(error):.200})") from None
+
+
+class Payload(Protocol):
+    """A frame's bytes, to be had in one of two ways."""
+
+    def read_into(self, space: memoryview) -> int:
+        """Returns its true size."""
+
+    def take(self) -> memoryview: ...
+
+
+def _fill(incoming: Incoming, size: int, payload: Payload) -> None:
+    adopts, direct = incoming.could_adopt(size, _ADOPTED), size <= len(incoming.space())
+    if adopts or not direct:
+        found = len(buffer := payload.take())
+    else:
+        found = payload.read_into(buffer := incoming.space()[:size])
+    if found != size:
+        raise ProtocolError(f"a frame claims {size} bytes, but has {found}")
+    if adopts:
+        incoming.adopt(buffer)
+    elif direct:
+        incoming.advance(size)
+    while buffer and not direct:
+        count = min(len(buffer), len(incoming.space()))
+        incoming.space()[:count] = buffer[:count]
+        incoming.advance(count)
+        buffer = buffer[count:]
 
 
 class Assembler:
@@ -163,8 +197,8 @@ class Assembler:
         self._wanted, self._into = wanted, into
         self._incoming: Incoming | None = None
 
-    def feed(self, prefix: bytes, read: Callable[[memoryview], int]) -> list[Any]:
-        """The message, if this frame ends one. `read` fills its argument, and gives the payload's size."""
+    def feed(self, prefix: bytes, payload: Payload) -> list[Any]:
+        """The message, if this frame ends one."""
         incoming, self._incoming = self._incoming, None
         previous, self.number = self.number, 0
         if len(prefix) < _GREETING.size or prefix[:4] != _MAGIC:
@@ -185,16 +219,7 @@ class Assembler:
             incoming = Incoming(text_bytes, self._into)
         elif incoming is None or (previous, incoming.offset) != (self.number, offset):
             return []  # the rest of a message whose start was refused, or lost with its connection
-        direct = size <= len(incoming.space())
-        buffer = incoming.space()[:size] if direct else memoryview(bytearray(size))
-        if (found := read(buffer)) != size:
-            raise ProtocolError(f"a frame claims {size} bytes, but has {found}")
-        while buffer:
-            count = min(len(buffer), len(incoming.space()))
-            if not direct:
-                incoming.space()[:count] = buffer[:count]
-            incoming.advance(count)
-            buffer = buffer[count:]
+        _fill(incoming, size, payload)
         if incoming.is_whole:
             return [incoming.value()]
         self._incoming = incoming

@@ -5,7 +5,7 @@ import functools
 import secrets
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import zmq
 from torch import Tensor
@@ -22,7 +22,7 @@ Address = tuple[str, int]
 
 _PROBE = b"?"
 _EVENTS = int(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
-_MORE = int(zmq.SNDMORE)
+_MORE, _HAS_MORE = int(zmq.SNDMORE), int(zmq.RCVMORE)  # pyzmq's enums and attributes are slow
 _REFUSALS = 5  # handshakes that fail in a row before the token is blamed
 _ANSWER_SECONDS = 1.0  # for a server to say whom it has waited for in vain
 _MAX_SENDERS = 4096  # with a message half sent
@@ -45,15 +45,25 @@ def _identity(rank: int) -> bytes:
     return b"rank %d" % rank
 
 
+class _Payload(NamedTuple):
+    socket: Socket
+
+    def read_into(self, space: memoryview) -> int:
+        return self.socket.recv_into(space) if self.socket.get(_HAS_MORE) else 0
+
+    def take(self) -> memoryview:
+        return self.socket.recv(copy=False).buffer if self.socket.get(_HAS_MORE) else memoryview(b"")
+
+
 def _feed(socket: Socket, assembler: wire.Assembler) -> list[Any]:
     """Read one frame, and whatever else was sent with it."""
     try:
         prefix = socket.recv()
         if prefix == _PROBE:
             return []
-        return assembler.feed(prefix, lambda space: socket.recv_into(space) if socket.rcvmore else 0)
+        return assembler.feed(prefix, _Payload(socket))
     finally:
-        while socket.rcvmore:
+        while socket.get(_HAS_MORE):
             socket.recv()
 
 
@@ -116,13 +126,12 @@ class ZmqListener:
             del self._assemblers[next(iter(self._assemblers))]
         return None
 
-    def _send(self, receiver: bytes, number: int, message: Any) -> None:
-        """Copied, since the next update changes the weights while these are on their way."""
+    def _send(self, receiver: bytes, number: int, message: Any, stays: bool = False) -> None:
         with contextlib.suppress(zmq.ZMQError):  # it has gone, and will ask again if it comes back
             for prefix, payload in wire.frames(number, wire.serialise(message)):
                 self._socket.send(receiver, _MORE)
                 self._socket.send(prefix, _MORE)
-                self._socket.send(payload)
+                self._socket.send(payload, 0, not stays)
 
     def is_connected(self, rank: int) -> bool:
         """Only a send tells. One is tried for a while after anybody has come or gone."""

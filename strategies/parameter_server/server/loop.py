@@ -124,7 +124,7 @@ class Server:
                 is_orphan = self.roster.lives[rank] != life or self.roster.is_gone(rank)
                 if (reply := None if is_orphan else self._attempt(pending)) is not None:
                     try:
-                        pending.request.reply(reply)
+                        pending.request.reply(reply, stays=pending.call == "step")  # see Weights.lend
                     except (TypeError, ValueError) as error:
                         pending.request.reply({"fault": to_fault(error)})
                 if is_orphan or reply is not None:

@@ -174,7 +174,7 @@ class Training(Desk):
             options = self._once(
                 tag, "step", worker=worker, edits=addends[0]["edits"], gradients=gradients, **update
             )
-        return {"weights": self._holdings.weights.trained(update["groups"]), "options": options or {}}
+        return {"weights": self._holdings.weights.lend(update["groups"]), "options": options or {}}
 
     def skip_step(self, sender: Sender, tag: Tag) -> None:
         worker = sender.rank // self._holdings.job["replicas"]

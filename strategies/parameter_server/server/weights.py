@@ -1,6 +1,7 @@
 """A server's pieces of the parameters, and the optimizers that update them."""
 
 import copy
+import weakref
 from typing import Any
 
 import torch
@@ -77,6 +78,7 @@ class Weights:
         self._tables: dict[str, bool] = {}  # whether each one's gradient is to be sparse
         self._updaters: dict[str, _Updater] = {}
         self._trained: set[str] = set()  # the others need not travel
+        self._lent: list[tuple[str, weakref.ref[Tensor]]] = []
 
     # Changes
 
@@ -118,6 +120,7 @@ class Weights:
 
     def write(self, pieces: dict[str, Tensor], start: int | None = None) -> None:
         """Whole pieces, or their rows from `start` on."""
+        self._take_back()
         for key, value in pieces.items():
             piece = self.pieces[key].detach()
             (piece if start is None else piece[start : start + len(value)]).copy_(value)
@@ -143,6 +146,7 @@ class Weights:
         updater.configure(groups)
         if not any(updater.keys):
             return {}
+        self._take_back()
         by_rows = isinstance(updater.optimizer, RowOptimizer)
         try:
             for key, gradient in gradients.items():
@@ -158,11 +162,20 @@ class Weights:
 
     # Reading
 
-    def trained(self, groups: list[Group]) -> dict[str, Tensor]:
+    def lend(self, groups: list[Group]) -> dict[str, Tensor]:
+        """Those pieces that have been trained. While one is held, updates go to a copy of it."""
         keys = (key for group in groups for key in group["params"])
-        return {
+        lent = {
             key: self.pieces[key].detach() for key in keys if key in self._trained and key not in self._tables
         }
+        self._lent = [pair for pair in self._lent if pair[1]() is not None]
+        self._lent += [(key, weakref.ref(tensor)) for key, tensor in lent.items()]
+        return lent
+
+    def _take_back(self) -> None:
+        for key in {key for key, tensor in self._lent if tensor() is not None}:
+            self.pieces[key].data = self.pieces[key].detach().clone()
+        self._lent = []
 
     def read_block(self, key: str, part: int, parts: int) -> Tensor:
         piece = self.pieces[key].detach()

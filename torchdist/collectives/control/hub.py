@@ -245,7 +245,7 @@ class Hub:
 
     def _on_reset(self, process: Process, message: Message) -> None:
         self._epochs[process.rank] += 1
-        reason = "called td.reset(), which every process must do before the next call"
+        reason = message["why"]
         self._retire(
             process,
             message["completed"],

@@ -124,13 +124,13 @@ class Job:
         self.receive(message)
         self.send(message)
 
-    def reset(self) -> None:
+    def reset(self, why: str = "called td.reset(), which every process must do before the next call") -> None:
         with self.lock:
             # Threads may each call reset after one failure; the second must not undo the first's new work.
             if self.alone and not self.troubled:
                 return
             reason = "td.reset() was called while this call was in flight"
-            self._end_epoch({"type": "reset"}, CollectiveAbortedError(f"{reason}.", [], reason))
+            self._end_epoch({"type": "reset", "why": why}, CollectiveAbortedError(f"{reason}.", [], reason))
             self.aborts.pop(self.epoch - 1, None)
 
     def leave(self, how: str, finished: bool) -> None:

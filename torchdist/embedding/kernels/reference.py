@@ -104,9 +104,25 @@ def update(rule: Rule, step: Step, terms: Terms, weight: Tensor, states: Sequenc
     dtype = torch.promote_types(weight.dtype, torch.float32)
     scales = None if terms.scales is None else terms.scales.to(dtype)
     rows, sums = sum_terms(terms._replace(scales=scales, vectors=terms.vectors.to(dtype)))
-    values = weight[rows].to(dtype)
-    change = gradient = step.factor * sums + step.decay * values
     new = [state[rows] for state in states]
+    weight[rows] = _updated(rule, step, sums, weight[rows].to(dtype), new).to(weight.dtype)
+    for state, part in zip(states, new, strict=True):
+        state[rows] = part
+
+
+def update_where(
+    used: Tensor, rule: Rule, step: Step, sums: Tensor, weight: Tensor, states: Sequence[Tensor]
+) -> None:
+    """The same from a dense gradient and a mask of rows, with no shape that depends on the ids."""
+    dtype, new = torch.promote_types(weight.dtype, torch.float32), [state.clone() for state in states]
+    values = _updated(rule, step, sums.to(dtype), weight.to(dtype), new).to(weight.dtype)
+    for old, changed in zip([weight, *states], [values, *new], strict=True):
+        old.copy_(torch.where(used if old.dim() == 1 else used[:, None], changed, old))
+
+
+def _updated(rule: Rule, step: Step, sums: Tensor, values: Tensor, new: list[Tensor]) -> Tensor:
+    """The rows' new values. `new` holds their state, and is changed in place."""
+    change = gradient = step.factor * sums + step.decay * values
     if rule in (Rule.MOMENTUM, Rule.NESTEROV):
         change = new[0].mul_(step.first).add_(gradient)
         change = gradient + step.first * change if rule == Rule.NESTEROV else change
@@ -118,6 +134,4 @@ def update(rule: Rule, step: Step, terms: Terms, weight: Tensor, states: Sequenc
         change = new[0].lerp_(gradient, step.first) / (
             new[1].lerp_(gradient.square(), step.second).sqrt() + step.eps
         )
-    for state, part in zip(states, new, strict=True):
-        state[rows] = part
-    weight[rows] = (step.shrink * values - step.rate * change).to(weight.dtype)
+    return step.shrink * values - step.rate * change

@@ -1,0 +1,101 @@
+"""Evictables for the usual cases."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from torchdist.memory import allocator, moving
+from torchdist.memory.evictables import Evictable
+
+Held = TypeVar("Held", nn.Module, Optimizer)
+
+_WARM_UP_CALLS = 3
+
+
+def _tensors(held: nn.Module | Optimizer) -> Iterator[Tensor]:
+    if isinstance(held, Optimizer):
+        yield from (
+            value for state in held.state.values() for value in state.values() if isinstance(value, Tensor)
+        )
+    else:
+        for parameter in held.parameters():
+            yield from (parameter,) if parameter.grad is None else (parameter, parameter.grad)
+        yield from held.buffers()
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    strides = torch.empty_like(tensor, device="meta").stride()
+    return moving.host_bytes(tensor.nbytes).view(tensor.dtype).as_strided(tensor.shape, strides).copy_(tensor)
+
+
+def parked(held: Held, *, name: str | None = None) -> Evictable[Held]:
+    """A handle to a module, or to an optimizer's state, that waits in host memory while it is unloaded."""
+    if not isinstance(held, nn.Module | Optimizer):
+        raise TypeError(f"parked takes a module or an optimizer, not {type(held).__name__}.")
+    homes = WeakIdKeyDictionary()
+
+    @torch.no_grad()
+    def unload() -> None:
+        for tensor in _tensors(held) if allocator.is_in_use() else ():
+            if (
+                type(tensor) in (Tensor, nn.Parameter)
+                and tensor.layout == torch.strided
+                and tensor.numel()
+                and tensor not in homes
+            ):
+                homes[tensor], tensor.data = tensor.device, _on_host(tensor)
+
+    @torch.no_grad()
+    def load() -> Held:
+        try:
+            for tensor, device in list(homes.items()):
+                tensor.data = tensor.to(device, copy=True)
+                del homes[tensor]
+        except BaseException:
+            unload()
+            raise
+        return held
+
+    handle = Evictable(load, name or type(held).__name__, unload)
+    with handle:
+        return handle
+
+
+def cuda_graph(
+    fn: Callable[..., Any], *examples: Tensor, name: str | None = None
+) -> Evictable[Callable[..., Any]]:
+    """A handle to `fn`, captured for inputs like these. Each replay overwrites the last one's result.
+
+    Loading calls `fn` a few times, so it must change nothing. Without CUDA inputs, the value is `fn` itself.
+    """
+
+    def load() -> Callable[..., Any]:
+        if not any(example.is_cuda for example in examples):
+            return fn
+        inputs, side = [example.clone() for example in examples], torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(_WARM_UP_CALLS):
+                fn(*inputs)
+        torch.cuda.current_stream().wait_stream(side)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            outputs = fn(*inputs)
+
+        def replay(*values: Tensor) -> Any:
+            if [value.shape for value in values] != [each.shape for each in inputs]:
+                raise ValueError(
+                    f"This graph was captured for shapes {[list(each.shape) for each in inputs]}. Pad to "
+                    "those."
+                )
+            for each, value in zip(inputs, values, strict=True):
+                each.copy_(value)
+            graph.replay()
+            return outputs
+
+        return replay
+
+    return Evictable(load, name or f"CUDA graph of {getattr(fn, '__name__', type(fn).__name__)}")

@@ -1,0 +1,124 @@
+"""Repeats a whole step that ran out of memory, alone or together with other replicas."""
+
+import contextlib
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.utils._pytree import tree_leaves  # private, but torch has no public one
+
+from torchdist.errors import ResourceExhaustedError
+from torchdist.memory import allocator, undo
+from torchdist.memory.allocator import Failure
+from torchdist.memory.operations import RetryingOperations
+from torchdist.memory.recovery import Recovery, is_out_of_memory
+
+T = TypeVar("T")
+
+_MOST_REPEATS = 8
+_CROWDED = 3  # such steps, after which the copies always go to the host, which is slow
+_AGAIN = "The step ran out again when it was repeated."
+
+
+class Company:
+    """The replicas that repeat a step together. This one is alone."""
+
+    crowded_steps = 0  # that ran out while they kept copies of gradients on the device
+
+    def trained(self) -> Iterable[Tensor]:
+        return ()
+
+    def attempt(self, step: Callable[[], T]) -> T:
+        """It returns on all replicas, or raises on all."""
+        return step()
+
+    def is_echo(self, error: BaseException) -> bool:
+        """Whether this error says that another replica ran out of memory."""
+        return False
+
+    def agree(self, objection: str | None) -> str | None:
+        """After a failure: any replica's reason not to repeat the step."""
+        return objection
+
+
+_alone = Company()
+
+
+def is_needed() -> bool:
+    return (allocator.is_present() or "torch_xla" in sys.modules) and undo.current() is None
+
+
+def _let_go(error: BaseException | None) -> None:
+    """Its frames hold the step's activations."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+
+
+class _Attempts:
+    def __init__(self, company: Company) -> None:
+        self._company, self._recovery, self._repeats = company, Recovery(), 0
+        self._is_cuda = allocator.is_present()
+
+    def _objection(self, error: Exception, failure: Failure | None, had_copies: bool) -> str | None:
+        """Recover, on a replica that ran out. The copies' room is the next attempt's."""
+        self._company.crowded_steps += had_copies
+        is_hopeless = isinstance(error, ResourceExhaustedError) and self._repeats > 0
+        if is_hopeless or self._repeats >= (_MOST_REPEATS if self._is_cuda else 1):
+            return _AGAIN
+        return None if self._recovery.advance(failure, until_it_fits=True) or had_copies else _AGAIN
+
+    def _recover(self, error: Exception, way_back: undo.Undo) -> None:
+        """Raises, on every replica, unless all can repeat the step."""
+        is_own = is_out_of_memory(error)
+        failure = allocator.failure_behind(error) if is_own else None
+        _let_go(error)
+        if obstacle := way_back.why_not():
+            objection: str | None = f"The step cannot be repeated, since {obstacle}."
+        else:
+            way_back.rewind()
+            objection = self._objection(error, failure, way_back.holds_device_memory) if is_own else None
+        if (objection := self._company.agree(objection)) is None:
+            return
+        if not is_own:
+            raise ResourceExhaustedError(objection) from error
+        raise self._recovery.give_up(error, failure, objection) from error
+
+    def run(self, step: Callable[[], T], inputs: list[Any]) -> T:
+        while True:
+            allocator.forget_failures()
+            on_host = self._repeats > 0 or self._company.crowded_steps >= _CROWDED
+            # What XLA has failed to compute cannot be read, copies included.
+            way_back = undo.Undo(self._company.trained, copies=self._is_cuda, on_host=on_host)
+            try:
+                result = self._company.attempt(functools.partial(self._record, step, inputs, way_back))
+            except Exception as error:
+                if not (is_out_of_memory(error) or self._company.is_echo(error)):
+                    raise
+                self._recover(error, way_back)
+                self._repeats += 1
+            else:
+                self._recovery.log("repeated the step")
+                return result
+
+    def _record(self, step: Callable[[], T], inputs: list[Any], way_back: undo.Undo) -> T:
+        # A repeat also recovers operation by operation, which can move even the step's own activations.
+        retrying = RetryingOperations() if self._repeats and self._is_cuda else contextlib.nullcontext()
+        with retrying, way_back.recording(inputs):
+            return step()
+
+
+def run_together(company: Company, step: Callable[[], T], inputs: Any) -> T:
+    if allocator.is_present():
+        allocator.watch()
+    return _Attempts(company).run(step, tree_leaves(inputs))
+
+
+def run(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call `fn` as one step. If it runs out of memory, undo it, recover, and repeat it."""
+    if not is_needed():
+        return fn(*args, **kwargs)
+    return run_together(_alone, functools.partial(fn, *args, **kwargs), (args, kwargs))

@@ -1,0 +1,84 @@
+"""Batches as tensors that span all devices. On a pod each host fills in only its own devices' rows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchdist import trees
+from torchdist.collectives.team import Team
+from torchdist.data import Passes, Slice, batches, sources
+from torchdist.embedding import inputs
+from torchdist.errors import ReplicaMismatchError
+from torchdist.strategies.tpu.runtime import Runtime
+
+
+class WholeBatches(Passes):
+    """The loop sees whole batches, so it has nothing to combine and no slice to name."""
+
+    def warn_once(self, topic: str, message: str) -> None:
+        pass
+
+
+class OwnRows(sources.Source):
+    """Makes each host's slice look like the whole batch. XLA reads only this host's rows of its tensors."""
+
+    def __init__(self, loader: Any, sharded: bool, team: Team, devices: int) -> None:
+        self._team, self._devices = team, devices
+        self._inner = sources.open_source(loader, sharded, team)
+        super().__init__(self._inner.reader)
+
+    def start(self) -> sources.Slices:
+        return map(self._widen, self._inner.start())
+
+    def _widen(self, pair: tuple[Any, Slice]) -> tuple[Any, Slice]:
+        (batch, part), team = pair, self._team
+        total = sum(part.sizes)
+        is_cut = part.is_even and total % self._devices == 0  # otherwise devices need other hosts' rows too
+        try:
+            columns = batches.columns(batch, self._collated)
+            if any(len(column) != max(part.rows, 1) for column in columns):
+                raise ValueError("dimension 0 is not the rows of everything in it")
+            mine: Any = [
+                (_form(column), None if is_cut and isinstance(column, Tensor) else column[: part.rows])
+                for column in columns
+            ]
+        except ValueError as error:
+            mine = str(error)
+        outlines = team.gather_values(mine, "next(loader) on a pod")
+        for complaint in (each for each in outlines if isinstance(each, str)):
+            raise ValueError(f"A pod cannot share out this batch: {complaint}.")
+        forms = [[form for form, _ in outline] for outline in outlines]
+        if odd := [host for host, theirs in enumerate(forms) if theirs != forms[0]]:
+            raise ReplicaMismatchError(
+                f"All hosts of a pod run one program, but this batch's rows are {forms[0]} on rank 0 and "
+                f"{forms[odd[0]]} on rank {odd[0]}. Pad to a fixed length.",
+                odd,
+            )
+        by_column = iter(zip(*outlines, strict=True))
+
+        def widen(column: Any) -> Any:
+            everyones = [rows for _, rows in next(by_column)]
+            if everyones[0] is not None:
+                return batches.join(column, everyones)
+            whole = torch.zeros(total, *column.shape[1:], dtype=column.dtype, device="cpu")
+            whole[part.offset : part.offset + part.rows] = column[: part.rows]
+            return whole
+
+        return batches.map_columns(widen, batch, self._collated), part
+
+
+def _form(column: Any) -> str:
+    return f"{column.dtype}{list(column.shape[1:])}" if isinstance(column, Tensor) else type(column).__name__
+
+
+def send(batch: Any, runtime: Runtime) -> Any:
+    found = [tensor for tensor in trees.tensors(batch) if tensor.is_cpu]
+    sent = runtime.send([tensor.detach().contiguous() for tensor in found], 0)
+    for host, device in zip(found, sent, strict=True):
+        if runtime.hosts == 1 and not host.is_floating_point():
+            inputs.remember_host_copy(device, host)
+    by_id = dict(zip(map(id, found), sent, strict=True))
+    return batches.move(
+        trees.map_tensors(lambda tensor: by_id.get(id(tensor), tensor), batch), runtime.device
+    )

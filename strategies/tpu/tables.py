@@ -1,0 +1,88 @@
+"""Sharded tables as one padded tensor whose rows XLA cuts into blocks. Ids are checked on the host."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchdist.embedding.kernels import reference
+from torchdist.embedding.layout import Layout
+from torchdist.embedding.shards import FirstRows, Query, Shard, shard_of
+from torchdist.strategies.tpu import placing
+from torchdist.strategies.tpu.runtime import Runtime
+
+
+def _note_use(weight: Tensor, shard: Shard, ids: Tensor, counts: Tensor, gradient: Tensor | None) -> None:
+    """For td.optim, which leaves the other rows alone."""
+    if gradient is not None and shard.updater is not None:
+        if shard.uses is None or weight.grad is None:
+            shard.uses = counts.new_zeros(len(weight))
+        shard.uses = shard.uses.index_add(0, ids, counts)
+
+
+class XlaStore:
+    rank, holds_all = -1, True
+    device = torch.device("cpu")  # `prepare` moves a table, as it does any layer
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self.shards = runtime, runtime.devices
+
+    def __deepcopy__(self, memo: Any) -> "XlaStore":
+        return self
+
+    def agree(self, value: Any, signature: str) -> list[Any]:
+        """`prepare` compares the hosts' tables, and gives all the chief's."""
+        return [value]
+
+    def create(self, shard: Shard, first: FirstRows) -> Tensor:
+        layout, shard.place = shard.layout, first.padding
+        whole = torch.empty(layout.rows, shard.width, dtype=first.dtype, device="cpu")
+        for rank in range(self.shards):
+            layout.cut(whole, rank).copy_(first.make(rank, self.device))
+        return placing.padded(whole, 0, self.shards)
+
+    def load(self, shard: Shard, whole: Tensor) -> Tensor:
+        return placing.padded(whole, 0, self.shards)
+
+    def rows_held(self, layout: Layout) -> int:
+        return layout.rows + -layout.rows % self.shards
+
+    def gather(self, rows: Tensor, layout: Layout, to: int | None = None) -> Tensor:
+        return rows.detach()[: layout.rows].clone()
+
+    def scatter(self, whole: Tensor, layout: Layout) -> Tensor:
+        raise AssertionError("each host uses its own values until `prepare`")
+
+    def all_reduce(self, tensor: Tensor, op: str, name: str) -> Tensor:
+        return tensor
+
+    def look_up(self, queries: Sequence[Query] | Exception, signature: str) -> Sequence[Tensor]:
+        if isinstance(queries, Exception):
+            raise queries
+        return [self._look_up(query) for query in queries]
+
+    def _look_up(self, query: Query) -> Tensor:
+        weight, ids, shard = query.weight, query.ids, shard_of(query.weight)
+        assert shard is not None
+        columns = [
+            ids,
+            torch.ones(len(ids), device="cpu") if shard.place is None else (ids != shard.place).float(),
+        ]
+        if query.lengths is not None:
+            # Each new number of ids would be a new program, so an extra bag rounds it up.
+            extra, bags = max(64, 1 << (len(ids) - 1).bit_length()) - len(ids), len(query.lengths)
+            columns = [F.pad(each, (0, extra)) for each in columns]
+            columns.append(F.pad(reference.bag_numbers(query.lengths, len(ids)), (0, extra), value=bags))
+        if weight.device.type == "xla":
+            columns = self._runtime.send(columns, 0)
+        vectors = F.embedding(columns[0], weight, padding_idx=shard.place)
+        if vectors.requires_grad:
+            vectors.register_hook(functools.partial(_note_use, weight, shard, *columns[:2]))
+        if query.lengths is None:
+            return vectors
+        if query.scales is not None:
+            vectors = vectors * F.pad(query.scales, (0, extra))[:, None]
+        return vectors.new_zeros(bags + 1, shard.width).index_add(0, columns[2], vectors)[:bags].clone()

@@ -1,0 +1,80 @@
+"""What the tpu strategy does on the hosts, which needs no torch_xla."""
+
+from importlib import metadata
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import torchdist as td
+from tests import pool
+from torchdist.strategies.tpu import data, detection
+
+VARIABLES = ("TORCHDIST_TPU", "TPU_NAME", "PJRT_DEVICE", "TPU_WORKER_ID", "TPU_ACCELERATOR_TYPE")
+
+
+@pytest.mark.parametrize("variable", VARIABLES)
+@pytest.mark.parametrize(("version", "words"), [(None, "not installed"), ("1.13.0", "1.13.0 does not work")])
+def test_each_variable_chooses_the_tpu_and_torch_xla_must_match(monkeypatch, variable, version, words):
+    def installed(name):
+        if version is None:
+            raise metadata.PackageNotFoundError(name)
+        return version
+
+    with pytest.raises(ValueError, match="--tpu"):
+        td.get_strategy("tpu")
+    monkeypatch.setenv(variable, "0")
+    monkeypatch.setattr(detection.metadata, "version", installed)
+    with pytest.raises(ImportError, match=rf"{words}.*pip install .*torch_xla"):
+        td.get_strategy()
+
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self):
+        self.loaded = []
+
+    def __len__(self):
+        return 23
+
+    def __getitem__(self, index):
+        self.loaded.append(index)
+        return {"x": torch.full((2,), index + 1), "name": str(index)}
+
+
+@pytest.mark.parametrize("indexed", [True, False])
+def test_each_host_of_a_pod_loads_only_its_devices_rows(indexed):
+    def work(strategy):
+        rows = Rows()
+        loader = DataLoader(rows, 8) if indexed else list(DataLoader(Rows(), 8))
+        return [
+            batch for batch, _ in data.OwnRows(loader, False, strategy._team, devices=4).start()
+        ], rows.loaded
+
+    (first, first_loaded), (second, second_loaded) = pool.run(work)
+    *even, ragged = DataLoader(Rows(), 8)
+    for mine, theirs, plain in zip(first, second, even, strict=False):
+        assert torch.equal(mine["x"], plain["x"] * (torch.arange(8) < 4)[:, None])
+        assert (
+            torch.equal(mine["x"] + theirs["x"], plain["x"])
+            and mine["name"] == theirs["name"] == plain["name"]
+        )
+    assert torch.equal(first[-1]["x"], ragged["x"]) and torch.equal(second[-1]["x"], ragged["x"])
+    if indexed:
+        assert first_loaded == [row for row in range(23) if row % 8 < 4] and len(second_loaded) == 11
+
+
+def test_a_pod_refuses_batches_that_would_give_its_hosts_different_programs():
+    def work(strategy):
+        ragged = DataLoader(
+            [torch.ones(n) for n in range(1, 5)], 4, collate_fn=torch.nn.utils.rnn.pad_sequence
+        )
+        by_rows = DataLoader(ragged.dataset, 4, collate_fn=lambda rows: ragged.collate_fn(rows).T)
+        for loader, sharded, words in (
+            (ragged, False, "dimension 0"),
+            (by_rows, False, "fixed length"),
+            ([torch.ones(2, 1 + strategy.rank)], True, "fixed length"),
+        ):
+            with pytest.raises(ValueError, match=words):
+                next(data.OwnRows(loader, sharded, strategy._team, devices=4).start())
+
+    pool.run(work)
