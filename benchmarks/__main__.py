@@ -1,11 +1,11 @@
 import argparse
 import importlib
 
-SUITES = ("data_parallel", "collectives", "embeddings", "checkpoints", "parameter_server")
+SUITES = ("data_parallel", "collectives", "embeddings", "checkpoints", "parameter_server", "tpu", "memory")
 
 parser = argparse.ArgumentParser(prog="scripts/bench", description="Time torchdist beside its peers.")
-parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)} (default: all)")
-chosen = parser.parse_args().suites or SUITES
+parser.add_argument("suites", nargs="+", metavar="suite", help=f"any of {', '.join(SUITES)}")
+chosen = parser.parse_args().suites
 if unknown := set(chosen) - set(SUITES):
     parser.error(f"unknown suite {unknown.pop()!r}; choose from {', '.join(SUITES)}")
 for suite in chosen:

@@ -7,7 +7,8 @@ import socket
 import statistics
 import threading
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
 from multiprocessing import get_context
 from typing import Any
 
@@ -22,7 +23,7 @@ from torchdist.checkpoint.tensorfile import memory_of
 from torchdist.strategies.launching import processes
 
 MODELS = {"512-768-768-10": (512, 768, 768, 10), "1024-2700-2700-10": (1024, 2700, 2700, 10)}
-ROWS, RATE, ROUNDS, SECONDS = 64, 1e-4, 3, 3.0
+ROWS, RATE, ROUNDS, SECONDS = 64, 1e-4, 7, 2.0
 
 Widths = tuple[int, ...]
 _forks = get_context("forkserver")
@@ -51,6 +52,11 @@ def _rate(step: Callable[[], object], meeting: Any) -> float:
     return count / elapsed
 
 
+def _check_trained(weights: Iterable[Tensor], widths: Widths) -> None:
+    if any(map(torch.equal, weights, _model(widths).parameters())):
+        raise RuntimeError("Some weights on the server were never updated.")
+
+
 def _ours(rank: int, workers: int, widths: Widths, meeting: Any, rpc: str = "zmq") -> float:
     with td.get_strategy(
         "parameter_server", num_ps=1, consistency="async", device="cpu", rpc=rpc
@@ -63,7 +69,9 @@ def _ours(rank: int, workers: int, widths: Widths, meeting: Any, rpc: str = "zmq
             strategy.backward(_loss(model, widths))
             optimizer.step()
 
-        return _rate(step, meeting)
+        rate = _rate(step, meeting)
+        _check_trained(model.parameters(), widths)
+        return rate
 
 
 def _ours_over_rpc(rank: int, workers: int, widths: Widths, meeting: Any) -> float:
@@ -78,7 +86,8 @@ def _parameter_references() -> list[Any]:
 
 
 def _all_parameters() -> list[Tensor]:
-    return list(_served[0].parameters())
+    """As views: a Parameter would arrive as a new leaf, whose gradient never comes back."""
+    return [parameter.view_as(parameter) for parameter in _served[0].parameters()]
 
 
 def _peer(rank: int, workers: int, widths: Widths, meeting: Any) -> float:
@@ -112,6 +121,7 @@ def _peer(rank: int, workers: int, widths: Widths, meeting: Any) -> float:
                 optimizer.step(context)
 
         rate = _rate(step, meeting)
+        _check_trained(rpc.rpc_sync("ps", _all_parameters), widths)
     rpc.shutdown()
     return rate
 
@@ -179,6 +189,7 @@ def _task(
 ) -> None:
     os.environ.update(variables)
     torch.set_num_threads(1)
+    warnings.simplefilter("ignore")  # the peer is deprecated, and says so
     with contextlib.suppress(SystemExit):
         results.put((rank, function(rank, *args)))
 
@@ -220,10 +231,20 @@ def throughput() -> None:
     contenders, cells = (_ours, _peer, _bare, _ours_over_rpc), []
     for name, widths in MODELS.items():
         rounds = [[sum(_job(each, 2, widths)) for each in contenders] for _ in range(ROUNDS)]
-        ratio = statistics.median(each[0] / each[1] for each in rounds)
+        ratios = sorted(each[0] / each[1] for each in rounds)
+        ratio, spread = statistics.median(ratios), f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
         rates = [f"{statistics.median(column):.1f}" for column in zip(*rounds, strict=True)]
-        cells.append([name, *rates, f"{ratio:.2f}", f"1.3 {'met' if ratio >= 1.3 else 'MISSED'}"])
-    columns = ["MLP", "torchdist", "DistributedOptimizer", "bare sockets", "rpc='torch'", "ratio", "target"]
+        cells.append([name, *rates, f"{ratio:.2f}", spread, f"1.3 {'met' if ratio >= 1.3 else 'MISSED'}"])
+    columns = [
+        "MLP",
+        "torchdist",
+        "DistributedOptimizer",
+        "bare sockets",
+        "rpc='torch'",
+        "ratio",
+        "range",
+        "target",
+    ]
     show("Updates a second: 2 workers, 1 server, SGD", columns, cells)
 
 

@@ -1,4 +1,4 @@
-"""Predicts ratings by matrix factorisation on sharded tables. Run it with python or torchrun."""
+"""Predicts ratings by matrix factorisation on sharded tables. Run it under any launcher."""
 
 import argparse
 import sys
@@ -25,11 +25,15 @@ class Factorisation(nn.Module):
         super().__init__()
         self.tables = td.EmbeddingCollection(
             {
-                name: td.ShardedEmbedding(size, 1 + FACTORS, mode="auto")
+                name: td.ShardedEmbedding.from_pretrained(
+                    torch.randn(size, 1 + FACTORS) / 100, freeze=False, mode="auto"
+                )
                 for name, size in zip(("user", "item"), sizes, strict=True)
             }
         )
         self.activity = nn.Linear(2, 1)
+        for parameter in self.activity.parameters():
+            nn.init.zeros_(parameter)
 
     def forward(self, ids: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
         """The prediction, and each rating's two penalties."""
@@ -56,32 +60,43 @@ def factorise(
     scores: np.ndarray,
     sizes: list[int],
     wanted: np.ndarray,
-    epochs: int,
+    args: argparse.Namespace,
 ) -> np.ndarray:
     torch.manual_seed(0)
     model = Factorisation(sizes)
-    for parameter in model.parameters():
-        parameter.detach().mul_(0.01)
     model, optimizer = strategy.prepare(model, td.optim.Adagrad(model.parameters(), lr=0.2))
-    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, epochs)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, args.epochs)
+    dtype = torch.get_default_dtype()
     totals = [np.bincount(column, minlength=size) for column, size in zip(ids.T, sizes, strict=True)]
 
     def inputs(pairs: np.ndarray) -> tuple[Tensor, Tensor]:
         return torch.tensor(pairs), torch.tensor(
             np.stack([totals[0][pairs[:, 0]], totals[1][pairs[:, 1]]], 1)
-        ).float()
+        ).to(dtype)
 
-    dataset = TensorDataset(*inputs(ids), torch.tensor(scores).float())
+    dataset = TensorDataset(*inputs(ids), torch.tensor(scores).to(dtype))
     sampler = BatchSampler(RandomSampler(dataset), 2048, drop_last=False)
     loader = strategy.distribute(DataLoader(dataset, None, sampler=sampler))  # indexes a whole batch at once
-    for _ in loader.epochs(epochs):
-        for pairs, counts, score in loader:
-            prediction, penalties = model(pairs, counts)
-            optimizer.zero_grad()
-            # A row's penalty is spread over its ratings, so that a step touches only its batch's rows.
-            strategy.backward(((prediction - score).square() + (penalties / counts).sum(1)).mean())
-            optimizer.step()
-        scheduler.step()
+    checkpointer = td.Checkpointer(
+        args.output,
+        model=model,
+        optimizer=optimizer,
+        scheduler=scheduler,
+        loader=loader,
+        every=args.save_every,
+    )
+    checkpointer.restore()
+    with checkpointer.watch():
+        for _ in loader.epochs(args.epochs):
+            for pairs, counts, score in loader:
+                prediction, penalties = model(pairs, counts)
+                optimizer.zero_grad()
+                # A row's penalty is spread over its ratings, so that a step touches only its batch's rows.
+                strategy.backward(((prediction - score).square() + (penalties / counts).sum(1)).mean())
+                optimizer.step()
+                checkpointer.step()
+            scheduler.step()
+        checkpointer.save("final")
     batches = strategy.distribute(zip(*(tensor.split(8192) for tensor in inputs(wanted)), strict=True))
     with torch.no_grad():
         parts = [strategy.gather(model(*batch)[0]) for batch in batches]
@@ -105,6 +120,8 @@ def main() -> None:
         "file", nargs="?", type=Path, help="user, item and rating on each line (default: MovieLens)"
     )
     parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--output", type=Path, default=Path("runs/recommender"))
+    parser.add_argument("--save-every", type=int, default=200, help="batches")
     td.add_arguments(parser)
     args = parser.parse_args()
     table = load(args.file)
@@ -118,7 +135,7 @@ def main() -> None:
     strategy.print(f"{len(scores):,} ratings of {sizes[1]:,} items by {sizes[0]:,} users")
     for name, guess in (
         ("biases only", biases_only(*problem)),
-        ("factorisation", factorise(strategy, *problem, args.epochs)),
+        ("factorisation", factorise(strategy, *problem, args)),
     ):
         errors = np.clip(mean + spread * guess, scores.min(), scores.max()) - scores[test]
         strategy.print(f"Test RMSE, {name}: {np.sqrt(np.mean(errors**2)):.4f}")

@@ -29,4 +29,21 @@ make_environment() {
     echo "$stamp" > "$directory/stamp"
 }
 
+# The oldest torch that is supported, with torch_xla.
+oldest_python() {
+    make_environment .venv-xla torch==2.9.0 torch_xla==2.9.0 --editable '.[test]'
+    .venv-xla/bin/python "$@"
+}
+
+# The same, on four XLA devices of the CPU. Without the last variable torch_xla asks a cloud's metadata server.
+xla_python() {
+    PJRT_DEVICE=CPU CPU_NUM_DEVICES=4 TPU_SKIP_MDS_QUERY=1 oldest_python "$@"
+}
+
+# The newest torch, with its CUDA allocator: on a GPU, or else on host memory that stands in for one.
+cuda_python() {
+    make_environment .venv-cuda torch==2.14.1 --editable '.[test]'
+    .venv-cuda/bin/python -m tests.memory.device "$@"
+}
+
 make_environment .venv torch==2.13.0 --editable '.[dev]'

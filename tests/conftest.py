@@ -12,6 +12,17 @@ from tests.jobs import Hosts, Jobs
 from tests.tasks import Tasks
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "jobs" in item.fixturenames or item.path.name in (
+            "test_faults.py",
+            "test_launch.py",
+            "test_preemption.py",
+        ):
+            item.add_marker("slow")
+
+
 @pytest.fixture(autouse=True)
 def leaves_nothing_behind():
     """Fails a test that leaks a variable or a thread, and closes what it left open."""

@@ -109,12 +109,12 @@ def is_running(pid):
 
 
 class Hosts:
-    """Two network namespaces joined by one link."""
+    """Three network namespaces, joined by a bridge in the first."""
 
-    addresses = ("10.77.0.1", "10.77.0.2")
+    addresses = ("10.77.0.1", "10.77.0.2", "10.77.0.3")
 
     def __init__(self):
-        self._names = [f"torchdist-{os.getpid()}-{number}" for number in range(2)]
+        self._names = [f"torchdist-{os.getpid()}-{number}" for number in range(len(self.addresses))]
         self.prefixes = [("ip", "netns", "exec", name) for name in self._names]
 
     def _ip(self, host, *arguments):
@@ -126,7 +126,10 @@ class Hosts:
                 subprocess.run(["ip", "netns", "add", name], check=True, capture_output=True)
         except (OSError, subprocess.CalledProcessError):
             pytest.skip("network namespaces need root and iproute2")
-        self._ip(0, "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", self._names[1])
+        self._ip(0, "link", "add", "wire", "type", "bridge")
+        for host, name in enumerate(self._names[1:], start=1):
+            self._ip(0, "link", "add", f"port{host}", "type", "veth", "peer", "name", "wire", "netns", name)
+            self._ip(0, "link", "set", f"port{host}", "master", "wire", "up")
         for host, address in enumerate(self.addresses):
             self._ip(host, "address", "add", f"{address}/24", "dev", "wire")
             for interface in ("lo", "wire"):

@@ -47,7 +47,7 @@ class Pool:
             tempfile.TemporaryDirectory() as folder,
             Listener(str(Path(folder, "pool")), backlog=8) as listener,
         ):
-            launch = functools.partial(td.launch, _serve, listener.address, replicas=replicas)
+            launch = functools.partial(td.launch, _serve, listener.address, replicas=replicas, device="cpu")
             self._thread = threading.Thread(target=launch, daemon=True)
             self._thread.start()
             pipes = [listener.accept() for _ in range(replicas)]

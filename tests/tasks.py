@@ -1,4 +1,4 @@
-"""Jobs with parameter servers. Each task is a real process, forked from one that has imported torch."""
+"""Jobs, by default with servers. Each task is a real process, forked from one that has imported torch."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ def _task(variables, work, pipe):
         warnings.simplefilter("always", td.TorchdistWarning)
         try:
             function, args, options = pickle.loads(work)
-            with td.get_strategy("parameter_server", **options) as strategy:
+            with td.get_strategy(options.pop("strategy", "parameter_server"), **options) as strategy:
                 outcome["result"] = function(strategy, *args)
         except SystemExit as leaving:
             outcome["code"] = leaving.code
@@ -44,7 +44,7 @@ class Tasks:
         """`launcher` is "agent", which hosts the store, "hand", "tf_config" or "tf_config with chief"."""
         self.ranks, self.size, self._launcher = ranks, ranks + servers, launcher
         self._work = function, args
-        self._options = {"timeout": 60, "device": "cpu", "num_ps": servers, **options}
+        self._options = {"timeout": 60, "device": "cpu", "num_ps": servers or None, **options}
         self._store = processes.host_store() if launcher == "agent" else None
         self._reserved = contextlib.ExitStack()
         self.ports = [self._reserve() for _ in range(self.size)]

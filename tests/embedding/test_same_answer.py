@@ -134,7 +134,7 @@ def features(spec, name, rows, scale):
     return (
         flat,
         offsets,
-        (flat + 1.0).double().sin() * (scale.cpu() if spec["kind"] == "learnt weights" else 1),
+        (flat + 1.0).to(scale).sin() * (scale if spec["kind"] == "learnt weights" else 1),
     )
 
 

@@ -19,15 +19,17 @@ def frames_of(message, number=7):
     return [(prefix, bytes(payload)) for prefix, payload in wire.frames(number, wire.serialise(message))]
 
 
+class Payload(bytearray):
+    def read_into(self, space):
+        space[: len(self)] = self[: len(space)]
+        return len(self)
+
+    def take(self):
+        return memoryview(self)
+
+
 def feed(assembler, frames):
-    def reader(payload):
-        def read(space):
-            space[: len(payload)] = payload[: len(space)]
-            return len(payload)
-
-        return read
-
-    return [message for prefix, payload in frames for message in assembler.feed(prefix, reader(payload))]
+    return [message for prefix, payload in frames for message in assembler.feed(prefix, Payload(payload))]
 
 
 SMALL = {
@@ -40,8 +42,9 @@ SMALL = {
 
 def test_messages_survive_their_frames():
     message = {
-        "large": torch.randn(700_001),
-        "many": [torch.full((8000,), number, dtype=torch.bfloat16) for number in range(100)],
+        "large": torch.randn(2_700_001),
+        "gradients": {"adopted": torch.randn(300, 70, dtype=torch.float64)},
+        "many": [torch.full((8000,), number, dtype=torch.bfloat16) for number in range(300)],
         "odd": [
             torch.empty(0, 3),
             torch.tensor(True),
@@ -49,7 +52,7 @@ def test_messages_survive_their_frames():
             "é" * 600_000,
         ],
     }
-    frames, into = frames_of(message), torch.empty(700_001)
+    frames, into = frames_of(message), torch.empty(2_700_001)
     assert max(len(payload) for _, payload in frames) == wire.FRAME_BYTES
     (found,) = feed(wire.Assembler(into={"/large": into}), frames)
     assert_same(found, message, 0)

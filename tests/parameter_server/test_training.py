@@ -134,6 +134,9 @@ def test_what_cannot_work_raises(tasks):
         for wrong in (table.state_dict, lambda: copy.deepcopy(table)):
             with pytest.raises(RuntimeError, match=r"strategy\.state_dict"):
                 wrong()
+        nn.init.normal_(table.weight)
+        with pytest.raises(RuntimeError, match="initializer="):
+            table(torch.tensor([0]))
         if strategy.is_chief:
             with pytest.raises(ValueError, match="before that call"), strategy.local():
                 strategy._servers.declare(
@@ -327,6 +330,19 @@ def test_asynchronous_workers_can_work_together(tasks):
         wait_for(strategy.global_step.read)
 
     tasks(work, consistency="async").results()
+
+
+def test_a_worker_never_gets_weights_that_are_half_updated(tasks):
+    def work(strategy):
+        model = nn.Linear(2000, 2000, bias=False)
+        nn.init.zeros_(model.weight)
+        model, optimizer = strategy.prepare(model, torch.optim.SGD(model.parameters(), 1.0))
+        strategy.backward(-model.weight.sum())
+        for _ in range(12):
+            optimizer.step()
+            assert model.weight.min() == model.weight.max()
+
+    tasks(work, ranks=3, consistency="async").results()
 
 
 # Checkpoints

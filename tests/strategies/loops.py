@@ -31,10 +31,10 @@ def loop(function):
     return function
 
 
-def run_loop(strategy, name, shard_update):
+def run_loop(strategy, name, shard_update, dtype=torch.float64):
     """Everything that the loop trained, and whatever else it returned."""
     default = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(dtype)
     # Replicas build their models from different seeds; the chief's is the oracle's.
     for seed in (torch.manual_seed, np.random.seed, random.seed):
         seed(strategy.rank)
@@ -45,7 +45,7 @@ def run_loop(strategy, name, shard_update):
         return strategy.prepare(model, *optimizers, **{"shard_update": shard_update, **options})
 
     try:
-        extras = LOOPS[name](strategy, prepare)
+        extras = LOOPS.get(name, name)(strategy, prepare)
         states = [strategy.state_dict(each) for each in trained]
     finally:
         torch.set_default_dtype(default)

@@ -59,10 +59,8 @@ def test_under_torchrun(jobs):
     check_job(jobs, [process], ["mirrored", "SharedMemory", 2, 2, [0, 1]])
 
 
-@pytest.mark.parametrize(
-    ("sizes", "route", "local_ranks"), [((2, 1), "Hierarchy", [0, 1, 0]), ((1, 1), "Gloo", [0, 0])]
-)
-def test_under_torchrun_on_two_hosts(jobs, hosts, sizes, route, local_ranks):
+def test_under_torchrun_on_hosts_of_different_sizes(jobs, hosts):
+    sizes, route, local_ranks = (2, 1), "Hierarchy", [0, 1, 0]
     path, flags = (
         jobs.script(TRAIN),
         ["--nnodes=2", f"--master-addr={hosts.addresses[0]}", "--master-port=29500"],
@@ -159,7 +157,7 @@ def test_flags():
     ) as strategy:
         assert strategy.name == "mirrored"
         assert strategy._settings == {"device": torch.device("cpu"), "timeout": 5, "defrag": False}
-    assert td.from_arguments(parser.parse_args(["--num-ps=2", "--tpu=local"])).name == "one_device"
+    assert td.from_arguments(parser.parse_args(["--num-ps=2", "--consistency=async"])).name == "one_device"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,114 @@
+"""One loop with any of the features that must work under every strategy, and drawn ones."""
+
+import random
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import torchdist as td
+from tests.strategies import loops
+from tests.strategies.plain import Plain
+
+FEATURES = ("shard_update", "bf16", "fp16", "tables", "checkpoints", "compile", "run")
+CASES = [
+    *([each] for each in FEATURES),
+    [each for each in FEATURES if "16" not in each],
+    [each for each in FEATURES if each != "fp16"],
+]
+
+
+class Model(nn.Module):
+    def __init__(self, table):
+        super().__init__()
+        self.table, self.dense = table, loops.mlp(nn.BatchNorm1d(9))
+
+    def forward(self, x, ids):
+        return self.dense(x + self.table(ids))
+
+
+def with_features(strategy, features, folder, backend="aot_eager"):
+    """The change in the weights. With checkpoints, it stops half way and goes on with new objects."""
+    is_plain = isinstance(strategy, Plain)
+    for stop in (4, None) if "checkpoints" in features and not is_plain else (None,):
+        torch.manual_seed(0)
+        kind = td.ShardedEmbedding if "tables" in features and not is_plain else nn.Embedding
+        model = Model(kind.from_pretrained(torch.randn(5, 6), freeze=False))
+        start = {name: value.clone() for name, value in strategy.state_dict(model).items()}
+        precision = next((each for each in features if "16" in each), None)
+        optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.5)
+        strategy.prepare(model, optimizer, shard_update="shard_update" in features, precision=precision)
+        forward = torch.compile(model, backend=backend) if "compile" in features and not is_plain else model
+        x, y = loops.rows(46)
+        loader = strategy.distribute(DataLoader(TensorDataset(x, torch.arange(46) % 5, y), 16))
+
+        def step(x, ids, y, model=model, forward=forward, optimizer=optimizer):
+            optimizer.zero_grad()
+            strategy.backward(nn.functional.cross_entropy(forward(x, ids), y) / 4)
+            strategy.clip_grad_norm_(model.parameters(), 0.2)
+            optimizer.step()
+
+        saver = None
+        if "checkpoints" in features and not is_plain:
+            saver = td.Checkpointer(
+                folder / "+".join(features), model=forward, optimizer=optimizer, loader=loader
+            )
+            assert saver.restore() == (stop is None)
+        for batch in (batch for _ in (loader.epochs(2) if saver else range(2)) for batch in loader):
+            strategy.run(step, *batch) if "run" in features and not is_plain else step(*batch)
+            if saver:
+                saver.step()
+                if saver.steps == stop:
+                    saver.save()
+                    saver.wait()
+                    break
+    return torch.cat(
+        [
+            (value - start[name]).reshape(-1).float()
+            for name, value in strategy.state_dict(model).items()
+            if "tracked" not in name
+        ]
+    )
+
+
+def check(features, change):
+    """Against float32 in one process, from which 16 bits differ by their own rounding."""
+    expected = with_features(Plain(), features, None)
+    tolerance = 0.02 if "bf16" in features else 0.003 if "fp16" in features else 1e-5
+    assert (change - expected).abs().max() < tolerance * expected.abs().max(), features
+    assert not any("16" in each for each in features) or not torch.equal(change, expected)
+
+
+def drawn(strategy, prepare, seed):
+    draw, width = random.Random(seed), 6
+    layers = []
+    for _ in range(draw.randint(1, 4)):
+        layers.append(nn.Linear(width, width := draw.choice([3, 8, 21]), bias=False))
+        layers += draw.choice([[], [nn.LayerNorm(width)], [nn.BatchNorm1d(width, eps=0.1)], [nn.PReLU()]])
+        layers.append(draw.choice([nn.Tanh, nn.GELU])())
+    model = nn.Sequential(*layers, nn.Linear(width, 3))
+    model[0].requires_grad_(draw.random() < 0.8)
+    kind = draw.choice([torch.optim.SGD, torch.optim.AdamW, torch.optim.RMSprop, td.optim.Adagrad])
+    options = {} if kind is torch.optim.SGD else {"eps": 1e-3}
+    model, optimizer = prepare(
+        model, kind(model.parameters(), 0.01, **options), shard_update=draw.random() < 0.5
+    )
+    size = draw.randint(2, 13)
+    source = loops.loader(
+        size * draw.randint(1, 4) + draw.choice([0, *range(2, size)]), size, shuffle=draw.random() < 0.5
+    )
+    window, clips, by_sum = draw.randint(1, 3), draw.random() < 0.5, draw.random() < 0.3
+    for step, (x, y) in enumerate(
+        loops.epochs(strategy, list(source) if draw.random() < 0.3 else source), start=1
+    ):
+        reduction = "sum" if by_sum else "mean"
+        strategy.backward(nn.functional.cross_entropy(model(x), y, reduction=reduction), reduction=reduction)
+        if step % window == 0:
+            if clips:
+                strategy.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+            optimizer.zero_grad(draw.random() < 0.5)
+
+
+def run_drawn(strategy, seed):
+    return loops.run_loop(strategy, lambda strategy, prepare: drawn(strategy, prepare, seed), False)

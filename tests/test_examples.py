@@ -1,0 +1,94 @@
+"""Each example, small and in float64: killed on several processes and resumed, against one left alone."""
+
+import os
+import random
+import runpy
+import signal
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import torchdist as td
+from tests.jobs import ROOT
+from tests.strategies.test_same_answer import TOLERANCE, assert_same
+
+pytestmark = pytest.mark.slow
+
+
+def example(strategy, name, arguments, dies_at):
+    torch.set_default_dtype(torch.float64)
+    plain, first = td.Checkpointer.step, []
+
+    def step(checkpointer):
+        first.append(checkpointer.steps)
+        if checkpointer.steps == dies_at:
+            checkpointer.wait()
+            if strategy.rank == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+        plain(checkpointer)
+
+    td.Checkpointer.step = step
+    sys.path.insert(0, str(ROOT / "examples"))
+    sys.argv[1:] = map(str, arguments)
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    return first[0]
+
+
+def alone_and_disturbed(tasks, folder, name, arguments, dies_at, **setup):
+    calm, troubled = ([*arguments, "--output", folder / each] for each in ("calm", "troubled"))
+    alone = tasks(example, name, calm, None, strategy="one_device", ranks=1, servers=0)
+    assert isinstance(tasks(example, name, troubled, dies_at, **setup).error(0), td.PeerLostError)
+    assert all(0 < step <= dies_at for step in tasks(example, name, troubled, None, **setup).results())
+    assert alone.results() == [0]
+    return folder / "calm", folder / "troubled"
+
+
+def test_the_language_model(tasks, tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    words, draw = ["<end>", *"abcdefghij"], random.Random(0)
+    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<end>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(tmp_path / "tiny")
+    config = GPT2Config(vocab_size=len(words), n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    GPT2LMHeadModel(config).double().save_pretrained(tmp_path / "tiny")
+    (tmp_path / "text").write_text(
+        "\n".join(" ".join(draw.choices(words[1:], k=draw.randint(1, 9))) for _ in range(41))
+    )
+    arguments = [
+        tmp_path / "text",
+        "--model",
+        tmp_path / "tiny",
+        "--epochs=2",
+        "--save-every=3",
+        "--no-dropout",
+    ]
+    folders = alone_and_disturbed(
+        tasks, tmp_path, "language_model.py", arguments, 7, strategy="mirrored", servers=0
+    )
+    start, alone, resumed = (
+        load_file(each / "model.safetensors")
+        for each in (tmp_path / "tiny", *(each / "model" for each in folders))
+    )
+    assert_same(resumed, alone, 1e-8)  # transformers computes the loss in float32
+    assert min((alone[name] - start[name]).abs().max() for name in start) > 1e-5
+
+
+def test_the_resnet(tasks, tmp_path):
+    folders = alone_and_disturbed(
+        tasks, tmp_path, "resnet.py", ["--epochs=1"], 13, strategy="mirrored", servers=0
+    )
+    assert_same(*(td.load_weights(each, "final") for each in folders), TOLERANCE)
+
+
+def test_the_recommender_on_parameter_servers(tasks, tmp_path):
+    draw = random.Random(0)
+    (tmp_path / "ratings").write_text(
+        "".join(f"{draw.randrange(90)},{draw.randrange(70)},{draw.randint(1, 5)}\n" for _ in range(6000))
+    )
+    arguments = [tmp_path / "ratings", "--epochs=4", "--save-every=2"]
+    folders = alone_and_disturbed(tasks, tmp_path, "recommender.py", arguments, 7, servers=2)
+    assert_same(*(td.load_weights(each, "final") for each in folders), TOLERANCE)
