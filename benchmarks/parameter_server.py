@@ -1,6 +1,7 @@
 """Asynchronous updates a second over loopback TCP, beside torch.distributed.rpc and bare sockets."""
 
 import contextlib
+import gc
 import itertools
 import os
 import socket
@@ -24,6 +25,7 @@ from torchdist.strategies.launching import processes
 
 MODELS = {"512-768-768-10": (512, 768, 768, 10), "1024-2700-2700-10": (1024, 2700, 2700, 10)}
 ROWS, RATE, ROUNDS, SECONDS = 64, 1e-4, 7, 2.0
+WARM_UP_SECONDS = 0.7
 
 Widths = tuple[int, ...]
 _forks = get_context("forkserver")
@@ -40,7 +42,10 @@ def _loss(forward: Callable[[Tensor], Tensor], widths: Widths) -> Tensor:
 
 
 def _rate(step: Callable[[], object], meeting: Any) -> float:
+    warm = time.perf_counter() + WARM_UP_SECONDS
     for _ in range(3):
+        step()
+    while time.perf_counter() < warm:
         step()
     meeting.wait()
     start = time.perf_counter()
@@ -189,6 +194,7 @@ def _task(
 ) -> None:
     os.environ.update(variables)
     torch.set_num_threads(1)
+    gc.freeze()  # in a forked process, one full collection would copy every page, in some short rounds only
     warnings.simplefilter("ignore")  # the peer is deprecated, and says so
     with contextlib.suppress(SystemExit):
         results.put((rank, function(rank, *args)))
