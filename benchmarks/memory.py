@@ -1,7 +1,6 @@
 """What recovery rescues and what it costs. It needs the allocator's environment."""
 
 import contextlib
-import gc
 import logging
 import random
 import statistics
@@ -164,6 +163,5 @@ def main() -> None:
     torch.set_num_threads(1)
     overhead()
     planning()
-    gc.freeze()  # nothing below is timed, and each recovery would go through all of torch's objects
     largest_batches()
     rescues()

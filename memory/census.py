@@ -26,6 +26,11 @@ class Census(NamedTuple):
     fixed: dict[str, int]  # the other live bytes, by the reason
 
 
+def all_objects() -> list[Any]:
+    gc.unfreeze()  # or what `gc.freeze` has set aside would be missed
+    return gc.get_objects()
+
+
 @functools.cache
 def _saved_slots(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
@@ -59,7 +64,7 @@ class _Search:
         self.has_graphs = False
         self._unvisited: list[Tensor] = []
         self._nodes: dict[int, Any] = {}
-        for held in gc.get_objects():
+        for held in all_objects():
             kind = type(held)  # isinstance would wake proxies
             if issubclass(kind, Tensor):
                 self._add(held)
@@ -81,11 +86,12 @@ class _Search:
             self._add(tensor)
 
     def _visit(self, tensor: Tensor) -> None:
-        with contextlib.suppress(RuntimeError):  # a tensor that cannot be looked into is left where it is
+        with contextlib.suppress(Exception):  # a tensor that cannot be looked into is left where it is
             self._refer(tensor._base)
             if tensor.is_leaf or tensor.retains_grad:
                 self._refer(tensor.grad)
-            if tensor.requires_grad and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+            is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+            if tensor.requires_grad and is_plain and not tensor.is_inference():
                 # A leaf's node is made if need be, so that it counts the same whether or not it existed.
                 self._walk(tensor.grad_fn or torch.autograd.graph.get_gradient_edge(tensor).node)
 

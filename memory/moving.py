@@ -71,10 +71,9 @@ def put_back_staged() -> None:
     if _staged:
         raise ResourceExhaustedError(
             f"{len(_staged)} tensors ({describe(sum(each.copy.nbytes() for each in _staged))}) are waiting "
-            "in host "
-            "memory, because something else took their room on the GPU while they were being moved. Use no "
-            "tensor "
-            "until you have freed that much and called memory.defragment(), which puts them back."
+            "in host memory, because something else took their room on the GPU while they were being moved. "
+            "Use no tensor until you have freed that much and called memory.defragment(), which puts them "
+            "back."
         ) from trouble
     if trouble is not None and not isinstance(trouble, torch.OutOfMemoryError):
         raise trouble

@@ -38,6 +38,7 @@ def parked(held: Held, *, name: str | None = None) -> Evictable[Held]:
         raise TypeError(f"parked takes a module or an optimizer, not {type(held).__name__}.")
     homes = WeakIdKeyDictionary()
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def unload() -> None:
         for tensor in _tensors(held) if allocator.is_in_use() else ():
@@ -49,6 +50,7 @@ def parked(held: Held, *, name: str | None = None) -> Evictable[Held]:
             ):
                 homes[tensor], tensor.data = tensor.device, _on_host(tensor)
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def load() -> Held:
         try:
@@ -82,7 +84,8 @@ def cuda_graph(
             for _ in range(_WARM_UP_CALLS):
                 fn(*inputs)
         torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        # Other threads, such as the one that watches NCCL, go on calling CUDA.
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
             outputs = fn(*inputs)
 
         def replay(*values: Tensor) -> Any:

@@ -45,13 +45,17 @@ class Recovery:
     def __init__(self) -> None:
         self._failure: Failure | None = None
         self._done: list[str] = []
-        self._seconds = 0.0
+        self._seconds, self._wanted = 0.0, 0
         self._steps = self._ladder()
 
     def advance(self, failure: Failure | None, until_it_fits: bool = False) -> bool:
         """Take the next step that changes anything, and with `until_it_fits` more. False if none is left."""
         self._failure, start = failure, time.perf_counter()
         count = len(self._done)
+        if failure is not None:  # the request, and what the work that failed has since let go of
+            self._wanted = failure.size + max(
+                0, failure.allocated - torch.cuda.memory_allocated(failure.device)
+            )
         with compaction.exclusively():
             for done in self._steps:
                 self._done.append(done)
@@ -69,19 +73,15 @@ class Recovery:
             + allocator.unreserved(device)
         )
 
-    def _wanted(self) -> int:
-        """The request, and what the work that failed has since let go of."""
-        assert self._failure is not None
-        return self._failure.size + max(
-            0, self._failure.allocated - torch.cuda.memory_allocated(self._failure.device)
-        )
+    def has_room_in_all(self) -> bool:
+        return self._failure is not None and self._free() >= self._wanted
 
     def _fits(self) -> bool:
         if (failure := self._failure) is None:
             return False
         if failure.size > torch.cuda.mem_get_info(failure.device)[1]:
             return True  # nothing that is done here could matter
-        if self._free() < self._wanted():
+        if not self.has_room_in_all():
             return False
         with allocator.on_stream(failure.device, failure.stream):
             return all(
@@ -142,8 +142,7 @@ class Recovery:
                 state, fixed = heap.report(), census.take(heap).fixed
             lines.append(
                 f"Live: {describe(max(state.allocated, failure.allocated))} when it failed. Free now: "
-                f"{describe(state.free)}, "
-                f"of which the largest piece is {describe(state.largest_free)}."
+                f"{describe(state.free)}, of which the largest piece is {describe(state.largest_free)}."
             )
             lines += [f"Could not move: {describe(size)} {reason}." for reason, size in fixed.items()]
         lines.append(f"Tried: {'; '.join(self._done) or 'nothing'}.")

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves  # private, but torch has no public one
 
 from torchdist.errors import ResourceExhaustedError
 from torchdist.memory import allocator, undo
@@ -39,6 +38,10 @@ class Company:
         """Whether this error says that another replica ran out of memory."""
         return False
 
+    def halt(self) -> bool:
+        """After a failure: end the calls of the step. True if there were others to make any with."""
+        return False
+
     def agree(self, objection: str | None) -> str | None:
         """After a failure: any replica's reason not to repeat the step."""
         return objection
@@ -62,6 +65,7 @@ class _Attempts:
     def __init__(self, company: Company) -> None:
         self._company, self._recovery, self._repeats = company, Recovery(), 0
         self._is_cuda = allocator.is_present()
+        self._by_operations = False
 
     def _objection(self, error: Exception, failure: Failure | None, had_copies: bool) -> str | None:
         """Recover, on a replica that ran out. The copies' room is the next attempt's."""
@@ -69,17 +73,23 @@ class _Attempts:
         is_hopeless = isinstance(error, ResourceExhaustedError) and self._repeats > 0
         if is_hopeless or self._repeats >= (_MOST_REPEATS if self._is_cuda else 1):
             return _AGAIN
-        return None if self._recovery.advance(failure, until_it_fits=True) or had_copies else _AGAIN
+        if self._recovery.advance(failure, until_it_fits=True) or had_copies:
+            return None
+        if self._by_operations or not self._recovery.has_room_in_all():
+            return _AGAIN
+        self._by_operations = True
+        return None
 
     def _recover(self, error: Exception, way_back: undo.Undo) -> None:
         """Raises, on every replica, unless all can repeat the step."""
         is_own = is_out_of_memory(error)
         failure = allocator.failure_behind(error) if is_own else None
         _let_go(error)
+        had_company = self._company.halt()
         if obstacle := way_back.why_not():
             objection: str | None = f"The step cannot be repeated, since {obstacle}."
         else:
-            way_back.rewind()
+            way_back.rewind(in_place=not had_company)
             objection = self._objection(error, failure, way_back.holds_device_memory) if is_own else None
         if (objection := self._company.agree(objection)) is None:
             return
@@ -87,7 +97,7 @@ class _Attempts:
             raise ResourceExhaustedError(objection) from error
         raise self._recovery.give_up(error, failure, objection) from error
 
-    def run(self, step: Callable[[], T], inputs: list[Any]) -> T:
+    def run(self, step: Callable[[], T], inputs: Any) -> T:
         while True:
             allocator.forget_failures()
             on_host = self._repeats > 0 or self._company.crowded_steps >= _CROWDED
@@ -104,9 +114,9 @@ class _Attempts:
                 self._recovery.log("repeated the step")
                 return result
 
-    def _record(self, step: Callable[[], T], inputs: list[Any], way_back: undo.Undo) -> T:
-        # A repeat also recovers operation by operation, which can move even the step's own activations.
-        retrying = RetryingOperations() if self._repeats and self._is_cuda else contextlib.nullcontext()
+    def _record(self, step: Callable[[], T], inputs: Any, way_back: undo.Undo) -> T:
+        # The last resort can move the step's own activations, but makes autograd choose some other formulas.
+        retrying = RetryingOperations() if self._by_operations else contextlib.nullcontext()
         with retrying, way_back.recording(inputs):
             return step()
 
@@ -114,7 +124,7 @@ class _Attempts:
 def run_together(company: Company, step: Callable[[], T], inputs: Any) -> T:
     if allocator.is_present():
         allocator.watch()
-    return _Attempts(company).run(step, tree_leaves(inputs))
+    return _Attempts(company).run(step, inputs)
 
 
 def run(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

@@ -2,12 +2,11 @@
 
 import contextlib
 import functools
-import gc
 import random
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from torchdist.memory import moving
+from torchdist.memory.census import all_objects
 from torchdist.memory.operations import RetryingOperations, generator_states
 
 _COPIED_BYTES = 1 << 20  # a larger buffer is usually a constant, and is only watched
@@ -75,14 +75,18 @@ def _install() -> None:
         with contextlib.suppress(TypeError):  # it cannot be hashed
             _modules.add(module)
 
-    for held in gc.get_objects():
+    for held in all_objects():
         if issubclass(type(held), nn.Module) and (
             vars(held).get("_parameters") or vars(held).get("_buffers")
         ):
             note(held)
     nn.modules.module.register_module_buffer_registration_hook(note)
     nn.modules.module.register_module_parameter_registration_hook(note)
-    set_state, backward = nn.Module.__setstate__, torch.autograd.backward
+    set_state, backward, unscale = (
+        nn.Module.__setstate__,
+        torch.autograd.backward,
+        torch.amp.GradScaler.unscale_,
+    )
 
     @functools.wraps(set_state)
     def noting_copies(module: nn.Module, state: Any) -> None:
@@ -95,6 +99,13 @@ def _install() -> None:
             undo.keep_gradients(_leaves(tensors))
         backward(tensors, *args, **kwargs)
 
+    @functools.wraps(unscale)
+    def unscaling(scaler: Any, optimizer: Any) -> None:
+        if scaler.is_enabled():  # it allows one call between updates, and has no public way to forget one
+            on_undo(lambda: scaler._per_optimizer_states.pop(id(optimizer), None))
+        unscale(scaler, optimizer)
+
+    torch.amp.GradScaler.unscale_ = unscaling  # type: ignore[method-assign,assignment]
     nn.Module.__setstate__, torch.autograd.backward = noting_copies, keeping_gradients  # type: ignore[method-assign]
     register_optimizer_step_pre_hook(_before_update)
     register_optimizer_step_post_hook(_after_update)
@@ -111,7 +122,18 @@ def _after_update(*_: object) -> None:
 
 
 def _version(tensor: Tensor) -> int:
+    if nn.parameter.is_lazy(tensor):
+        return -1
     return 0 if tensor.is_inference() else tensor._version
+
+
+def _write(tensor: Tensor, values: Tensor) -> None:
+    tensor.data.copy_(values)  # wherever its memory is by now
+
+
+def _drop_gradient(leaf: "weakref.ref[Tensor]") -> None:
+    if (tensor := leaf()) is not None:
+        tensor.grad = None
 
 
 def _copy(tensor: Tensor, on_host: bool) -> Tensor:
@@ -127,21 +149,22 @@ class Undo:
         self.restorers: list[Callable[[], Any]] = []
         self.obstacle: str | None = None
         self.has_gradients = self.holds_device_memory = False
-        self._watched: list[tuple[Tensor, int, str]] = []
-        self._kept: set[int] = set()
+        # Held weakly, since the step or a recovery may need to free them.
+        self._watched: list[tuple[weakref.ref[Tensor], int, str]] = []
+        self._kept: dict[int, weakref.ref[Tensor]] = {}
+        self._found: list[tuple[weakref.ref[Tensor], weakref.ref[Tensor], int]] = []  # parameters' gradients
+        self._in_place = True
         self._updates: list[RetryingOperations | None] = []
         self._modes = 0
 
     @contextlib.contextmanager
-    def recording(self, inputs: Iterable[Any]) -> Iterator[None]:
+    def recording(self, inputs: Any) -> Iterator[None]:
         _install()
         _steps[threading.get_ident()], self._modes = self, torch._C._len_torch_dispatch_stack()
         try:
             self._keep_generators()
-            self._watched += [
-                (each, _version(each), "an argument") for each in inputs if isinstance(each, Tensor)
-            ]
-            with torch.no_grad():
+            self._keep_arguments(inputs)
+            with torch._C.DisableTorchFunctionSubclass(), torch.no_grad():
                 for module in list(_modules):
                     self._keep_module(module)
             yield
@@ -159,25 +182,54 @@ class Undo:
         if xla := sys.modules.get("torch_xla.core.xla_model"):
             self.restorers.append(functools.partial(xla.set_rng_state, xla.get_rng_state()))
 
+    def _watch(self, tensor: Tensor, what: str) -> None:
+        self._watched.append((weakref.ref(tensor), _version(tensor), what))
+
+    def _keep_arguments(self, value: Any) -> None:
+        if isinstance(value, Tensor):
+            self._watch(value, "an argument")
+        elif isinstance(value, Iterator):
+            self.obstacle = "it was given an iterator. Fetch batches outside the step"
+        elif isinstance(value, MutableMapping):
+            items = dict(value)
+            self.restorers += [functools.partial(value.update, items), value.clear]
+            self._keep_arguments(tuple(items.values()))
+        elif isinstance(value, list | tuple):
+            if isinstance(value, list):
+                self.restorers.append(functools.partial(value.__setitem__, slice(None), list(value)))
+            for item in value:
+                self._keep_arguments(item)
+
     def _keep_module(self, module: nn.Module) -> None:
-        self._watched += [
-            (each, each._version, "a parameter")
-            for each in module._parameters.values()
-            if type(each) is nn.Parameter and not each.is_inference()
-        ]
-        if buffers := module._buffers:
-            self.restorers.append(functools.partial(buffers.update, dict(buffers)))  # it may assign new ones
-            for buffer in (each for each in buffers.values() if type(each) is Tensor):
-                is_copied = (
-                    self._copies
-                    and module.training
-                    and buffer.layout == torch.strided
-                    and not buffer.is_inference()
-                )
-                if is_copied and buffer.nbytes <= _COPIED_BYTES and 0 not in buffer.stride():
-                    self.restorers.append(functools.partial(buffer.data.copy_, buffer.clone()))
+        for parameter in module._parameters.values():
+            if parameter is not None:
+                self._watch(parameter, "a parameter")
+                if not parameter.is_leaf:
+                    continue
+                if (gradient := parameter.grad) is None:
+                    self.restorers.append(functools.partial(_drop_gradient, weakref.ref(parameter)))
                 else:
-                    self._watched.append((buffer, _version(buffer), f"a buffer of {type(module).__name__}"))
+                    self._found.append((weakref.ref(parameter), weakref.ref(gradient), _version(gradient)))
+        for name, buffer in module._buffers.items():
+            self.restorers.append(
+                functools.partial(module._buffers.__setitem__, name, buffer)
+            )  # it may be assigned
+            if buffer is None:
+                continue
+            is_plain = type(buffer) is Tensor and buffer.layout == torch.strided and not buffer.is_inference()
+            if (
+                self._copies
+                and module.training
+                and is_plain
+                and buffer.nbytes <= _COPIED_BYTES
+                and 0 not in buffer.stride()
+            ):
+                self.restorers.append(functools.partial(_write, buffer, buffer.clone()))
+            else:
+                self._watch(buffer, f"a buffer of {type(module).__name__}")
+
+    def _is_kept(self, leaf: Tensor) -> bool:
+        return id(leaf) in self._kept and self._kept[id(leaf)]() is leaf
 
     def keep_gradients(self, leaves: Iterable[Tensor]) -> None:
         if not self._copies:
@@ -186,23 +238,26 @@ class Undo:
         trained, self.has_gradients = () if self.has_gradients else self._trained(), True
         with torch._C.DisableTorchFunctionSubclass(), torch.no_grad():
             for leaf in (*trained, *leaves):
-                if id(leaf) not in self._kept:
+                if not self._is_kept(leaf):
                     self.restorers.append(self._gradient_restorer(leaf))
-                    self._kept.add(id(leaf))
-                    self._watched.append((leaf, _version(leaf), "a parameter"))
+                    self._kept[id(leaf)] = weakref.ref(leaf)
+                    self._watch(leaf, "a parameter")
 
     def _gradient_restorer(self, leaf: Tensor) -> Callable[[], None]:
         gradient, kind = leaf.grad, type(leaf.grad)
         if gradient is None:
-            return functools.partial(setattr, leaf, "grad", None)
-        if hasattr(gradient, "_undo_point"):  # it has no values of its own to copy
-            rewind = gradient._undo_point()
-        else:
-            rewind = functools.partial(gradient.copy_, _copy(gradient, self._on_host))
-            self.holds_device_memory |= not self._on_host
+            return functools.partial(_drop_gradient, weakref.ref(leaf))
+        rewind = getattr(gradient, "_undo_point", lambda: None)()  # if it has no values of its own to copy
+        saved = None if rewind else _copy(gradient, self._on_host)
+        self.holds_device_memory |= saved is not None and not self._on_host
 
         def restore() -> None:
-            rewind()
+            if saved is None:
+                rewind()  # type: ignore[misc]
+            elif self._in_place:
+                gradient.copy_(saved)
+            else:
+                gradient.data = saved.to(gradient.device)
             gradient.__class__, leaf.grad = kind, gradient  # type: ignore[assignment]
 
         return restore
@@ -217,11 +272,35 @@ class Undo:
         if self._updates and (mode := self._updates.pop()) is not None:
             mode.__exit__(None, None, None)
 
-    def why_not(self) -> str | None:
-        changed = next((what for tensor, version, what in self._watched if _version(tensor) != version), None)
-        return self.obstacle or (changed and f"{changed} had been changed in place")
+    def _has_handwritten_gradient(self) -> bool:
+        """Zeroing one does no harm, since that may happen twice."""
+        with torch._C.DisableTorchFunctionSubclass():
+            for reference, found, version in self._found:
+                if (
+                    (leaf := reference()) is not None
+                    and not self._is_kept(leaf)
+                    and (now := leaf.grad) is not None
+                ):
+                    is_changed = now is not found() or _version(now) != version
+                    if is_changed and not hasattr(now, "_undo_point") and bool(now.cpu().to_dense().any()):
+                        return True
+        return False
 
-    def rewind(self) -> None:
+    def why_not(self) -> str | None:
+        if self.obstacle is not None:
+            return self.obstacle
+        for reference, version, what in self._watched:
+            if (tensor := reference()) is not None and _version(tensor) != version:
+                return (
+                    "a lazy module had been initialised"
+                    if version < 0
+                    else f"{what} had been changed in place"
+                )
+        return "a gradient had been changed by hand" if self._has_handwritten_gradient() else None
+
+    def rewind(self, in_place: bool) -> None:
+        """Gradients get new memory if a transfer that was given up may still write to the old."""
+        self._in_place = in_place
         with torch._C.DisableTorchFunctionSubclass(), torch.no_grad():
             while self.restorers:
                 self.restorers.pop()()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, TypeVar
 
+import torch
 from torch import Tensor
 
 from torchdist.collectives.control import job
@@ -46,11 +47,17 @@ class Replicas(Company):
     def is_echo(self, error: BaseException) -> bool:
         return isinstance(error, CollectiveAbortedError) and any(sign in error.reason for sign in _SIGNS)
 
+    def halt(self) -> bool:
+        if self._is_alone:
+            return False
+        job.current().reset(_NEWS)  # which also gives up buckets of gradients that were on their way
+        if self._strategy.device.type == "cuda":
+            torch.cuda.synchronize(self._strategy.device)
+        return True
+
     def agree(self, objection: str | None) -> str | None:
         if self._is_alone:
             return objection
-        # It ends the others' calls in the step, and drops buckets of gradients that were on their way.
-        job.current().reset(_NEWS)
         objections = self._team.gather_values(objection, "run() after running out of memory")
         return objection or next(
             (

@@ -1,7 +1,6 @@
 """Those that need the CUDA allocator run in the environment that scripts/test makes for them."""
 
 import contextlib
-import gc
 
 import pytest
 import torch
@@ -10,15 +9,6 @@ from tests.memory import device
 
 if not torch.cuda.is_available():
     collect_ignore = ["test_compaction.py", "test_evictables.py", "test_nccl_routing.py", "test_steps.py"]
-
-
-@pytest.fixture(autouse=True, scope="module")
-def quick_garbage_collection():
-    """Each recovery collects garbage, most of whose time would go on torch's own modules."""
-    gc.collect()
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture

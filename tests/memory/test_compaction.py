@@ -186,6 +186,22 @@ def test_what_is_held_elsewhere_stays_and_is_reported(gpu, reason):
     assert sum(memory.defragment().unmoved.values()) >= 10 * UNIT * MIB
 
 
+def test_unusual_tensors_are_no_obstacle(gpu):
+    with torch.no_grad():
+        others = [
+            nn.Linear(2, 2).weight[0],
+            torch.eye(2).to_sparse(),
+            torch.ones(1, device="meta"),
+            nn.LazyLinear(1),
+        ]
+    with torch.inference_mode():
+        others.append(nn.Linear(2, 2))
+    buffers = seven_buffers(gpu)
+    gc.freeze()
+    rescue(4 * UNIT * MIB)
+    assert all(each.is_intact() for each in buffers)
+
+
 def test_the_others_move_around_a_pinned_one(gpu):
     buffers = seven_buffers(gpu)
     address = memory.pin(buffers[0].tensor).data_ptr()

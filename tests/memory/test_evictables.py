@@ -54,15 +54,18 @@ def test_without_recovery_it_raises(gpu):
         program(lambda fn: fn())
 
 
-def test_the_least_recently_used_go_first_and_only_as_many_as_needed(gpu):
+@pytest.mark.parametrize("recover", [memory.run, in_auto_defrag])
+def test_the_least_recently_used_go_first_and_only_as_many_as_needed(gpu, recover):
     gpu(4 * UNIT // MIB)
-    handles = [memory.evictable(lambda: empty(UNIT)) for _ in range(4)]
+    handles = [
+        memory.evictable(lambda: nn.ParameterList([nn.Parameter(empty(UNIT), False)])) for _ in range(4)
+    ]
     for number in (0, 2, 3, 1):
         with handles[number]:
             pass
     with handles[0]:
         assert not fits(UNIT)
-        rescue(UNIT)
+        recover(lambda: empty(UNIT))
     assert [each.loaded for each in handles] == [True, True, False, True]
 
 

@@ -26,12 +26,15 @@ def work(first):
 
             return call
 
-    def nccl(store, rank, size, place, watch):
-        backend = routes.Gloo(store, rank, size, "127.0.0.1", watch)
-        backend._backend = Noting(backend._backend)
-        return backend
+    class Nccl(routes.Gloo):
+        def __init__(self, store, rank, size, place, watch):
+            super().__init__(store, rank, size, "127.0.0.1", watch)
+            self._backend = Noting(self._backend)
 
-    routes.Nccl = nccl
+        def running_since(self):
+            return None
+
+    routes.Nccl = Nccl
     strategy = td.MirroredStrategy(device="cuda:0", transport="nccl")
     rank, group = strategy.rank, strategy.group
     for place in ("cpu", "cuda"):

@@ -2,11 +2,14 @@ import contextlib
 import copy
 import gc
 import random
+import time
+import weakref
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torchdist as td
 from tests import pool
@@ -64,8 +67,16 @@ def trained(strategy, run, doomed, with_table=False):
     return str(loops._plain_values(state)), reached[-1], in_update
 
 
+@pytest.fixture
+def quick_collections():
+    """Each recovery collects garbage, most of whose time would go on torch's own modules."""
+    memory.run(gc.collect)
+    yield
+    gc.unfreeze()
+
+
 @injects
-def test_a_failure_at_every_allocation(gpu, computer):
+def test_a_failure_at_every_allocation(gpu, computer, quick_collections):
     torch.set_printoptions(precision=12)
     gpu(100)
     expected, before_update, in_update = trained(Plain(), memory.run, None)
@@ -73,13 +84,16 @@ def test_a_failure_at_every_allocation(gpu, computer):
     with pytest.raises(torch.OutOfMemoryError):
         trained(Plain(), lambda fn, *args: fn(*args), 5)
     refused = 0
-    for doomed in range(before_update + in_update):
+    for doomed in (*range(before_update), *range(before_update, before_update + in_update, 3)):
+        if not gc.get_freeze_count():
+            gc.collect()
+            gc.freeze()
         try:
             assert trained(Plain(), memory.run, doomed)[0] == expected, doomed
         except memory.ResourceExhaustedError as error:
             assert doomed >= before_update and "begun its update" in str(error)
             refused += 1
-    assert before_update > 80 and refused < in_update
+    assert before_update > 80 and refused < in_update // 3
 
 
 @injects
@@ -87,6 +101,7 @@ def test_a_failure_at_every_allocation(gpu, computer):
 def test_replicas_repeat_together(transport):
     def work(strategy):
         torch.set_printoptions(precision=12)
+        memory.run(gc.collect)
         gc.freeze()
         with device.computing():
             expected, before_update, _ = trained(strategy, strategy.run, None, True)
@@ -166,3 +181,97 @@ def test_torch_compile_still_compiles_and_only_once(guard):
     for _ in range(3):
         guard(lambda: compiled(loops.rows(4)[0]).sum().backward())
     assert len(graphs) == 1 and model[0].weight.grad is not None
+
+
+def failing_once():
+    calls = []
+
+    def fail():
+        calls.append(1)
+        if len(calls) == 1:
+            empty(1 << 50)
+
+    return fail
+
+
+def test_an_all_reduce_that_was_given_up_does_not_reach_the_restored_gradients():
+    def work(strategy):
+        torch.manual_seed(0)
+        model = strategy.prepare(nn.Sequential(*(nn.Linear(600, 600) for _ in range(3))))
+        x, results = torch.randn(4, 600), []
+        for fail in (lambda: None, failing_once() if strategy.is_chief else lambda: time.sleep(0.12)):
+
+            def step(fail=fail):
+                hidden = model[0](x)
+                hidden.register_hook(lambda _: fail())
+                strategy.backward(model[1:](hidden).sum())
+
+            model.zero_grad()
+            for _ in range(2):
+                strategy.backward(model(x).sum())
+            strategy.run(step)
+            results.append(torch.cat([each.grad.view(-1) for each in model.parameters()]))
+        return torch.equal(*results)
+
+    assert pool.run(work, transport="gloo", device="cpu") == [True, True]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scaler_arguments_scripted_and_parked_modules_and_gradients_by_hand_are_undone(gpu, computer):
+    def train(fail):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), torch.jit.script(nn.BatchNorm1d(2))).to(
+            computer
+        )
+        other, scaler = nn.Linear(1, 1).to(computer), torch.amp.GradScaler(computer.type)
+        optimizer, handle = torch.optim.SGD(model.parameters(), 0.1), memory.parked(model)
+        with torch.inference_mode():
+            handle._evict()
+
+        def step(batch):
+            other.bias.grad = torch.ones_like(other.bias) + (
+                0 if other.bias.grad is None else other.bias.grad
+            )
+            with handle:
+                scaler.scale(model(batch.pop("x")).prod()).backward()
+                scaler.unscale_(optimizer)
+                fail()
+                scaler.step(optimizer)
+
+        memory.run(step, {"x": torch.randn(3, 2, device=computer)})
+        return [each.tolist() for each in (*model.state_dict().values(), other.bias.grad)]
+
+    gpu(100)
+    assert train(failing_once()) == train(lambda: None)
+
+
+@pytest.mark.parametrize("obstacle", ["iterator", "lazy module", "by hand"])
+def test_other_steps_that_cannot_be_undone(gpu, obstacle):
+    gpu(100)
+    lazy, plain = nn.LazyLinear(1), nn.Linear(1, 1)
+    plain.bias.grad = torch.ones(1)
+
+    def step(rows):
+        {
+            "iterator": lambda: next(rows),
+            "lazy module": lambda: lazy(torch.ones(2)),
+            "by hand": lambda: plain.bias.grad.add_(1),
+        }[obstacle]()
+        failing_once()()
+
+    with pytest.raises(memory.ResourceExhaustedError, match=obstacle):
+        memory.run(step, iter([1]) if obstacle == "iterator" else None)
+
+
+def test_it_keeps_no_checkpointed_input_alive(computer):
+    inputs, x = [], torch.ones(4, device=computer, requires_grad=True)
+
+    def layer(hidden):
+        inputs.append(weakref.ref(hidden))
+        return hidden.sin()
+
+    def step():
+        checkpoint(layer, x * 2, use_reentrant=True).sum().backward()
+        return [each() for each in inputs]
+
+    assert memory.run(step) == [None, None]

@@ -34,10 +34,12 @@ class Nccl(Backend):
         def connect() -> None:
             """NCCL connects inside its first call, and blocks until every rank has made one."""
             with torch.cuda.device(device):
+                torch.cuda.empty_cache()  # NCCL allocates for itself, and torch's cache may hold it all
                 self._backend.allreduce([torch.zeros(1, device=device)]).wait()
 
         off_thread(connect, watch)
-        self._running: deque[tuple[float, dist.Work]] = deque()
+        self._running: deque[tuple[float, torch.cuda.Event]] = deque()
+        self._device = device
         self._polling = threading.Lock()
         self._closing = threading.Event()
         self._sentry = threading.Thread(target=self._stand_guard, name="torchdist-nccl", daemon=True)
@@ -46,18 +48,20 @@ class Nccl(Backend):
     def finish(self) -> None:
         for work in self._started:
             work.wait()  # only makes the current stream wait
-            self._running.append((time.monotonic(), work))
+        if self._started:  # an event, since a call that has failed also counts as completed
+            self._running.append((time.monotonic(), torch.cuda.current_stream(self._device).record_event()))
         self._started.clear()
 
     def running_since(self) -> float | None:
         """When the oldest call that the GPU has not completed was started."""
         with self._polling:
-            while self._running and self._running[0][1].is_completed():
+            while self._running and self._running[0][1].query():
                 self._running.popleft()
             return self._running[0][0] if self._running else None
 
     def _stand_guard(self) -> None:
         """The training thread may be stuck in CUDA behind a lost peer's call; only an abort frees it."""
+        torch.cuda.set_device(self._device)  # or asking about an event would make a context on the first GPU
         while not self._closing.wait(0.1):
             since = self.running_since()
             if (since is not None or self._started) and self._watch.gpu_is_stuck(since or time.monotonic()):
