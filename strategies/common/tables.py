@@ -33,7 +33,10 @@ def adopt(model: nn.Module, optimizers: Iterable[Optimizer], store: Store) -> bo
                     "get_strategy()."
                 )
             tables.append(module)
-        elif any(map(partial_shard_of, module.parameters(recurse=False))):
+        elif any(
+            shard.is_partial or shard.store.rank < 0
+            for shard in filter(None, map(shard_of, module.parameters(recurse=False)))
+        ):
             raise ValueError(f"{name or 'The model'} shares the weight of a sharded table. {_ONLY_LOOKUPS}")
     for optimizer in optimizers:
         adopt_optimizer(optimizer)

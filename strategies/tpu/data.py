@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchdist import trees
+from torchdist import randomness, trees
 from torchdist.collectives.team import Team
 from torchdist.data import Passes, Slice, batches, sources
 from torchdist.embedding import inputs
@@ -29,7 +29,14 @@ class OwnRows(sources.Source):
         super().__init__(self._inner.reader)
 
     def start(self) -> sources.Slices:
-        return map(self._widen, self._inner.start())
+        slices = self._inner.start()
+        return iter(lambda: self._next(slices), None)
+
+    def _next(self, slices: sources.Slices) -> Any:
+        pair = next(slices, None)
+        # Hosts draw apart only while they load. A branch on a random number must go the same way on all.
+        randomness.restore(self._team.broadcast_value(randomness.capture(), "next(loader)'s generators"))
+        return pair and self._widen(pair)
 
     def _widen(self, pair: tuple[Any, Slice]) -> tuple[Any, Slice]:
         (batch, part), team = pair, self._team

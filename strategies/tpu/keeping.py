@@ -35,8 +35,8 @@ class XlaKeeper(StrategyKeeper):
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         whole = super().optimizer_state(optimizer)
-        for entries in whole["state"].values():
-            for value in entries.values():
+        for position, entries in whole["state"].items():
+            for value in entries.values() if isinstance(position, int) else ():
                 if isinstance(value, Same):
                     value.tensor = value.tensor.cpu()
         return whole

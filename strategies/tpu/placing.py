@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchdist import trees
+from torchdist.embedding import inputs
 from torchdist.embedding.shards import shard_of
-from torchdist.strategies.tpu.runtime import Runtime
+from torchdist.strategies.tpu.runtime import Runtime, plain_class
 
 
 def padded(tensor: Tensor, dim: int, devices: int) -> Tensor:
@@ -38,27 +39,57 @@ def hold_in_place(parameter: Tensor, runtime: Runtime) -> None:
     runtime.shard(parameter, _dim_of(parameter))
 
 
+def _let_go_of_parameters(module: nn.Module) -> None:
+    """Whatever else refers to a parameter would keep it from being swapped."""
+    if isinstance(module, nn.RNNBase):
+        module.__class__, module._flat_weight_refs = plain_class(type(module)), []
+    for name, value in vars(module).items():
+        if isinstance(value, Tensor) and not value.is_leaf:  # as the older weight_norm keeps
+            vars(module)[name] = value.detach()
+
+
+def _move_parameter(name: str, parameter: nn.Parameter, runtime: Runtime) -> None:
+    value, dim = parameter.detach().cpu().contiguous(), _dim_of(parameter)
+    (sent,) = runtime.send([value if dim is None else padded(value, dim, runtime.devices)], dim)
+    moved = nn.Parameter(sent, parameter.requires_grad)
+    moved.__class__ = type(parameter)
+    vars(moved).update(vars(parameter))
+    hooks = {kind: getattr(parameter, kind) for kind in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+    try:
+        torch.utils.swap_tensors(parameter, moved)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"{name} cannot move to the TPU while something else holds on to it, such as an earlier "
+            f"result's graph. Call prepare before using the model. ({error})"
+        ) from None
+    for kind, registered in hooks.items():
+        if registered:
+            setattr(parameter, kind, registered)  # which ties them to the new tensor
+
+
+def _check_ids(table: nn.Module, arguments: tuple[Any, ...]) -> None:
+    """XLA would not. Only where the host has a copy, so that it costs no wait."""
+    if torch.compiler.is_compiling():
+        return
+    if arguments and isinstance(arguments[0], Tensor) and (ids := inputs.host_copy(arguments[0])) is not None:
+        inputs.check_ids(ids, table.num_embeddings, ids.device)  # type: ignore[arg-type]
+
+
 def move(model: nn.Module, runtime: Runtime) -> None:
     """`model.to` would untie weights, and leave optimizers with the old tensors."""
+    model.apply(_let_go_of_parameters)
     for name, parameter in model.named_parameters():
         if parameter.device.type != "xla":
-            value, dim = parameter.detach().cpu().contiguous(), _dim_of(parameter)
-            (sent,) = runtime.send([value if dim is None else padded(value, dim, runtime.devices)], dim)
-            moved = nn.Parameter(sent, parameter.requires_grad)
-            moved.__class__ = type(parameter)
-            vars(moved).update(vars(parameter))
-            try:
-                torch.utils.swap_tensors(parameter, moved)
-            except RuntimeError as error:
-                raise RuntimeError(
-                    f"{name} cannot move to the TPU while something else holds on to it, such as an earlier "
-                    f"result's graph. Call prepare before using the model. ({error})"
-                ) from None
+            _move_parameter(name, parameter, runtime)
         hold_in_place(parameter, runtime)
     buffers: dict[int, tuple[Tensor, Tensor]] = {}
     for module in model.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.sparse = False  # XLA has no sparse tensors, and a dense gradient has the same values
+            if _check_ids not in module._forward_pre_hooks.values():
+                module.register_forward_pre_hook(_check_ids)
+        if isinstance(module, nn.RNNBase):
+            module._init_flat_weights()
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             if buffer.device.type != "xla":
                 if id(buffer) not in buffers:

@@ -29,13 +29,11 @@ class Recompilations:
         self._has_warned, shapes = True, list(dict.fromkeys(self._shapes))
         cause = (
             f"The batches' shapes keep changing ({shapes[-2]!s:.100}, then {shapes[-1]!s:.100}). Pad to a "
-            "few "
-            "fixed lengths."
+            "few fixed lengths."
             if len(shapes) > _STEPS // 4
             else "The likely cause is a Python number that changes in each step, which should be a tensor on "
             "the device; or a shape that depends on the data, as from a mask or nonzero. PT_XLA_DEBUG=1 "
-            "shows "
-            "the lines."
+            "shows the lines."
         )
         warn(
             f"XLA has compiled a new program in {sum(self._compiled)} of the last {len(self._compiled)} "

@@ -1,5 +1,6 @@
 """Every call to torch_xla, so that another runtime would replace only this file."""
 
+import contextlib
 import functools
 import math
 import os
@@ -13,6 +14,12 @@ from torch import Tensor
 
 from torchdist.callsite import warn
 from torchdist.strategies.tpu import detection
+
+
+def plain_class(kind: type) -> type:
+    """Importing torch_xla replaces nn.GRU by a class that needs JAX."""
+    plain: type = vars(kind).get("_orig", kind)
+    return plain
 
 
 class Runtime:
@@ -40,6 +47,7 @@ class Runtime:
         self.devices: int = xr.global_runtime_device_count()
         self.hosts: int = xr.process_count()
         self._register_generator()
+        torch.nn.GRU = plain_class(torch.nn.GRU)  # type: ignore[misc,assignment]
 
     def _register_generator(self) -> None:
         """torch looks for a device's generator in `torch.xla`, as in activation checkpointing."""
@@ -50,6 +58,7 @@ class Runtime:
         if not hasattr(module, "get_rng_state"):
             module.get_rng_state = lambda device=None: self._xm.get_rng_state()
             module.set_rng_state = lambda seed, device=None: self._xm.set_rng_state(seed)
+            module._initialized, module.device = True, lambda index: contextlib.nullcontext()
 
     def pod(self) -> tuple[int, str]:
         """This host's number and the first one's address, from the runtime."""

@@ -1,5 +1,7 @@
 """Turns Python numbers into data on the device. In the program, each new value would mean a compilation."""
 
+import sys
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -27,7 +29,7 @@ class ScalarsAsData(TorchFunctionMode):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__()
         self._runtime = runtime
-        self._sent: dict[tuple[str, float, torch.dtype], Tensor] = {}
+        self._sent: dict[tuple[Hashable, float, torch.dtype], Tensor] = {}
         self._sent_before = self._sent
 
     def afresh(self) -> "ScalarsAsData":
@@ -35,12 +37,12 @@ class ScalarsAsData(TorchFunctionMode):
         self._sent_before, self._sent = self._sent, {}
         return self
 
-    def _data(self, value: Any, use: str, like: Tensor) -> Any:
+    def _data(self, value: Any, use: Hashable, like: Tensor) -> Any:
         if isinstance(value, Tensor) and (value.dim() or not value.is_cpu):
             return value
         if not isinstance(value, int | float | Tensor):
             return value
-        # By use as well, so that two numbers that happen to be equal in one step give the same program.
+        # By the place of use too, so that numbers that happen to be equal once give the same program.
         key = use, float(value), torch.promote_types(like.dtype, torch.float32)
         if key not in self._sent:
             if (sent := self._sent_before.get(key)) is None:
@@ -57,9 +59,11 @@ class ScalarsAsData(TorchFunctionMode):
             return func(*args, **kwargs)
         if not like.is_floating_point() or "out" in kwargs:
             return func(*args, **kwargs)
-        first, *others = [self._data(each, name, like) for each in args]
+        caller = sys._getframe(1)
+        use = id(caller.f_code), caller.f_lasti
+        first, *others = [self._data(each, use, like) for each in args]
         for option in kwargs.keys() & {"alpha", "value"} if others else ():
-            others[0] = others[0] * self._data(kwargs.pop(option), option, like)
+            others[0] = others[0] * self._data(kwargs.pop(option), use, like)
         if name == "lerp" and len(others) == 2:  # XLA has it only for a number
             result = first + (others[0] - first) * others[1]
         else:

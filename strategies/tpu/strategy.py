@@ -1,7 +1,9 @@
 """The loop sees each global batch whole, and XLA cuts the work and sums the gradients."""
 
+import builtins
 import contextlib
 import dataclasses
+import io
 import os
 import weakref
 from collections.abc import Callable, Iterable
@@ -82,9 +84,8 @@ class TPUStrategy(Strategy):
         if cluster.world_size != runtime.hosts:
             raise ValueError(
                 f"The launcher started {cluster.world_size} processes, but XLA has joined {runtime.hosts}, "
-                "so "
-                "gradients would not be summed. Start one process on each host of the TPU, with python: it "
-                "drives all of that host's devices."
+                "so gradients would not be summed. Start one process on each host of the TPU, with python: "
+                "it drives all of that host's devices."
             )
         return cluster
 
@@ -248,6 +249,10 @@ class TPUStrategy(Strategy):
     def reduce(self, value: Any, op: str = "mean", *, count: Count = None, batch: Any = None) -> Any:
         self._team.check_allowed("reduce()")
         return combining.reduce(value, op, None, None, _WHOLE, self.device)
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """Printing a tensor runs a program, which every host must."""
+        builtins.print(*args, **(kwargs if self.is_chief else {**kwargs, "file": io.StringIO()}))
 
     def local(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
         if self.world_size > 1:

@@ -65,7 +65,7 @@ class Updates:
         )
 
     def _entries(self, parameter: Tensor, state: dict[str, Any]) -> Iterator[tuple[str, Tensor, int]]:
-        if (dim := self._dim(parameter)) is not None:
+        if isinstance(parameter, Tensor) and (dim := self._dim(parameter)) is not None:
             for key, value in list(state.items()):
                 if is_per_element(key, value) and value.dim() > dim:
                     yield key, value, dim

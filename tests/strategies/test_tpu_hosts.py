@@ -1,5 +1,6 @@
 """What the tpu strategy does on the hosts, which needs no torch_xla."""
 
+import random
 from importlib import metadata
 
 import pytest
@@ -78,3 +79,15 @@ def test_a_pod_refuses_batches_that_would_give_its_hosts_different_programs():
                 next(data.OwnRows(loader, sharded, strategy._team, devices=4).start())
 
     pool.run(work)
+
+
+def test_the_hosts_of_a_pod_draw_alike_between_batches():
+    def work(strategy):
+        torch.manual_seed(strategy.rank)
+        batches = data.OwnRows(
+            DataLoader(range(8), 4, shuffle=True), False, strategy._team, devices=4
+        ).start()
+        return [torch.rand(()).item() for _ in batches] + [random.random()]
+
+    first, second = pool.run(work)
+    assert first == second

@@ -4,8 +4,10 @@ import signal
 
 import pytest
 import torch
+import torch.nn.functional as F
 import torch_xla
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 from torch_xla.core.xla_model import wait_device_ops
 from torch_xla.debug import metrics
@@ -13,6 +15,7 @@ from torch_xla.debug import metrics
 import torchdist as td
 from tests.jobs import finish
 from tests.strategies import loops
+from tests.strategies.plain import Plain
 from tests.strategies.test_same_answer import assert_same
 from tests.tpu.test_same_answer import FLOAT32_TOLERANCE
 from torchdist import memory
@@ -103,7 +106,7 @@ def test_nothing_recompiles_after_warming_up(strategy, name, shard_update):
     model = WithTable() if name == "td.adam" else loops.mlp(nn.BatchNorm1d(9), nn.Dropout(0.1))
     model, optimizer = strategy.prepare(model, OPTIMIZERS[name](model), shard_update=shard_update)
     scheduler = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, 0.01, total_steps=40, cycle_momentum=name != "adagrad"
+        optimizer, 0.01, total_steps=40, pct_start=0.25, cycle_momentum=name != "adagrad"
     )
 
     def after():
@@ -296,3 +299,34 @@ def test_processes_that_xla_has_not_joined_are_refused(monkeypatch):
     monkeypatch.setenv("TPU_WORKER_ID", "0")
     with pytest.raises(ValueError, match="2 processes, but XLA has joined 1"):
         td.get_strategy()
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_activation_checkpointing_repeats_the_same_dropout(strategy, reentrant):
+    x = torch.ones(64, device=strategy.device, requires_grad=True)
+    strategy.backward((y := checkpoint(F.dropout, x, use_reentrant=reentrant)).sum())
+    assert torch.equal(x.grad.cpu(), y.cpu()) and 0 < y.sum().item() < 128
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_recurrent_layers_weight_norm_and_hooks_survive_prepare(strategy):
+    def run(strategy):
+        torch.manual_seed(0)
+        model = nn.ModuleList([nn.LSTM(2, 3), nn.GRU(3, 3), nn.utils.weight_norm(nn.Linear(3, 1))])
+        model[2].bias.register_hook(torch.zeros_like)
+        _, optimizer = strategy.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        for x in strategy.distribute([torch.randn(4, 2, 2)] * 2):
+            strategy.backward(model[2](model[1](model[0](x)[0])[0]).mean())
+            optimizer.step()
+        return loops._plain_values(strategy.state_dict(model))
+
+    assert_same(run(strategy), run(Plain()), FLOAT32_TOLERANCE)
+
+
+def test_a_plain_embeddings_ids_and_a_tied_table_are_refused(strategy):
+    model = nn.Sequential(td.ShardedEmbedding(11, 4), nn.Linear(4, 11))
+    model[1].weight = model[0].weight
+    with pytest.raises(ValueError, match="shares the weight"):
+        strategy.prepare(model)
+    with pytest.raises(IndexError, match="99"):
+        strategy.prepare(nn.Embedding(10, 2))(next(iter(strategy.distribute([torch.tensor([99])]))))

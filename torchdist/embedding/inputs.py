@@ -15,13 +15,17 @@ def remember_host_copy(tensor: Tensor, copy: Tensor) -> None:
     vars(tensor)["_torchdist_host"] = copy, tensor._version
 
 
+def host_copy(tensor: Tensor) -> Tensor | None:
+    copy, version = vars(tensor).get("_torchdist_host", (None, None))
+    return copy if copy is not None and version == tensor._version else None
+
+
 def _integers(value: Any, role: str, device: torch.device) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{role} must be a tensor of integers, not {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{role} must be a dense tensor")
-    copy, version = vars(value).get("_torchdist_host", (None, None))
-    if copy is not None and device.type == "cpu" and version == value._version:
+    if device.type == "cpu" and (copy := host_copy(value)) is not None:
         value = copy
     if value.dtype not in _INTEGERS and value.numel():  # torch.tensor([]) is float
         flat = value.reshape(-1)
