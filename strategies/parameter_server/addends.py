@@ -30,10 +30,9 @@ class Addend(Tensor):
         ):
             raise RuntimeError(
                 f"{name} would see only this replica's part of a gradient, which the parameter servers sum. "
-                "Clip "
-                "with strategy.clip_grad_norm_, and scale losses with prepare(..., precision='fp16'). To "
-                "have "
-                "whole gradients, call strategy.clip_grad_norm_(model.parameters(), math.inf) first."
+                "Clip with strategy.clip_grad_norm_, and scale losses with prepare(..., precision='fp16'). "
+                "To have whole gradients, call strategy.clip_grad_norm_(model.parameters(), math.inf) "
+                "first."
             )
         with torch._C.DisableTorchFunctionSubclass():  # as torch's own subclasses do
             result = func(*args, **(kwargs or {}))

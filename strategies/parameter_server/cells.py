@@ -16,6 +16,8 @@ from torchdist.strategies.parameter_server.servers import Servers
 
 _colocated: ContextVar[int | None] = ContextVar("torchdist_colocated", default=None)
 
+_in_update = ContextVar("torchdist_in_update", default=False)
+
 
 class RemoteCell:
     def __init__(self, cells: "Cells", server: int, key: str) -> None:
@@ -25,6 +27,10 @@ class RemoteCell:
         self.device = roles.central_device() if self._servers.is_central else roles.CPU
 
     def _tag(self) -> Tag:
+        if _in_update.get():
+            raise RuntimeError(
+                "The function given to strategy.update may run several times, so it must update no variable."
+            )
         return self._servers.tag(f"rank {self._servers.rank}")
 
     def _set(self, tag: Tag, value: Tensor, adds: bool = False, version: int | None = None) -> Any:
@@ -68,7 +74,11 @@ class RemoteCell:
                 value, version = self._by_first(
                     lambda: self._servers.call(self.server, "read_variable", key=self._key)
                 )
-                new = function(value.to(self._home))
+                token = _in_update.set(True)
+                try:
+                    new = function(value.to(self._home))
+                finally:
+                    _in_update.reset(token)
                 result: Tensor | None = self._by_first(lambda: self._set(tag, new, version=version))  # noqa: B023
                 if result is not None:
                     return result.to(self._home)

@@ -23,8 +23,7 @@ def _by_name(functions: Iterable[Function]) -> dict[str, Function]:
         if not callable(function) or name == "<lambda>" or named.setdefault(name, function) != function:
             raise ValueError(
                 f"Workers find functions by name, but {function!r:.80} has none of its own. Define each with "
-                "def, "
-                "under a different name."
+                "def, under a different name."
             )
     return named
 

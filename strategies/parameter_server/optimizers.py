@@ -44,13 +44,21 @@ def has_rows(key: str, value: Any, rows: int) -> bool:
     return is_per_element(key, value) and value.shape[:1] == (rows,)
 
 
+def attributes_of(optimizer: Optimizer) -> dict[str, Any]:
+    common = _common_attributes()
+    return {key: value for key, value in vars(optimizer).items() if key not in common}
+
+
+def shared_state(state: dict[Any, Any]) -> dict[Any, Any]:
+    """What some optimizers keep under a key that is no parameter."""
+    return {key: value for key, value in state.items() if not isinstance(key, Tensor)}
+
+
 def describe(optimizer: Optimizer) -> dict[str, Any]:
     return {
         "class": class_name(type(optimizer)),
         "defaults": optimizer.defaults,
-        "attributes": {
-            key: value for key, value in vars(optimizer).items() if key not in _common_attributes()
-        },
+        "attributes": attributes_of(optimizer),
         "dtype": torch.get_default_dtype(),  # decides that of step counts
     }
 
@@ -76,8 +84,7 @@ def build(description: dict[str, Any], groups: list[Group]) -> Optimizer:
     if kind is None:
         raise ValueError(
             f"the optimizer class {description['class']:.200} is unknown. Servers run the script only as far "
-            "as "
-            "get_strategy(), so define or import the class before that call."
+            "as get_strategy(), so define or import the class before that call."
         )
     optimizer: Optimizer = object.__new__(kind)
     vars(optimizer).update(description["attributes"])

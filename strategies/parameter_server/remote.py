@@ -1,6 +1,8 @@
 """The worker's side of an optimizer that runs on the servers."""
 
+import collections
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -38,18 +40,29 @@ def _goes_by_rows(piece: Piece, parameter: Tensor, key: str, value: Any) -> bool
     )
 
 
+class _NoState(collections.defaultdict[Any, Any]):
+    """A worker's `optimizer.state`, which notes that the loop means to reset the servers'."""
+
+    was_cleared = False
+
+    def clear(self) -> None:
+        self.was_cleared = True
+
+
 class RemoteOptimizer:
     """It does not hold the optimizer, so that dropping that frees both."""
 
     def __init__(self, optimizer: Optimizer, key: str, servers: Servers, copies: Copies, crew: Team) -> None:
         self._key, self._servers, self._copies, self._crew = key, servers, copies, crew
         self._keys: list[dict[int, list[str]]] = []  # for each group, its pieces by server
+        self._members: list[list[int]] = []  # the ids of each group's parameters
         self._source = f"crew {servers.rank // crew.size}"
         self._options_only = False
         groups, description = self._groups(optimizer), optimizers.describe(optimizer)
         states: dict[int, dict[str, Entries]] = {server: {} for server in groups}
+        self._attributes = copy.deepcopy(description["attributes"])
         for parameter, entries in optimizer.state.items():
-            for piece in copies.pieces(parameter):
+            for piece in copies.pieces(parameter) if isinstance(parameter, Tensor) else ():
                 states[piece.server][piece.key] = {
                     name: piece.of(value.to_dense())
                     if _goes_by_rows(piece, parameter, name, value)
@@ -62,12 +75,13 @@ class RemoteOptimizer:
                 "description": description,
                 "groups": groups[server],
                 "state": states[server],
+                "shared": optimizers.shared_state(optimizer.state),
             }
             for server in groups
         }
         form = [description["class"], *(sorted(keys.items()) for keys in self._keys)]
         servers.declare(key, form, "make_optimizer", arguments)
-        optimizer.state.clear()
+        self._no_state = optimizer.state = _NoState(dict)
         optimizer.register_load_state_dict_post_hook(self._send_loaded_state)
         optimizer.register_state_dict_pre_hook(
             lambda _: None if self._options_only else _refuse_partial_state()
@@ -76,6 +90,13 @@ class RemoteOptimizer:
 
     def _groups(self, optimizer: Optimizer) -> dict[int, list[Group]]:
         """As each server has them."""
+        members = [list(map(id, group["params"])) for group in optimizer.param_groups]
+        if members[: len(self._members)] != self._members:
+            raise RuntimeError(
+                "The optimizer's groups have lost or gained parameters since the servers were given them. "
+                "Use add_param_group to add some, and requires_grad_(False) to stop training others."
+            )
+        self._members = members
         if len(optimizer.param_groups) > len(self._keys):
             for parameter in parameters_of(optimizer):
                 if not (self._copies.knows(parameter) or shard_of(parameter)):
@@ -115,7 +136,23 @@ class RemoteOptimizer:
                 addends[piece.server]["gradients"][piece.key] = gradient
         return addends
 
+    def _changed_attributes(self, optimizer: Optimizer) -> dict[str, Any]:
+        now, known = optimizers.attributes_of(optimizer), self._attributes
+        changed = {
+            key: value
+            for key, value in now.items()
+            if key not in known or optimizers.differs(known[key], value)
+        }
+        known.update(copy.deepcopy(changed))
+        return changed
+
+    def _send_reset(self, optimizer: Optimizer) -> None:
+        if optimizer.state is not self._no_state or self._no_state.was_cleared:
+            self._send_loaded_state(optimizer)
+
     def step(self, optimizer: Optimizer, gradients: Addends) -> None:
+        self._send_reset(optimizer)
+        attributes = self._changed_attributes(optimizer)
         servers, members, groups = self._servers, self._crew.size, self._groups(optimizer)
         addends, targets = (
             self._addends(optimizer, gradients.for_step(optimizer)),
@@ -125,7 +162,7 @@ class RemoteOptimizer:
             which = {"tag": servers.tag(self._source), "members": members}
 
             def commit(chosen: dict[int, Any]) -> dict[int, Any]:
-                update = {**which, "optimizer": self._key}
+                update = {**which, "optimizer": self._key, "attributes": attributes}
                 arguments = {
                     server: {**update, "addend": addend, "groups": groups[server], "counts": server == 0}
                     for server, addend in chosen.items()
@@ -165,6 +202,10 @@ class RemoteOptimizer:
         finally:
             self._options_only = False
 
+    def _home(self, optimizer: Optimizer) -> int:
+        """The server whose state that belongs to no parameter counts."""
+        return self._copies.pieces(next(parameters_of(optimizer)))[0].server
+
     def state(self, optimizer: Optimizer, part: int, parts: int) -> dict[str, Any]:
         """Its `state_dict`, with that part of the rows of whatever is cut."""
         with self.options_only():
@@ -174,6 +215,9 @@ class RemoteOptimizer:
             blocks = asked.setdefault(piece.server, {"optimizer": self._key, "blocks": {}})["blocks"]
             blocks[piece.key] = None if piece.rows is None else [part, parts]
         found = self._servers.call_each("read_state", asked)
+        whole["state"].update(
+            self._servers.call(self._home(optimizer), "read_shared_state", optimizer=self._key)
+        )
         for position, parameter in enumerate(parameters_of(optimizer)):
             state: Entries = {}
             for piece in self._copies.pieces(parameter):
@@ -192,15 +236,20 @@ class RemoteOptimizer:
 
     def whole_state(self, optimizer: Optimizer) -> dict[str, Any]:
         whole = self.state(optimizer, 0, 1)
-        for entries in whole["state"].values():
-            for name, value in entries.items():
+        for position, entries in whole["state"].items():
+            for name, value in entries.items() if isinstance(position, int) else ():
                 if isinstance(value, Same | Spread):
                     entries[name] = value.tensor if isinstance(value, Same) else tables.assemble(value)
         return whole
 
-    def send_state(self, optimizer: Optimizer, states: dict[int, Entries], part: int, parts: int) -> None:
+    def send_state(self, optimizer: Optimizer, states: dict[Any, Any], part: int, parts: int) -> None:
         """Replace the servers' state, by the parameters' positions, for every `parts`th piece."""
         groups = self._groups(optimizer)
+        if part == 0:
+            shared = read_all({key: value for key, value in states.items() if not isinstance(key, int)})
+            self._servers.call(
+                self._home(optimizer), "write_shared_state", optimizer=self._key, shared=shared
+            )
         pieces = [
             (piece, parameter, states.get(position, {}))
             for position, parameter in enumerate(parameters_of(optimizer))
@@ -227,6 +276,7 @@ class RemoteOptimizer:
         states = {
             position: optimizer.state.get(each, {}) for position, each in enumerate(parameters_of(optimizer))
         }
-        optimizer.state.clear()
+        states |= optimizers.shared_state(optimizer.state)
+        self._no_state = optimizer.state = _NoState(dict)
         if self._crew.rank == 0 and not self._options_only:
             self.send_state(optimizer, states, 0, 1)

@@ -31,8 +31,7 @@ class Role:
         if self._by_torch and (not cluster.servers or settings.keys() & {"snapshot_dir", "token"}):
             raise ValueError(
                 "rpc='torch' needs servers, and has no use for snapshot_dir or a token: it neither lets a "
-                "task "
-                "back in nor checks who calls. Use rpc='zmq'."
+                "task back in nor checks who calls. Use rpc='zmq'."
             )
         self._keys = None if self._by_torch else addresses.keys_for(cluster, settings)
         self.store: dist.Store | None = None  # where the servers say where they are
@@ -45,6 +44,10 @@ class Role:
     def announce_restarts(self, processes: int) -> None:
         if self.store is not None:
             restarts.announce(self.store, self._cluster.role == "ps", 0 if self._by_torch else processes)
+
+    def announce_joined(self) -> None:
+        if self.store is not None and not stores.is_the_chiefs(self._cluster):
+            restarts.note_served(self.store, self._cluster.rank, True)
 
     def _server(self, index: int, device: torch.device) -> loop.Server:
         holdings, directory = Holdings(device), self._settings.get("snapshot_dir")

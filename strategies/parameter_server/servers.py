@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import os
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from torchdist.checkpoint import preemption
-from torchdist.errors import CollectiveError
+from torchdist.errors import CheckpointError, CollectiveError
 from torchdist.memory import undo
 from torchdist.strategies.parameter_server.rpc.base import Caller, from_fault, placement
 from torchdist.strategies.parameter_server.server.holdings import TASK, Tag
@@ -24,6 +25,7 @@ class Servers:
         self.count, self.is_central, self.timeout = max(count, 1), not count, timeout
         self.rank, self._ranks, self._life = rank, ranks, life
         self._caller: Caller | None = caller
+        self._pid = os.getpid()
         self._histories: dict[int, str] = {}
         self._counts = collections.Counter[str]()
         self._task: tuple[int, int] | None = None
@@ -47,6 +49,11 @@ class Servers:
         seconds: float | None = None,
     ) -> dict[int, Any]:
         """All at once. A result's "weights" may land in the tensors that `into` has under their keys."""
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                "A forked process, such as a loader's worker, cannot reach the parameter servers. Read the "
+                "value in the loop, and pass it on."
+            )
         seconds, signals = seconds or self.timeout, preemption.watched()
         messages = {
             server: [
@@ -113,6 +120,13 @@ class Servers:
 
     def join(self, job: dict[str, Any]) -> None:
         self._histories = self.call_each("join", {server: {"job": job} for server in range(self.count)})
+        together = {"key": "The servers", "value": list(self._histories.values())}
+        for server, known in self.call_each("agree", dict.fromkeys(self._histories, together)).items():
+            if known != together["value"]:
+                raise CheckpointError(
+                    f"Parameter server {server} holds state from a job whose other servers have lost theirs, "
+                    "or have finished. Start all tasks again, with a new snapshot_dir if there is one."
+                )
 
     def leave(self, failure: str | None) -> None:
         for server in self._histories:  # one at a time, so that a lost one keeps the news from no other

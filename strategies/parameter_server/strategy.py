@@ -120,6 +120,7 @@ class ParameterServerStrategy(ReplicatedStrategy):
         job = {"ranks": self.world_size, "replicas": self._replicas, "consistency": self._consistency}
         try:
             servers.join({**job, "life": life if in_step else "any"})
+            self._role.announce_joined()
         except BaseException:
             servers.close()
             self._role.close(waits=False)

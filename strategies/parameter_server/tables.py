@@ -31,8 +31,7 @@ class Place:
         if self.version not in (None, weight._version):
             raise RuntimeError(
                 "A sharded table's weight was changed in place, but its rows are on the parameter servers, "
-                "and "
-                "stayed as they were. Use initializer=, from_pretrained or load_state_dict."
+                "and stayed as they were. Use initializer=, from_pretrained or load_state_dict."
             )
         self.version = weight._version
 

@@ -289,3 +289,26 @@ def test_every_format_version_still_resumes(tmp_path, version):
     assert td.load_weights(tmp_path / "old")["0.weight"][:, 0].tolist() == [0.75, 0.75, 1, 1, 1]
     strategy = td.get_strategy(device="cpu")
     assert_same(small_run(strategy, tmp_path / "old"), [*small_run(strategy, tmp_path / "new")[:2], 2], 0)
+
+
+def test_a_name_that_is_not_there_leaves_the_old_run_alone(tmp_path):
+    old = td.Checkpointer(tmp_path, log={})
+    old.save()
+    old.wait()
+    (found,) = tmp_path.iterdir()
+    new = td.Checkpointer(tmp_path, log={}, keep=1)
+    assert not new.restore("typo")
+    with pytest.warns(td.TorchdistWarning, match="another run"):
+        new.save()
+    new.wait()
+    assert found.exists()
+
+
+def test_two_checkpointers_can_share_a_directory(tmp_path):
+    td.get_strategy(device="cpu")
+    first, second = (td.Checkpointer(tmp_path, log={"large": torch.zeros(1 << 23)}) for _ in range(2))
+    first.save("one")
+    second.save("other")
+    first.wait()
+    second.wait()
+    assert len(list(tmp_path.iterdir())) == 2

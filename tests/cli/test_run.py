@@ -91,3 +91,19 @@ def test_a_tf_config_task_starts_its_replicas_through_torchrun(jobs):
     ]
     outputs = list(map(finish, [jobs.start(script, "a b", TF_CONFIG=config) for config in configs]))
     assert str([[rank, rank % 2, "a b"] for rank in range(4)]) in outputs[0]
+
+
+def test_nohup_a_full_log_and_a_requeue_signal(jobs):
+    script = """
+    signal.signal(signal.SIGUSR1, lambda *_: os._exit(75))
+    print("to a log that is full")
+    open(f"started {os.getpid()}", "w")
+    time.sleep(100)
+    """
+    shell = ("sh", "-c", 'exec nohup "$@" > /dev/full', "sh")
+    process = jobs.start("-m", "torchdist", "run", "--max-restarts", 1, jobs.script(script), prefix=shell)
+    wait_for(lambda: list(jobs.folder.glob("started*")))
+    process.send_signal(signal.SIGHUP)
+    process.send_signal(signal.SIGUSR1)
+    finish(process, 75)
+    assert len(list(jobs.folder.glob("started*"))) == 1

@@ -153,6 +153,45 @@ def test_servers_exit_when_all_workers_are_gone_and_a_new_job_resumes_their_snap
     assert tasks(work, False, ranks=1, **options).results() == [{1}]  # a finished job's is not used again
 
 
+def test_a_new_job_gets_no_old_results_and_no_servers_of_different_jobs(tasks, tmp_path):
+    options = {"servers": 2, "consistency": "async", "snapshot_dir": str(tmp_path / "snapshots")}
+
+    def work(strategy, word):
+        (tmp_path / f"{strategy.broadcast(word)} {strategy.rank}").touch()
+        signal.pause()
+
+    for word in ("old", "new"):
+        with tasks(work, word, **options):
+            wait_for(lambda: len(list(tmp_path.glob(f"{word} ?"))) == 2)  # noqa: B023
+    (tmp_path / "snapshots/server-0-of-2.journal").unlink()
+    assert "other servers have lost theirs" in str(tasks(work, "mixed", **options).error(0))
+
+
+def test_a_coordinators_job_is_finished_when_its_chief_is(tasks, tmp_path):
+    def work(strategy):
+        def run():
+            if strategy.rank == 1:
+                (tmp_path / "dying").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            wait_for((tmp_path / "dying").exists)
+
+        coordinator = td.Coordinator(strategy, [run])
+        for _ in range(2):
+            coordinator.schedule(run)
+
+    job = tasks(work, ranks=3, consistency="async", snapshot_dir=str(tmp_path), timeout=10)
+    assert job.result(0) is job.result(3) is None and not list(tmp_path.glob("*.journal"))
+
+
+def test_run_ends_a_restarted_worker_whose_servers_have_left(jobs):
+    script = """
+    td.get_strategy(consistency="async")
+    sys.exit(3)
+    """
+    output = finish(jobs.start("-m", "torchdist", "run", "--ps", 1, jobs.script(script)), 3)
+    assert "the first failure: rank 0" in output
+
+
 @pytest.mark.parametrize("fault", ["stays away", "freezes", "has no snapshot"])
 def test_a_lost_server_is_named(tasks, tmp_path, fault):
     job = tasks(waiting_work, tmp_path, ranks=1, servers=2, timeout=60 if "snapshot" in fault else 3)

@@ -1,8 +1,10 @@
+import contextlib
 import json
 import math
 import random
 import struct
 from pathlib import Path
+from socket import create_server
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ import zmq
 import torchdist as td
 from tests.jobs import wait_for
 from tests.strategies.test_same_answer import assert_same
-from torchdist.strategies.parameter_server.rpc import keys, wire
+from torchdist.strategies.parameter_server.rpc import keys, wire, zeromq
 
 
 def frames_of(message, number=7):
@@ -189,3 +191,23 @@ def test_several_hosts_need_a_token(monkeypatch, job):
     monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": {"type": job, "index": 0}}))
     with pytest.raises(ValueError, match=r"secrets\.token_hex.*TORCHDIST_TOKEN"):
         td.get_strategy()
+
+
+def test_a_handshake_that_fails_before_the_first_send_does_not_block_it(monkeypatch):
+    greeting = (b"\xff" + bytes(8) + b"\x7f\x03\x01CURVE").ljust(64, b"\0")
+    transmit = zeromq._Link._transmit
+
+    def transmit_late(link):
+        with server.accept()[0] as connection:  # held open, so that it is the caller who gives up
+            connection.sendall(greeting)
+            while connection.recv(64):
+                pass
+        link.sockets[0].poll(50)
+        transmit(link)
+
+    with create_server(("127.0.0.1", 0)) as server:
+        caller = zeromq.ZmqCaller(lambda _: server.getsockname(), None, 0)
+        caller.context.sndtimeo = 10_000  # a send that blocks then fails this test, instead of hanging it
+        monkeypatch.setattr(zeromq._Link, "_transmit", lambda link: link.sockets and transmit_late(link))
+        with contextlib.closing(caller), pytest.raises(PermissionError):
+            caller.exchange({0: "hello"}, 5, {})

@@ -39,7 +39,10 @@ class Normalised(torch.optim.Optimizer):
     def step(self):
         (group,) = self.param_groups
         group["calls"], self.decay = group["calls"] + 1, self.decay * 0.9
-        norm = torch.cat([parameter.grad.view(-1) for parameter in group["params"]]).norm()
+        self.state["steps"] = self.state.get("steps", 0) + 1
+        norm = (
+            self.state["steps"] * torch.cat([parameter.grad.view(-1) for parameter in group["params"]]).norm()
+        )
         for parameter in group["params"]:
             parameter -= group["lr"] * self.decay / math.sqrt(group["calls"]) * parameter.grad / norm
 
@@ -73,7 +76,12 @@ def train_wide(strategy, make_optimizer):
         model, optimizer = strategy.prepare(model, make_optimizer(model))
         seen = []
         optimizer.register_step_post_hook(lambda *_: seen.append(model[4].weight.sum().item()))
-        for batch in strategy.distribute(loops.loader()):
+        for number, batch in enumerate(strategy.distribute(loops.loader())):
+            if number == 2:
+                optimizer.state.clear()
+                optimizer.decay = 0.5
+            if number == 4:
+                optimizer.load_state_dict(strategy.state_dict(optimizer))
             step(strategy, model, optimizer, batch)
             model[4].weight.data.clamp_(-0.04, 0.04)  # which leaves the version counter alone
         state = [strategy.state_dict(model), strategy.state_dict(optimizer), seen]
@@ -130,6 +138,18 @@ def test_what_cannot_work_raises(tasks):
         optimizer.param_groups[0]["lr"] += strategy.rank
         with pytest.raises(td.CollectiveMismatchError, match="drifted"):
             optimizer.step()
+        optimizer.param_groups[0]["params"].pop()
+        with pytest.raises(RuntimeError, match="add_param_group"):
+            optimizer.step()
+        steps = strategy.global_step
+        with pytest.raises(RuntimeError, match="update no variable"):
+            strategy.update(steps, lambda value: steps.assign_add(1))
+        with pytest.raises(RuntimeError, match="forked process"):
+            list(
+                DataLoader(
+                    [0], num_workers=1, collate_fn=lambda _: steps.read(), multiprocessing_context="fork"
+                )
+            )
         table = td.ShardedEmbedding(5, 2)
         for wrong in (table.state_dict, lambda: copy.deepcopy(table)):
             with pytest.raises(RuntimeError, match=r"strategy\.state_dict"):

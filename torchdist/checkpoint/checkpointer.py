@@ -10,6 +10,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -36,6 +37,8 @@ _LONGEST_ACCUMULATION = 1024  # calls of step()
 _FAULTS: dict[str, type[Exception]] = {
     kind.__name__: kind for kind in (Damaged, CheckpointMismatchError, CheckpointError)
 }
+
+_latest_to_save: "weakref.WeakValueDictionary[Path, Checkpointer]" = weakref.WeakValueDictionary()
 
 
 def _count(value: Any, name: str) -> int | None:
@@ -130,7 +133,8 @@ class Checkpointer:
         entries = [
             Entry(*each) for each in self._by_chief(call, lambda: list(map(list, self._folder.entries())))
         ]
-        self._since = 0
+        if name is None or any(each.name == name for each in entries):
+            self._since = 0  # this run goes on from what is there, and may rotate it away
         self._keeper.before_restoring()
         # A named one is often saved in the middle of the code that ends an epoch, so it is the last resort.
         entries = sorted(
@@ -207,6 +211,9 @@ class Checkpointer:
         keeper = self._keeper
         if not keeper.writes:
             return
+        if (other := _latest_to_save.get(self._folder.path)) is not None and other._keeper is keeper:
+            other.wait()  # or this save would clear away that one, as left over from a crash
+        _latest_to_save[self._folder.path] = self
         keeper.before_saving()
         states = {item.name: (item.kind, item.state(keeper)) for item in self._items}
         share, call = Share(states, keeper.team), f"checkpointer.save({name!r}) at step {self.steps}"

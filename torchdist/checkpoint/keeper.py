@@ -104,6 +104,8 @@ class Keeper:
                 key: Same(value) if isinstance(value, Tensor) and not value.is_sparse else value
                 for key, value in entries.items()
             }
+            if isinstance(position, int)
+            else entries  # state that belongs to no parameter
             for position, entries in state["state"].items()
         }
         return state
@@ -114,8 +116,11 @@ class Keeper:
 
     def load_optimizer(self, optimizer: Optimizer, stored: dict[str, Any]) -> None:
         parameters, regions = list(parameters_of(optimizer)), self._regions(optimizer)
-        state: dict[int, Any] = {}
+        state: dict[Any, Any] = {}
         for position, entries in stored["state"].items():
+            if not isinstance(position, int):
+                state[position] = read_all(entries)
+                continue
             parameter = parameters[position]
             live, region = optimizer.state.get(parameter, {}), regions.get(parameter)
             state[position] = {}

@@ -30,7 +30,7 @@ class Stream:
         lines = whole.splitlines(keepends=True)
         self.tail.extend(line.decode(errors="replace").rstrip() for line in lines[-200:])
         text = b"".join(self._prefix + line for line in lines)
-        with contextlib.suppress(BrokenPipeError):  # the job does not depend on a reader
+        with contextlib.suppress(OSError):  # the job does not depend on a reader
             while text:
                 text = text[os.write(self._target, text) :]
         return True if data else None

@@ -4,6 +4,7 @@ They get torchrun's variables and store. Its agent is not used, because it canno
 loses the exit code 75, and takes any signal that it passes on for an order to stop.
 """
 
+import contextlib
 import ctypes
 import math
 import re
@@ -49,7 +50,8 @@ class _Failure(NamedTuple):
 
 
 def _say(text: str) -> None:
-    print(f"torchdist run: {text}", file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # a full log must not end the job
+        print(f"torchdist run: {text}", file=sys.stderr, flush=True)
 
 
 class _Task(processes.Process):
@@ -85,16 +87,21 @@ class Supervisor:
         self._tasks: dict[int, _Task] = {}
         self._signals: deque[int] = deque()
         self._ended_by: int | None = None  # the signal that asked this process to end
+        self._was_signalled = False
         self._term_at = self._kill_at = math.inf
 
     def run(self) -> int:
+        is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         before = {
-            each: signal.signal(each, lambda number, _: self._signals.append(number)) for each in _PASSED_ON
+            each: signal.signal(each, lambda number, _: self._signals.append(number))
+            for each in _PASSED_ON
+            if not (each == signal.SIGHUP and is_under_nohup)
         }
         try:
             while failures := self._attempt():
                 first = min(failures, key=lambda each: each.is_echo)
-                if self._ended_by is not None or self._restarted >= self._whole_restarts:
+                was_asked = self._ended_by is not None or (self._was_signalled and first.code == EXIT_CODE)
+                if was_asked or self._restarted >= self._whole_restarts:
                     return self._verdict(first)
                 self._restarted += 1
                 _say(f"{first}. Restarting the job ({self._restarted} of {self._whole_restarts}).")
@@ -124,6 +131,7 @@ class Supervisor:
         self._store = processes.host_store()
         self._term_at = self._kill_at = math.inf
         failures: list[_Failure] = []
+        self._restarted_after: dict[int, _Failure] = {}
         for rank in range(self._replicas + self._servers):
             self._start(rank)
         while self._tasks:
@@ -136,8 +144,22 @@ class Supervisor:
                         failures.append(failure)
             if all(rank >= self._replicas for rank in self._tasks):
                 self._stop_in(_HEARING_SECONDS)  # only servers are left
+            elif all(rank < self._replicas for rank in self._tasks):
+                failures += self._end_the_unserved()
             self._enforce_deadlines()
         return failures
+
+    def _end_the_unserved(self) -> list[_Failure]:
+        """A restarted worker would wait in vain for servers that have left. Returns their failures."""
+        ranks = [
+            rank
+            for rank in self._restarted_after.keys() & self._tasks.keys()
+            if not restarts.is_served(self._store, rank)
+        ]
+        for rank in ranks:
+            self._tasks.pop(rank).collect()
+            self._stop_in(_HEARING_SECONDS)
+        return [self._restarted_after[rank] for rank in ranks]
 
     def _is_handled(self, rank: int, failure: _Failure) -> bool:
         """Restart a task that the job can do without for a while. After other failures, stop the job."""
@@ -157,7 +179,9 @@ class Supervisor:
                 if each in self._tasks:
                     self._tasks.pop(each).collect()
             for each in together:
+                restarts.note_served(self._store, each, False)
                 self._start(each)
+            self._restarted_after[rank] = failure
             return True
         if (
             not together
@@ -189,7 +213,7 @@ class Supervisor:
 
     def _pass_signals_on(self) -> None:
         while self._signals:
-            number = self._signals.popleft()
+            number, self._was_signalled = self._signals.popleft(), True
             if number in _ENDING:
                 impatient = number == self._ended_by == signal.SIGINT
                 self._kill_at = min(self._kill_at, time.monotonic() + self._grace * (not impatient))

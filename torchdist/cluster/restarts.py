@@ -19,3 +19,13 @@ def read(store: dist.Store, rank: int, is_server: bool) -> range:
     """The ranks to restart when this one dies. A task that has not spoken yet has nothing to lose."""
     size = int(store.get(_KEYS[is_server])) if store.check([_KEYS[is_server]]) else 1
     return range(rank - rank % size, rank - rank % size + size) if size else range(0)
+
+
+def note_served(store: dist.Store, rank: int, is_served: bool) -> None:
+    """Whether this worker has reached the servers since it was last started."""
+    store.set(f"torchdist/served/{rank}", "1" * is_served)
+
+
+def is_served(store: dist.Store, rank: int) -> bool:
+    """Of a worker that was noted."""
+    return bool(store.get(f"torchdist/served/{rank}"))

@@ -93,8 +93,7 @@ def _check_lengths(lengths: list[tuple[int, int | None]]) -> None:
     if odd := {rank: length for rank, length in others if length != expected}:
         raise ReplicaMismatchError(
             f"The dataset has a different length on each rank: {expected} on rank {first} but "
-            f"{odd[min(odd)]} "
-            f"on rank {min(odd)}. {_SAME_SPLIT}",
+            f"{odd[min(odd)]} on rank {min(odd)}. {_SAME_SPLIT}",
             odd,
         )
 
@@ -115,8 +114,7 @@ def compare(summaries: list[tuple[int, list[Any]]]) -> None:
     if odd := [rank for rank, theirs in others if theirs[1] != splits or not _close(theirs[2], rows)]:
         raise ReplicaMismatchError(
             f"The dataset on {name_ranks(odd)} was split or generated differently from rank {first}'s: the "
-            "same "
-            f"index holds another row. {_SAME_SPLIT}",
+            f"same index holds another row. {_SAME_SPLIT}",
             odd,
         )
     if odd := [rank for rank, theirs in others if not _close(theirs[3], hints)]:

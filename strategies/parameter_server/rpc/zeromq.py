@@ -22,7 +22,8 @@ Address = tuple[str, int]
 
 _PROBE = b"?"
 _EVENTS = int(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
-_MORE, _HAS_MORE = int(zmq.SNDMORE), int(zmq.RCVMORE)  # pyzmq's enums and attributes are slow
+# pyzmq's enums and attributes are slow.
+_MORE, _AT_ONCE, _HAS_MORE = int(zmq.SNDMORE), int(zmq.DONTWAIT), int(zmq.RCVMORE)
 _REFUSALS = 5  # handshakes that fail in a row before the token is blamed
 _ANSWER_SECONDS = 1.0  # for a server to say whom it has waited for in vain
 _MAX_SENDERS = 4096  # with a message half sent
@@ -186,9 +187,11 @@ class _Link:
             self._transmit()
 
     def _transmit(self) -> None:
-        for prefix, payload in self._frames if self.sockets else ():
-            self.sockets[0].send(prefix, _MORE)
-            self.sockets[0].send(payload, copy=False)
+        # After a failed handshake a send would block for good. The monitor reports that, and we dial again.
+        with contextlib.suppress(zmq.Again):
+            for prefix, payload in self._frames if self.sockets else ():
+                self.sockets[0].send(prefix, _MORE | _AT_ONCE)
+                self.sockets[0].send(payload, _AT_ONCE, False)
 
     def begin(self, parts: list[memoryview], into: Mapping[str, Tensor]) -> None:
         number = secrets.randbits(63) + 1
@@ -222,8 +225,7 @@ class _Link:
             if self._refusals >= _REFUSALS and not self._was_connected:
                 raise PermissionError(
                     f"{self._who()} refuses this worker. Set TORCHDIST_TOKEN to the same value in every "
-                    "task, "
-                    "and check that no other program has that port."
+                    "task, and check that no other program has that port."
                 )
             time.sleep(0.1)
         self.dial()

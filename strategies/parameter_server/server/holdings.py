@@ -17,7 +17,7 @@ TASK = "task"
 Tag = list[Any]
 Reply = dict[str, Any]  # has "result" or "fault"
 
-_OF_WEIGHTS = ("make_pieces", "make_table", "make_optimizer", "write", "write_state")
+_OF_WEIGHTS = ("make_pieces", "make_table", "make_optimizer", "write", "write_state", "write_shared_state")
 
 
 class Holdings:
@@ -76,6 +76,9 @@ class Holdings:
         self.job = job
         self.seen.add(rank)
         self.done.discard(rank)
+
+    def _reopen(self) -> None:
+        self.done.clear()
 
     def _finish(self, rank: int) -> None:
         self.done.add(rank)

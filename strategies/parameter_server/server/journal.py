@@ -105,8 +105,7 @@ class Journal:
             except wire.ProtocolError as error:
                 raise CheckpointError(
                     f"{self._path} is damaged at byte {file.tell()}: {error}. Move the snapshot_dir away, "
-                    "and "
-                    "start the job again from a checkpoint."
+                    "and start the job again from a checkpoint."
                 ) from None
 
     def _compact(self) -> None:

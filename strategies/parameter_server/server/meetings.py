@@ -22,7 +22,7 @@ class Meetings(Desk):
     def meet(self, sender: Sender, number: Number, signature: str, where: str, data: Any) -> list[Any]:
         """Every rank's data."""
         held = self._holdings.meetings.get(number)
-        if held is None or not (held["is_set_up"] or self._living(held)):
+        if held is None or not self._living(held):  # else it is this job's, and not an earlier one's
             self._arrivals[sender.rank] = {
                 "number": number,
                 "life": sender.life,
@@ -31,7 +31,7 @@ class Meetings(Desk):
                 "data": data,
             }
             held = self._hold(sender, number, signature)
-        signatures = held["signatures"]
+        signatures, held["lives"][sender.rank] = held["signatures"], sender.life
         if odd := [rank for rank, theirs in enumerate(signatures) if theirs != signature]:
             raise CollectiveMismatchError(
                 f"rank {sender.rank} called {signature} at {where} where {name_ranks(odd)} called "
@@ -42,7 +42,11 @@ class Meetings(Desk):
         return result
 
     def _living(self, held: dict[str, Any]) -> list[int]:
-        return [rank for rank, life in enumerate(held["lives"]) if self._roster.lives.get(rank) == life]
+        return [
+            rank
+            for rank, life in enumerate(held["lives"])
+            if self._roster.lives.get(rank) == life and not self._roster.is_gone(rank)
+        ]
 
     def _hold(self, sender: Sender, number: Number, signature: str) -> dict[str, Any]:
         holdings, roster = self._holdings, self._roster

@@ -87,7 +87,9 @@ class Roster:
 
     @property
     def all_done(self) -> bool:
-        return self.ranks > 0 and self._holdings.done.issuperset(range(self.ranks))
+        """Under a coordinator, the chief's work is all there is."""
+        needed = range(1 if self._holdings.coordinator else self.ranks)
+        return bool(needed) and self._holdings.done.issuperset(needed)
 
     def is_over(self) -> bool:
         known = self._holdings.seen | self.lives.keys()

@@ -39,11 +39,16 @@ class Membership(Desk):
                     f"rank {sender.rank} has {key}={value!r} but rank {others[0]} has {holdings.job[key]!r}. "
                     "Give every task the same settings."
                 )
-        returns = sender.rank in holdings.seen
+        returns, replicas = sender.rank in holdings.seen, job["replicas"]
+        if holdings.done and roster.lives.keys() == {sender.rank}:  # this may be a new job
+            self._change("reopen")
         self._change("join", rank=sender.rank, job=job)
-        if returns and others:  # it must not hold the others up until it has repeated its steps
-            slowest = min(holdings.clocks.get(rank // job["replicas"], 0) for rank in others)
-            self._change("set_clock", worker=sender.rank // job["replicas"], steps=slowest)
+        training = {rank // replicas for rank in others} - {sender.rank // replicas}
+        if returns and (training := training - ({0} if holdings.coordinator else set())):
+            slowest = min(holdings.clocks.get(worker, 0) for worker in training)
+            self._change(
+                "set_clock", worker=sender.rank // replicas, steps=slowest
+            )  # or it would hold them up
         return holdings.history
 
     def await_joined(self, sender: Sender) -> None:
@@ -64,9 +69,9 @@ class Membership(Desk):
             if form != self._holdings.declared[key]:
                 raise ReplicaMismatchError(
                     f"for {key}, rank {sender.rank} has "
-                    f"{_first_difference(form, self._holdings.declared[key])}. "
-                    "Make the same things in the same order on every worker. If the servers have resumed "
-                    "another job, use a new snapshot_dir."
+                    f"{_first_difference(form, self._holdings.declared[key])}. Make the same things in the "
+                    "same order on every worker. If the servers have resumed another job, use a new "
+                    "snapshot_dir."
                 )
         elif arguments is None:
             raise self._roster.wait_for([0], f"Getting the first value of {key}", may_restart=True)
@@ -128,6 +133,12 @@ class Training(Desk):
 
     def write_state(self, sender: Sender, **arguments: Any) -> None:
         self._change("write_state", **arguments)
+
+    def read_shared_state(self, sender: Sender, optimizer: str) -> dict[Any, Any]:
+        return self._holdings.weights.read_shared_state(optimizer)
+
+    def write_shared_state(self, sender: Sender, **arguments: Any) -> None:
+        self._change("write_shared_state", **arguments)
 
     def await_turn(self, sender: Sender, bound: int) -> None:
         """Until one more step would leave this worker at most `bound` ahead of any that is training."""

@@ -69,6 +69,7 @@ class _Updater:
             ],
             "state": {key: optimizer.state.get(self._pieces[key], {}) for keys in self.keys for key in keys},
             "own": self.own,
+            "shared": optimizers.shared_state(optimizer.state),
         }
 
 
@@ -105,9 +106,11 @@ class Weights:
         groups: list[Group],
         state: dict[str, Entries],
         own: dict[int, Group] | None = None,
+        shared: dict[Any, Any] | None = None,
     ) -> None:
         updater = _Updater(self.pieces, description, groups)
         updater.own, self._updaters[key] = own or {}, updater
+        updater.optimizer.state.update(shared or {})
         for name, entries in state.items():
             piece = self.pieces[name]
             for entry, value in entries.items():
@@ -141,8 +144,21 @@ class Weights:
         for name, block in blocks.items():
             state[piece][name][start : start + len(block)] = block
 
-    def step(self, optimizer: str, groups: list[Group], gradients: dict[str, Tensor]) -> dict[int, Group]:
+    def write_shared_state(self, optimizer: str, shared: dict[Any, Any]) -> None:
+        state = self._updaters[optimizer].optimizer.state
+        for key in optimizers.shared_state(state):
+            del state[key]
+        state.update(shared)
+
+    def step(
+        self,
+        optimizer: str,
+        groups: list[Group],
+        gradients: dict[str, Tensor],
+        attributes: dict[str, Any] | None = None,
+    ) -> dict[int, Group]:
         updater = self._updaters[optimizer]
+        vars(updater.optimizer).update(attributes or {})
         updater.configure(groups)
         if not any(updater.keys):
             return {}
@@ -191,6 +207,9 @@ class Weights:
         return entries, {
             name: entries.pop(name).to_dense()[placement.block(len(piece), *block)] for name in by_rows
         }
+
+    def read_shared_state(self, optimizer: str) -> dict[Any, Any]:
+        return optimizers.shared_state(self._updaters[optimizer].optimizer.state)
 
     def snapshot(self) -> dict[str, Any]:
         return {
