@@ -24,7 +24,7 @@ from torchdist.checkpoint.tensorfile import memory_of
 from torchdist.strategies.launching import processes
 
 MODELS = {"512-768-768-10": (512, 768, 768, 10), "1024-2700-2700-10": (1024, 2700, 2700, 10)}
-ROWS, RATE, ROUNDS, SECONDS = 64, 1e-4, 7, 2.0
+ROWS, RATE, ROUNDS, SECONDS = 64, 1e-4, 11, 2.0
 WARM_UP_SECONDS = 0.7
 
 Widths = tuple[int, ...]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
@@ -121,11 +122,12 @@ class Copies:
 
     def _mark(self, tensor: Tensor) -> Any:
         """Changes through `.data` leave the version alone, so values count too: all, or a sample."""
-        flat = tensor.detach().reshape(-1)
-        if not (self._in_step and flat.is_cpu):
-            flat = flat[:: len(flat) // _SAMPLED | 1]
-        flat = flat.contiguous().cpu()
-        return tensor._version, flat.numel() and xxhash.xxh3_64_intdigest(memory_of(flat))
+        step = 1 if self._in_step and tensor.is_cpu else tensor.numel() // _SAMPLED | 1
+        if tensor.is_cpu and tensor.is_contiguous():  # the same bytes, for a fraction of torch's overhead
+            values = np.frombuffer(memory_of(tensor), f"V{tensor.itemsize}")[::step]
+            return tensor._version, xxhash.xxh3_64_intdigest(np.ascontiguousarray(values).data)
+        flat = tensor.detach().reshape(-1)[::step].contiguous().cpu()
+        return tensor._version, xxhash.xxh3_64_intdigest(memory_of(flat))
 
     def edits(self, parameters: Iterable[Tensor] | None) -> dict[int, dict[str, Tensor]]:
         """By server, what the loop has changed in these parameters, or in all, and in the buffers."""

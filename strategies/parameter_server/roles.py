@@ -12,6 +12,7 @@ from torchdist.collectives.control import stores
 from torchdist.strategies.parameter_server.rpc import addresses
 from torchdist.strategies.parameter_server.rpc.base import Caller, Listener
 from torchdist.strategies.parameter_server.rpc.zeromq import ZmqCaller
+from torchdist.strategies.parameter_server.scheduling import without_preempting
 from torchdist.strategies.parameter_server.server import loop
 from torchdist.strategies.parameter_server.server.holdings import Holdings
 from torchdist.strategies.parameter_server.server.journal import Journal
@@ -73,7 +74,7 @@ class Role:
         loop.reuse_memory()
         server = self._server(self._cluster.rank, CPU)
         self.announce_restarts(int("snapshot_dir" in self._settings))
-        with self._listening(self._cluster.rank) as listener:
+        with without_preempting(), self._listening(self._cluster.rank) as listener:
             server.serve(listener)
 
     def _host_central_storage(self) -> None:

@@ -1,8 +1,10 @@
 import contextlib
 import json
 import math
+import os
 import random
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from socket import create_server
 
@@ -211,3 +213,17 @@ def test_a_handshake_that_fails_before_the_first_send_does_not_block_it(monkeypa
         monkeypatch.setattr(zeromq._Link, "_transmit", lambda link: link.sockets and transmit_late(link))
         with contextlib.closing(caller), pytest.raises(PermissionError):
             caller.exchange({0: "hello"}, 5, {})
+
+
+@pytest.mark.parametrize("policy", [os.SCHED_OTHER, os.SCHED_IDLE])
+def test_only_zeromqs_threads_get_another_scheduling_policy(policy):
+    def policies():
+        os.sched_setscheduler(0, policy, os.sched_param(0))
+        before = set(os.listdir("/proc/self/task"))
+        with contextlib.closing(zeromq.ZmqListener("127.0.0.1", [0], None)):
+            started = set(os.listdir("/proc/self/task")) - before
+            return os.sched_getscheduler(0), {os.sched_getscheduler(int(thread)) for thread in started}
+
+    with ThreadPoolExecutor() as pool:
+        own, theirs = pool.submit(policies).result()
+    assert own == policy and theirs == {os.SCHED_BATCH if policy == os.SCHED_OTHER else policy}

@@ -51,6 +51,8 @@ def serialise(message: Any) -> list[memoryview]:
     found = encoder()
     tree = found.encode(message, "")
     tensors = {path: dense(leaf).cpu() for path, leaf in found.tensors.items() if isinstance(leaf, Tensor)}
+    # Small ones first, so that they all share the JSON's frame.
+    tensors = dict(sorted(tensors.items(), key=lambda item: item[1].nbytes >= _PACKED_BYTES))
     forms = [[path, str(tensor.dtype)[6:], tensor.shape] for path, tensor in tensors.items()]
     text = json.dumps([tree, forms], separators=(",", ":")).encode()
     if len(text) > MAX_TEXT_BYTES:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import secrets
 import time
 from collections.abc import Callable, Mapping
@@ -16,6 +17,7 @@ from torchdist.collectives.control.session import silence_limit
 from torchdist.strategies.parameter_server.rpc import wire
 from torchdist.strategies.parameter_server.rpc.base import Request, server_lost, to_fault
 from torchdist.strategies.parameter_server.rpc.keys import Keys
+from torchdist.strategies.parameter_server.scheduling import without_preempting
 
 Socket = zmq.Socket[bytes]
 Address = tuple[str, int]
@@ -26,11 +28,14 @@ _EVENTS = int(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
 _MORE, _AT_ONCE, _HAS_MORE = int(zmq.SNDMORE), int(zmq.DONTWAIT), int(zmq.RCVMORE)
 _REFUSALS = 5  # handshakes that fail in a row before the token is blamed
 _ANSWER_SECONDS = 1.0  # for a server to say whom it has waited for in vain
+_BULKY_BYTES = 1 << 20  # a smaller call gains more from waking at once
+_SERVER_THREADS = 8  # that copy and encrypt, each for its share of the workers
 _MAX_SENDERS = 4096  # with a message half sent
 
 
 def _socket(context: zmq.Context[Socket], kind: int, host: str) -> Socket:
-    socket = context.socket(kind)
+    with without_preempting():  # a context starts its threads with its first socket
+        socket = context.socket(kind)
     socket.linger, socket.ipv6, socket.maxmsgsize = 0, ":" in host, wire.FRAME_BYTES + 1024
     socket.sndhwm = socket.rcvhwm = 0  # each caller has one call in flight, which bounds the queues
     limit = int(min(silence_limit(), 86400) * 1000)
@@ -71,7 +76,7 @@ def _feed(socket: Socket, assembler: wire.Assembler) -> list[Any]:
 class ZmqListener:
     def __init__(self, host: str, ports: list[int], keys: Keys | None) -> None:
         """It takes the first of `ports` that is free; 0 is any."""
-        self._context: zmq.Context[Socket] = zmq.Context()
+        self._context: zmq.Context[Socket] = zmq.Context(min(_SERVER_THREADS, os.cpu_count() or 1))
         self._socket, self._keys = _socket(self._context, zmq.ROUTER, host), keys
         self._socket.router_mandatory = self._socket.router_handover = 1
         self._monitor = self._socket.get_monitor_socket(_EVENTS)
@@ -260,6 +265,13 @@ class ZmqCaller:
         self, messages: dict[int, Any], seconds: float, into: Mapping[str, Tensor]
     ) -> dict[int, Any]:
         serialised = {server: wire.serialise(message) for server, message in messages.items()}
+        is_bulky = sum(len(part) for parts in serialised.values() for part in parts) > _BULKY_BYTES
+        with without_preempting() if is_bulky else contextlib.nullcontext():
+            return self._exchange(serialised, seconds, into)
+
+    def _exchange(
+        self, serialised: dict[int, list[memoryview]], seconds: float, into: Mapping[str, Tensor]
+    ) -> dict[int, Any]:
         deadline, replies = time.monotonic() + seconds, {}
         waiting: dict[int, _Link] = {}
         try:
