@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 from benchmarks.harness import Row, interleave, show, show_ratios
 from benchmarks.workloads import WORKLOADS, optimizer_for
@@ -77,39 +76,11 @@ def rescues() -> None:
     )
 
 
-def _holds(rows: int, run: Callable[..., Any], expandable: bool = False) -> bool:
-    """A small language model with a large vocabulary, on sequences of varying length."""
-    draw = random.Random(0)
-    with device.sized(256 * MIB, expandable), device.computing() as place:
-        torch.manual_seed(0)
-        layers = (
-            nn.Embedding(8192, 64),
-            nn.Linear(64, 512),
-            nn.GELU(),
-            nn.Linear(512, 64),
-            nn.Linear(64, 8192),
-        )
-        model = nn.Sequential(*layers).to(place)
-        optimizer = torch.optim.AdamW(model.parameters())
-
-        def step(tokens: torch.Tensor) -> None:
-            optimizer.zero_grad()
-            F.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).backward()
-            optimizer.step()
-
-        try:
-            for length in (*(draw.randint(16, 64) for _ in range(11)), 64):
-                run(step, torch.randint(8192, (rows, length), device=place))
-        except torch.OutOfMemoryError:
-            return False
-        return True
-
-
 def largest_batches() -> None:
     def largest(run: Callable[..., Any], expandable: bool = False) -> str:
         """Below which none fails. Success does not always fall with size, so each is tried."""
         rows = 24
-        while _holds(rows + 1, run, expandable):
+        while traces.holds_batch(rows + 1, run, expandable):
             rows += 1
         return str(rows) if rows > 24 else "24 or fewer"
 

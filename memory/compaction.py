@@ -42,17 +42,22 @@ def exclusively() -> Iterator[None]:
             allocator.forget_failures()
 
 
-def compact(device: int, request: Request | None, is_thorough: bool) -> Compaction:
-    """Move the least that makes room for the request, or with `is_thorough` all that gains anything."""
+def compact(device: int, request: Request | None, headroom: int | None = None) -> Compaction:
+    """Move the least that makes room for the request, or without one all that gains anything.
+
+    With `headroom`, do the latter, and give the request's pool all the free memory but that many bytes.
+    """
     heap = Heap.of(device)
     found = census.take(heap)
     planner = Planner(heap, found.movable)
-    plan = planner.thorough() if is_thorough or request is None else planner.cheapest(request)
+    plan = planner.thorough() if headroom is not None or request is None else planner.cheapest(request)
     if plan is None or not plan.regions or torch.cuda.is_current_stream_capturing():
         return Compaction(unmoved=dict(found.fixed))
-    greedy = request is not None and is_thorough and request.pool in plan.slabs
-    mover = moving.Mover(device, plan._replace(through_host=plan.through_host or greedy), found.movable)
-    mover.run(request.pool if request is not None and greedy else None)
+    greed = None
+    if request is not None and headroom is not None and request.pool in plan.slabs:
+        greed, plan = moving.Greed(request, headroom), plan._replace(through_host=True)
+    mover = moving.Mover(device, plan, found.movable)
+    mover.run(greed)
     return Compaction(mover.moved, 0, dict(found.fixed))
 
 
@@ -63,7 +68,7 @@ def defragment(device: Any = None) -> Compaction:
     with exclusively():
         reserved = torch.cuda.memory_reserved(index)
         allocator.release_cached(index)
-        done = compact(index, None, True)
+        done = compact(index, None)
         torch.cuda.empty_cache()
         return Compaction(
             done.moved_bytes, max(0, reserved - torch.cuda.memory_reserved(index)), done.unmoved

@@ -14,9 +14,19 @@ from torch import UntypedStorage
 from torchdist.errors import ResourceExhaustedError
 from torchdist.memory import allocator
 from torchdist.memory.heap import Block, Pool, describe
-from torchdist.memory.planning import Plan, Region
+from torchdist.memory.planning import Plan, Region, Request
 
 _ATTEMPTS = 3  # to put a storage back
+
+
+class Greed(NamedTuple):
+    """The request's pool takes all that is free into its slab, whose rest then serves the request."""
+
+    request: Request
+    headroom: int  # left to the device, for other pools and libraries, unless the request needs it
+
+    def slab(self, least: int, available: int) -> int:
+        return min(available, max(available - self.headroom, least + self.request.segment)) >> 21 << 21
 
 
 class _Staged(NamedTuple):
@@ -127,8 +137,7 @@ class Mover:
             if not self._move_on_device(*pair)
         ]
 
-    def run(self, greedy_for: Pool | None = None) -> None:
-        """`greedy_for` takes all that is free into that pool's slab, whose rest then serves a request."""
+    def run(self, greed: Greed | None = None) -> None:
         plan = self._plan
         homeless = [(pool, block) for pool, blocks in plan.homeless.items() for block in blocks]
         addresses = {block.address for _, block in homeless}
@@ -142,9 +151,7 @@ class Mover:
         try:
             left = self._move_all(housed)
             has_room = not plan.through_host
-            if (
-                not has_room and housed and plan.slabs and greedy_for is None
-            ):  # what has left may have made some
+            if not has_room and housed and plan.slabs and not greed:  # what has left may have made some
                 self._plugs.clear()
                 torch.cuda.synchronize(self._device)
                 torch.cuda.empty_cache()
@@ -160,9 +167,9 @@ class Mover:
             self._plugs.clear()
             torch.cuda.synchronize(self._device)
         if homeless or left:
-            self._go_through_host([*homeless, *left], greedy_for)
+            self._go_through_host([*homeless, *left], greed)
 
-    def _go_through_host(self, blocks: list[tuple[Pool, Block]], greedy_for: Pool | None) -> None:
+    def _go_through_host(self, blocks: list[tuple[Pool, Block]], greed: Greed | None) -> None:
         with _signals_deferred():
             try:
                 for pool, block in blocks:
@@ -171,9 +178,9 @@ class Mover:
                     torch.cuda.empty_cache()
                     self._edges = []  # their addresses may now be given out again
                     for pool, size in self._plan.slabs.items():
-                        others = sum(self._plan.slabs.values()) - size
-                        spare = (allocator.unreserved(self._device) - others) >> 21 << 21
-                        if not (pool == greedy_for and spare > size and self._reserve(pool, spare)):
+                        available = allocator.unreserved(self._device) - sum(self._plan.slabs.values()) + size
+                        wanted = greed.slab(size, available) if greed and pool == greed.request.pool else size
+                        if not (wanted > size and self._reserve(pool, wanted)):
                             self._reserve(pool, size)
             finally:
                 put_back_staged()

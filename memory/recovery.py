@@ -20,6 +20,7 @@ _XLAS_WORDS = (
     "Ran out of memory in memory space",
     "Error allocating device buffer",
 )
+_HEADROOM_SHARES = (128, 32, 8)  # the device is left one part in so many
 _SMALL_SEGMENT = 2 * MIB
 _SHARED_SEGMENT = 20 * MIB  # what the allocator wants for any request from 1 to 10 MiB
 
@@ -102,15 +103,23 @@ class Recovery:
             if not self._done:
                 yield "found nothing to unload"
             return
-        requests = _requests(self._failure)
-        for request, is_thorough in [
-            *((each, False) for each in requests),
-            *((each, True) for each in requests[:1]),
-        ]:
-            if self._free() >= request.block // (1 if request.segment > _SHARED_SEGMENT else 10):
-                moved = compaction.compact(self._failure.device, request, is_thorough).moved_bytes
-                if moved:
-                    yield f"moved {describe(moved)} of live tensors"
+        device = self._failure.device
+        for request in _requests(self._failure):
+            yield from self._compact(device, request, None)
+        # Last, one segment for nearly all that is free, made again and smaller if another pool starves.
+        served: Request | None = None
+        for share in _HEADROOM_SHARES:
+            for request in _requests(self._failure)[:1] if self._failure else ():
+                if served is not None and request.pool == served.pool:
+                    return
+                served = request if served is None or served.pool.is_small else served
+                yield from self._compact(device, served, torch.cuda.mem_get_info(device)[1] // share)
+
+    def _compact(self, device: int, request: Request, headroom: int | None) -> Iterator[str]:
+        least = request.block // (1 if request.segment > _SHARED_SEGMENT else 10)
+        is_possible = self._failure is not None and self._free() >= least
+        if is_possible and (moved := compaction.compact(device, request, headroom).moved_bytes):
+            yield f"moved {describe(moved)} of live tensors"
 
     def _asked(self) -> str:
         if self._failure is None or not self._failure.size:

@@ -16,7 +16,7 @@ from tests import pool
 from tests.memory import device
 from tests.memory.device import MIB
 from tests.memory.test_compaction import UNIT, seven_buffers
-from tests.memory.traces import empty
+from tests.memory.traces import empty, holds_batch
 from tests.strategies import loops
 from tests.strategies.plain import Plain
 from torchdist import memory
@@ -275,3 +275,10 @@ def test_it_keeps_no_checkpointed_input_alive(computer):
         return [each() for each in inputs]
 
     assert memory.run(step) == [None, None]
+
+
+@pytest.mark.skipif(not device.is_stand_in(), reason="a GPU's libraries take part of so small a device")
+@pytest.mark.parametrize("rows", [33, 37])
+def test_varying_lengths_fit_and_small_tensors_keep_their_room(rows):
+    assert not holds_batch(rows, lambda step, tokens: step(tokens))
+    assert holds_batch(rows, memory.run)

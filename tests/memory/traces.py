@@ -5,7 +5,9 @@ import random
 
 import numpy as np
 import torch
+from torch import nn
 
+from tests.memory import device
 from tests.memory.device import MIB
 from torchdist import memory
 
@@ -72,3 +74,31 @@ def history(seed):
 def rescue(size):
     with memory.auto_defrag():
         return empty(size)
+
+
+def holds_batch(rows, run, expandable=False):
+    """A small language model with a large vocabulary, on sequences of varying length."""
+    draw = random.Random(0)
+    with device.sized(256 * MIB, expandable), device.computing() as place:
+        torch.manual_seed(0)
+        layers = (
+            nn.Embedding(8192, 64),
+            nn.Linear(64, 512),
+            nn.GELU(),
+            nn.Linear(512, 64),
+            nn.Linear(64, 8192),
+        )
+        model = nn.Sequential(*layers).to(place)
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        def step(tokens):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).backward()
+            optimizer.step()
+
+        try:
+            for length in (*(draw.randint(16, 64) for _ in range(11)), 64):
+                run(step, torch.randint(8192, (rows, length), device=place))
+        except torch.OutOfMemoryError:
+            return False
+        return True
