@@ -77,8 +77,7 @@ class Strategy(ABC):
         self.num_replicas, self.is_chief = self.world_size, self.rank == 0
         self._passes = Passes()
         self._diverge = Divergence(self.rank)
-        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        # In the order prepared, which is the same on every rank.
+        self._models = models.Prepared()
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self._scaler: precisions.LossScaler | None = None
         self._restored_scale: dict[str, Any] = {}

@@ -19,6 +19,8 @@ def eager(function: F) -> F:
         if not disabled:
             if "torch._dynamo" not in sys.modules:
                 return function(*args, **kwargs)
+            # Every such function shares this code, which would be compiled anew for each.
+            torch._dynamo.eval_frame.skip_code(cast(F, wrapper).__code__)
             disabled.append(torch.compiler.disable(function))
         return disabled[0](*args, **kwargs)
 

@@ -26,7 +26,7 @@ def gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
     return [value for value in values if value.numel()]
 
 
-def _norm(parameters: Iterable[Tensor], norm_type: float) -> Tensor:
+def local_norm(parameters: Iterable[Tensor], norm_type: float = 2.0) -> Tensor:
     norm: Tensor = torch.nn.utils.get_total_norm(gradient_values(parameters), norm_type)
     return norm
 
@@ -34,12 +34,12 @@ def _norm(parameters: Iterable[Tensor], norm_type: float) -> Tensor:
 def global_norm(parameters: Iterable[Tensor], norm_type: float = 2.0) -> Tensor:
     """With a sharded table among the parameters, every rank must make this call."""
     shards = {parameter: partial_shard_of(parameter) for parameter in parameters}
-    norm = _norm([parameter for parameter, shard in shards.items() if shard is None], norm_type)
+    norm = local_norm([parameter for parameter, shard in shards.items() if shard is None], norm_type)
     store = next((shard.store for shard in shards.values() if shard is not None), None)
     if store is None:
         return norm
     tables = [parameter for parameter, shard in shards.items() if shard is not None]
-    mine = _norm(tables, norm_type).to(store.device, torch.float64)
+    mine = local_norm(tables, norm_type).to(store.device, torch.float64)
     if norm_type == math.inf:
         total = store.all_reduce(mine, "max", "the gradients' norm").maximum(norm)
     else:

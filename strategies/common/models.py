@@ -14,7 +14,27 @@ from torch.optim import Optimizer
 from torchdist.parameters import parameters_of, uncompiled
 
 
-def check(model: object, optimizers: Iterable[object], prepared: Iterable[nn.Module]) -> None:
+class Prepared:
+    """The prepared models, held weakly. Ranks collect garbage at their own times, so none may talk by it."""
+
+    def __init__(self) -> None:
+        self._roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        # In order. They may outlive their container.
+        self._parts: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
+
+    def add(self, model: nn.Module) -> None:
+        self._roots.add(model)
+        self._parts.update(dict.fromkeys(model.modules()))
+
+    def __contains__(self, model: nn.Module) -> bool:
+        return model in self._roots
+
+    def parameters(self) -> list[Tensor]:
+        parts = dict.fromkeys(itertools.chain(self._parts, *(root.modules() for root in self._roots)))
+        return list(dict.fromkeys(each for part in parts for each in part.parameters(recurse=False)))
+
+
+def check(model: object, optimizers: Iterable[object], prepared: Prepared) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"prepare takes a model first and then its optimizers, not {type(model).__name__}. "
@@ -27,7 +47,7 @@ def check(model: object, optimizers: Iterable[object], prepared: Iterable[nn.Mod
             raise ValueError(
                 f"{name} has no values yet. Run one batch through a lazy model, or load the weights, first."
             )
-    known = {id(parameter) for module in (model, *prepared) for parameter in module.parameters()}
+    known = {id(parameter) for parameter in (*model.parameters(), *prepared.parameters())}
     for optimizer in optimizers:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(

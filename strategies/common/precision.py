@@ -11,9 +11,10 @@ from torch.optim import LBFGS, Optimizer
 
 from torchdist import trees
 from torchdist.callsite import warn
+from torchdist.embedding.shards import partial_shard_of
 from torchdist.parameters import parameters_of
 from torchdist.strategies.common import models
-from torchdist.strategies.common.clipping import global_norm, multiply_gradients
+from torchdist.strategies.common.clipping import local_norm, multiply_gradients
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _INITIAL_SCALE = 2.0**16
@@ -59,11 +60,11 @@ def autocast(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None
 class LossScaler:
     """Gradients are scaled only during `backward`, so the loop never sees a scaled one.
 
-    Replicas judge the same summed gradients, so they skip the same steps without a word.
+    Replicas judge the same summed gradients, so only an optimizer with sharded tables has them confer.
     """
 
     def __init__(
-        self, device: torch.device, prepared: Collection[nn.Module], optimizers: Collection[Optimizer]
+        self, device: torch.device, prepared: models.Prepared, optimizers: Collection[Optimizer]
     ) -> None:
         self._models, self._optimizers = prepared, optimizers
         self.scale = torch.full((), _INITIAL_SCALE, dtype=torch.float32, device=device)
@@ -73,30 +74,41 @@ class LossScaler:
     def resume(self, scale: float = _INITIAL_SCALE, good_steps: int = 0) -> None:
         self.scale, self.good_steps = self.scale.new_tensor(scale), self.good_steps.new_tensor(good_steps)
 
-    def _multiply_gradients(self, factor: Tensor) -> None:
-        multiply_gradients({parameter for model in self._models for parameter in model.parameters()}, factor)
+    def _in_use(self, parameters: set[Tensor]) -> list[Optimizer]:
+        """Without those that have outlived their model."""
+        return [each for each in self._optimizers if not parameters.isdisjoint(parameters_of(each))]
 
     @contextlib.contextmanager
     def scaling(self) -> Iterator[Tensor]:
-        if not self._optimizers:
+        parameters = set(self._models.parameters())
+        if not (optimizers := self._in_use(parameters)):
             raise ValueError(
                 "precision='fp16' must skip steps that overflow. Pass the optimizer to strategy.prepare."
             )
-        self._multiply_gradients(self.scale)  # a power of two, so what has accumulated comes back exact
+        parameters.update(*map(parameters_of, optimizers))
+        multiply_gradients(parameters, self.scale)  # a power of two, so what has accumulated comes back exact
         try:
             yield self.scale
         finally:
-            self._multiply_gradients(1 / self.scale)
-        self.inspect()
+            multiply_gradients(parameters, 1 / self.scale)
+        self._overflows.update({each: self._overflowed_here(each) for each in optimizers})
 
-    def _overflowed(self, optimizer: Optimizer) -> Tensor:
-        norm = global_norm(parameters_of(optimizer))
-        return ~norm.isfinite().to(self.scale.device)
+    def _overflowed_here(self, optimizer: Optimizer) -> Tensor:
+        return ~local_norm(parameters_of(optimizer)).isfinite().to(self.scale.device)
+
+    def _overflowed_anywhere(self, optimizer: Optimizer, here: Tensor) -> Tensor:
+        shard = next(filter(None, map(partial_shard_of, parameters_of(optimizer))), None)
+        if shard is None:
+            return here
+        found = shard.store.all_reduce(
+            here.to(shard.store.device, torch.float32), "max", "a table's overflow"
+        )
+        return found.to(here)
 
     def inspect(self) -> None:
         """Look for overflows now, since clipping by value would hide them."""
-        for optimizer in self._optimizers:
-            self._overflows[optimizer] = self._overflowed(optimizer)
+        for optimizer in self._in_use(set(self._models.parameters())):
+            self._overflows[optimizer] = self._overflowed_here(optimizer)
 
     @contextlib.contextmanager
     def skipping_overflow(self, optimizer: Optimizer) -> Iterator[Tensor]:
@@ -106,7 +118,8 @@ class LossScaler:
             warn(
                 "With precision='fp16', small gradients vanish unless they come from strategy.backward(loss)."
             )
-            overflow = self._overflowed(optimizer)
+            overflow = self._overflowed_here(optimizer)
+        overflow = self._overflowed_anywhere(optimizer, overflow)
         hidden = {}
         # GradScaler's protocol: a fused optimizer takes the flag on the device, so the host need not wait.
         if getattr(optimizer, "_step_supports_amp_scaling", False) and not overflow.is_cpu:

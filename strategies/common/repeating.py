@@ -29,7 +29,7 @@ class Replicas(Company):
         return self._team.size == 1 or self._team.refusing
 
     def trained(self) -> Iterable[Tensor]:
-        return (parameter for model in self._strategy._models for parameter in model.parameters())
+        return self._strategy._models.parameters()
 
     def attempt(self, step: Callable[[], T]) -> T:
         with self._team.step():

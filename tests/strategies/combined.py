@@ -10,11 +10,15 @@ import torchdist as td
 from tests.strategies import loops
 from tests.strategies.plain import Plain
 
-FEATURES = ("shard_update", "bf16", "fp16", "tables", "checkpoints", "compile", "run")
+FEATURES = ("shard_update", "tables", "checkpoints", "compile", "run")
+# fp16 comes last, since a strategy scales every later loss too.
 CASES = [
     *([each] for each in FEATURES),
-    [each for each in FEATURES if "16" not in each],
-    [each for each in FEATURES if each != "fp16"],
+    [*FEATURES],
+    ["bf16"],
+    ["bf16", *FEATURES],
+    ["fp16"],
+    ["fp16", *FEATURES],
 ]
 
 

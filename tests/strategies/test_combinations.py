@@ -1,9 +1,13 @@
 """Every cell of docs/combinations.md but the TPU's, which tests/tpu has."""
 
+import gc
 import random
 
 import pytest
+import torch
+from torch import nn
 
+import torchdist as td
 from tests.strategies import combined
 from tests.strategies.plain import Plain
 from tests.strategies.test_same_answer import TOLERANCE, assert_same
@@ -38,3 +42,25 @@ def test_drawn_models_loaders_and_replicas(tasks, seed):
     expected = [combined.run_drawn(Plain(), each) for each in seeds]
     for result in job.results():
         assert_same(result, expected, TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["mirrored", "parameter_server"])
+@pytest.mark.parametrize("keeps", ["the optimizer", "both"])
+def test_fp16_does_not_depend_on_when_a_rank_collects_an_earlier_model(tasks, name, keeps):
+    def work(strategy):
+        kept = []
+        for precision in (None, "fp16"):
+            model = nn.Sequential(td.ShardedEmbedding(4, 2), nn.Linear(2, 1))
+            optimizer = torch.optim.SGD(model.parameters(), 1.0)
+            strategy.prepare(model, optimizer, precision=precision)
+            before = model[1].bias.item()
+            strategy.backward(model(torch.arange(4)).mean() / 16)
+            optimizer.step()
+            change = before - model[1].bias.item()
+            if strategy.rank == 0:
+                kept.append((optimizer, model if keeps == "both" else None))
+            del model, optimizer
+            gc.collect()
+        return change
+
+    assert tasks(work, **SETUPS[name]).results() == [pytest.approx(1 / 16, rel=1e-3)] * 2

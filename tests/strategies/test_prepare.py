@@ -19,6 +19,7 @@ from tests import pool
 from tests.strategies import loops
 from tests.strategies.plain import Plain
 from tests.strategies.test_same_answer import assert_same
+from torchdist.eager import eager
 from torchdist.strategies.common import weighting
 
 TRANSPORTS = pytest.mark.parametrize("transport", ["shm", "gloo"])
@@ -361,3 +362,24 @@ def test_the_chief_alone_may_convert_the_model_there_and_back(transport):
         return model.bias.grad.item()
 
     assert pool.run(work, transport=transport) == [1.5, 1.5]
+
+
+def test_fp16_unscales_the_parts_of_a_container_that_was_not_kept():
+    strategy = td.get_strategy(device="cpu")
+    first, second = nn.Linear(2, 2), nn.Linear(2, 1)
+    strategy.prepare(nn.ModuleList([first, second]), precision="fp16")
+    strategy.prepare(first, optimizer := torch.optim.SGD([*first.parameters(), *second.parameters()], 1.0))
+    gc.collect()
+    before = second.bias.item()
+    strategy.backward(second(first(torch.ones(1, 2))).sum() / 16)
+    optimizer.step()
+    assert before - second.bias.item() == pytest.approx(1 / 16, rel=1e-3)
+
+
+def test_the_compiler_leaves_communicating_functions_alone():
+    functions = [eager(lambda x, *rest: x + len(rest)) for _ in range(12)]
+    with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
+        for count, function in enumerate(functions):
+            # Each caller has code of its own, so only the wrapper that they share could reach the limit.
+            caller = eval("lambda x: function(x * 2, *rest)", {"function": function, "rest": [0] * count})
+            assert torch.compile(caller, backend="eager")(torch.ones(())) == 2 + count
