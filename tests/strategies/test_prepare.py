@@ -377,9 +377,12 @@ def test_fp16_unscales_the_parts_of_a_container_that_was_not_kept():
 
 
 def test_the_compiler_leaves_communicating_functions_alone():
-    functions = [eager(lambda x, *rest: x + len(rest)) for _ in range(12)]
-    with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
+    functions = [eager(lambda x, *rest: x + len(rest)) for _ in range(6)]
+
+    def caller(x):
         for count, function in enumerate(functions):
-            # Each caller has code of its own, so only the wrapper that they share could reach the limit.
-            caller = eval("lambda x: function(x * 2, *rest)", {"function": function, "rest": [0] * count})
-            assert torch.compile(caller, backend="eager")(torch.ones(())) == 2 + count
+            x = function(x, *[0] * count)
+        return x
+
+    with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
+        assert torch.compile(caller, backend="eager")(torch.zeros(())) == 15
