@@ -5,7 +5,6 @@ import time
 import pytest
 import torch
 import torch.nn.functional as F
-from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -224,6 +223,8 @@ def test_a_table_is_the_same_on_servers_and_only_its_used_rows_travel(tasks):
 
 @pytest.mark.parametrize("consistency", ["async", 2])
 def test_digits(tasks, consistency):
+    from sklearn.datasets import load_digits  # here, or it would cost each task of this file seconds
+
     images, labels = load_digits(return_X_y=True)
     x, y = torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels)
     held_out = torch.arange(len(x)) % 5 == 0
