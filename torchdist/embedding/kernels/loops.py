@@ -50,7 +50,7 @@ def group(ids: Array) -> tuple[Array, Array, Array]:
     spare_keys, spare_order = np.empty_like(keys), np.empty_like(order)
     largest, shift, mask = ids.max() if count else 0, 0, (1 << _DIGIT_BITS) - 1
     while shift < 63 and largest >> shift:
-        starts = np.zeros(mask + 2, np.int64)
+        starts: Array = np.zeros(mask + 2, np.int64)
         for key in keys:
             starts[((key >> shift) & mask) + 1] += 1
         starts = np.cumsum(starts)
