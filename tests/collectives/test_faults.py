@@ -28,7 +28,6 @@ def test_a_short_seeded_run(jobs):
 
 
 def test_a_kill_is_seen_though_the_rank_has_forked_and_shared_memory_is_gone_afterwards(jobs):
-    before = set(os.listdir("/dev/shm"))
     script = """
     strategy = td.get_strategy()
     if strategy.rank == 1:
@@ -37,7 +36,8 @@ def test_a_kill_is_seen_though_the_rank_has_forked_and_shared_memory_is_gone_aft
             while not os.path.exists("told"):
                 time.sleep(0.05)
             os._exit(0)
-        assert "/dev/shm" in open("/proc/self/maps").read()
+        with open("mapped", "w") as mapped:
+            print(*(line.split()[4] for line in open("/proc/self/maps") if "/dev/shm" in line), file=mapped)
         os.kill(parent, signal.SIGKILL)
     strategy.barrier()
     """
@@ -48,7 +48,8 @@ def test_a_kill_is_seen_though_the_rank_has_forked_and_shared_memory_is_gone_aft
         )
     finally:
         (jobs.folder / "told").touch()
-    assert set(os.listdir("/dev/shm")) <= before
+    inodes = set(map(int, (jobs.folder / "mapped").read_text().split()))  # others use the folder too
+    assert inodes and not [entry.name for entry in os.scandir("/dev/shm") if entry.inode() in inodes]
 
 
 @pytest.mark.parametrize(("victim", "transport"), [(0, "gloo"), (2, "shm")])
