@@ -6,28 +6,48 @@ A scheduler signals every process of a job, and a worker's death would crash the
 import os
 import signal
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 _shielded: set[int] = set()
 
 
-def _stand_guard(signals: set[int], parent: int) -> None:
+def _exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
+
+
+def _stand_guard(signals: set[int], parent: int, nearest: int) -> None:
+    # `nearest` is the parent, a fork server, or whoever adopted this process before it got here.
     received = signal.sigwaitinfo(signals)
-    while received.si_pid != parent and os.getppid() == parent:
+    while received.si_pid != parent and os.getppid() == nearest and _exists(parent):
         received = signal.sigtimedwait(signals, 0.1) or received
     os._exit(0)  # as torch's workers do when their parent ends them
 
 
-def shield(signals: Iterable[int]) -> None:
-    """In a child: these signals end it only if they come from its parent, or once that is gone too."""
+def shield(signals: Iterable[int], parent: int) -> None:
+    """In a child: these signals end it only if they come from `parent`, or once that is gone too."""
     if new := set(signals) - _shielded:
         _shielded.update(new)
         signal.pthread_sigmask(signal.SIG_BLOCK, new)
         before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # the thread inherits it
         threading.Thread(
-            target=_stand_guard, args=(new, os.getppid()), name="torchdist-shield", daemon=True
+            target=_stand_guard, args=(new, parent, os.getppid()), name="torchdist-shield", daemon=True
         ).start()
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def shield_forks(signals: Collection[int]) -> None:
+    """Shields each later fork from the signals that are in that collection at the time."""
+    parent = 0
+
+    def note_parent() -> None:
+        nonlocal parent
+        parent = os.getpid()
+
+    os.register_at_fork(before=note_parent, after_in_child=lambda: shield(signals, parent))
 
 
 def _forget() -> None:

@@ -24,9 +24,8 @@ def _die_with_parent(parent: int) -> None:
 def main() -> None:
     pipe = Connection(int(sys.argv[1]))
     os.set_inheritable(pipe.fileno(), False)
-    threading.Thread(
-        target=_die_with_parent, args=(os.getppid(),), name="torchdist-orphan", daemon=True
-    ).start()
+    parent = int(sys.argv[2])  # not getppid(): it may have died while torch was being imported
+    threading.Thread(target=_die_with_parent, args=(parent,), name="torchdist-orphan", daemon=True).start()
     sys.path[:], sys.argv[:] = pipe.recv()
     work = pipe.recv_bytes()
     strategy, failure = None, None

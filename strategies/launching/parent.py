@@ -5,6 +5,7 @@ and multiprocessing's spawn would run the caller's main module again.
 """
 
 import contextlib
+import os
 import pickle
 import sys
 import time
@@ -18,6 +19,7 @@ from torchdist.strategies.launching import pickling, processes
 
 T = TypeVar("T")
 
+_CHILD_MODULE = "torchdist.strategies.launching.child"
 _GRACE_SECONDS = 3.0  # after a failure, for the others to hear of it and clean up
 _EXIT_SECONDS = 30.0
 
@@ -33,7 +35,7 @@ class _Child(processes.Process):
         self.rank, self._label = rank, label
         self.pipe, theirs = connection.Pipe()
         with theirs:
-            command = [sys.executable, "-m", "torchdist.strategies.launching.child", str(theirs.fileno())]
+            command = [sys.executable, "-m", _CHILD_MODULE, str(theirs.fileno()), str(os.getpid())]
             super().__init__(command, variables, pass_fds=[theirs.fileno()])
 
     def end(self) -> int:

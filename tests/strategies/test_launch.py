@@ -63,6 +63,20 @@ def test_replicas_die_with_their_parent(jobs):
     wait_for(lambda: not any(is_running(path.stem) for path in jobs.folder.glob("*.pid")))
 
 
+def test_replicas_die_with_a_parent_that_is_killed_while_they_start(jobs):
+    script = """
+    from torchdist.strategies.launching import parent
+    def die(children):
+        print(*(child.popen.pid for child in children))
+        os.kill(os.getpid(), signal.SIGKILL)
+    parent._collect = die
+    td.launch(print)
+    """
+    pids = finish(jobs.start(jobs.script(script)), -signal.SIGKILL).split()
+    assert len(pids) == 2
+    wait_for(lambda: not any(map(is_running, pids)))
+
+
 @pytest.mark.parametrize(
     ("arguments", "options", "error", "words"),
     [

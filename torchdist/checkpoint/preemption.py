@@ -74,4 +74,4 @@ class Watch:
                 signal.signal(each, signal.SIG_DFL if handler is None else handler)
 
 
-os.register_at_fork(after_in_child=lambda: shielding.shield(_watched))
+shielding.shield_forks(_watched)

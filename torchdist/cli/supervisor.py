@@ -7,6 +7,7 @@ loses the exit code 75, and takes any signal that it passes on for an order to s
 import contextlib
 import ctypes
 import math
+import os
 import re
 import signal
 import subprocess
@@ -56,13 +57,15 @@ def _say(text: str) -> None:
 
 class _Task(processes.Process):
     def __init__(self, program: list[str], variables: dict[str, str], label: str, relay: Relay) -> None:
-        prctl = ctypes.CDLL(None).prctl
+        prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
+
+        def die_with_parent() -> None:
+            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() != parent:  # it died before the kernel was told
+                os._exit(1)
+
         super().__init__(
-            program,
-            variables,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+            program, variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=die_with_parent
         )
         self._label, self._relay = label, relay
         self._streams = relay.add(self.popen.stdout, label, 1), relay.add(self.popen.stderr, label, 2)

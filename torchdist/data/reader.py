@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import signal
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -43,10 +44,10 @@ def _worker() -> tuple[int, list[Any]]:
 
 class _StartWorker:
     def __init__(self, users: Callable[[int], None] | None, states: Workers) -> None:
-        self._users, self._states = users, states
+        self._users, self._states, self._trainer = users, states, os.getpid()
 
     def __call__(self, number: int) -> None:
-        shielding.shield(_SCHEDULERS_SIGNALS)
+        shielding.shield(_SCHEDULERS_SIGNALS, self._trainer)
         if self._users is not None:
             self._users(number)
         if number in self._states:
