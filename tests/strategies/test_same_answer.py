@@ -13,9 +13,12 @@ from tests.strategies.plain import Plain
 TOLERANCE = 1e-9
 NEEDS_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two GPUs")
 
+ON_EVERY_TORCH = {(1, "gloo"), (2, "shm"), (3, "gloo")}  # each count and each transport
 SETUPS = [
     pytest.param(
-        {"replicas": replicas, "transport": transport, "device": "cpu"}, id=f"{replicas}-{transport}"
+        {"replicas": replicas, "transport": transport, "device": "cpu"},
+        id=f"{replicas}-{transport}",
+        marks=() if (replicas, transport) in ON_EVERY_TORCH else pytest.mark.slow,
     )
     for replicas in (1, 2, 3)
     for transport in ("shm", "gloo")
