@@ -52,7 +52,12 @@ def _observe(device: int, size: int, *_: int) -> None:
 @functools.cache
 def watch() -> None:
     """Without starting CUDA, which would cost a context and forbid forking."""
-    torch.cuda._lazy_call(lambda: torch._C._cuda_attach_out_of_memory_observer(_observe))  # type: ignore[attr-defined]
+
+    def attach() -> None:
+        if torch.cuda.get_allocator_backend() == "native":  # the others take no observer
+            torch._C._cuda_attach_out_of_memory_observer(_observe)  # type: ignore[attr-defined]
+
+    torch.cuda._lazy_call(attach)
 
 
 def forget_failures() -> None:

@@ -13,10 +13,12 @@ from torch import UntypedStorage
 
 from torchdist.errors import ResourceExhaustedError
 from torchdist.memory import allocator
-from torchdist.memory.heap import Block, Pool, describe
+from torchdist.memory.heap import MIB, Block, Pool, describe
 from torchdist.memory.planning import Plan, Region, Request
 
-_ATTEMPTS = 3  # to put a storage back
+# The least size that a storage gets at each attempt to put it back. At the last, a small one that has found
+# no segment of its own grows until the large pool's free blocks can take it.
+_ATTEMPTS = (0, 0, 0, MIB + 1)
 
 
 class Greed(NamedTuple):
@@ -60,20 +62,22 @@ def _signals_deferred() -> Iterator[None]:
             signal.raise_signal(each)
 
 
-def _put_back(staged: _Staged) -> None:
+def _put_back(staged: _Staged, least_bytes: int) -> None:
+    size = staged.copy.nbytes()
     with allocator.on_stream(staged.device, staged.stream):
-        if staged.storage.nbytes() != staged.copy.nbytes():
-            staged.storage.resize_(staged.copy.nbytes())
-        staged.storage.copy_(staged.copy)
+        if staged.storage.nbytes() < size:
+            staged.storage.resize_(max(size, least_bytes))
+        whole = staged.storage.nbytes() == size
+        (staged.storage if whole else staged.storage[:size]).copy_(staged.copy)
 
 
 def put_back_staged() -> None:
     """Largest first. One that fails keeps no other away."""
     trouble: BaseException | None = None
-    for _ in range(_ATTEMPTS):
+    for least_bytes in _ATTEMPTS:
         for staged in sorted(_staged, key=lambda each: -each.copy.nbytes()):
             try:
-                _put_back(staged)
+                _put_back(staged, least_bytes)
             except BaseException as error:
                 trouble = trouble or error
             else:

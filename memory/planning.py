@@ -63,6 +63,18 @@ def _region(segment: Segment, blocks: list[Block]) -> Region:
     return Region(segment.pool, blocks, size, sum(block.needs for block in blocks), returns)
 
 
+def _small_segments(sizes: list[int]) -> int:
+    """How many the allocator fills, largest first. Each may end in a gap nearly as large as a block."""
+    count, gaps = 0, list[int]()
+    for size in sorted(sizes, reverse=True):
+        if (place := bisect.bisect_left(gaps, size)) == len(gaps):
+            count += 1
+            gaps.append(_SMALL_SEGMENT)
+        if rest := gaps.pop(place) - size:
+            bisect.insort(gaps, rest)
+    return count
+
+
 class Planner:
     def __init__(self, heap: Heap, movable: Container[int]) -> None:
         """`movable` has addresses."""
@@ -83,11 +95,9 @@ class Planner:
             holes.sort()
 
     def _slab(self, pool: Pool, blocks: list[Block]) -> int:
+        if pool.is_small:
+            return _small_segments([block.needs for block in blocks]) * _SMALL_SEGMENT
         total = sum(block.needs for block in blocks)
-        if pool.is_small:  # each segment may end in a gap nearly as large as a block
-            return round_up(
-                total + total * max(block.needs for block in blocks) // _SMALL_SEGMENT // 2, _SMALL_SEGMENT
-            )
         return (
             round_up(total, _LARGE_PAGE)
             if self._is_expandable
