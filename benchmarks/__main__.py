@@ -1,7 +1,16 @@
 import argparse
 import importlib
 
-SUITES = ("data_parallel", "collectives", "embeddings", "checkpoints", "parameter_server", "tpu", "memory")
+SUITES = (
+    "data_parallel",
+    "collectives",
+    "embeddings",
+    "checkpoints",
+    "parameter_server",
+    "tpu",
+    "memory",
+    "gpu",
+)
 
 parser = argparse.ArgumentParser(prog="scripts/bench", description="Time torchdist beside its peers.")
 parser.add_argument("suites", nargs="+", metavar="suite", help=f"any of {', '.join(SUITES)}")

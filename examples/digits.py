@@ -45,7 +45,7 @@ def train(strategy: td.Strategy, epochs: int) -> tuple[dict[str, Tensor], Tensor
     model, optimizer, loader, held_out = build()
     model, optimizer = strategy.prepare(model, optimizer)
     batches = strategy.distribute(loader)
-    description = f"Training on {strategy.num_replicas} replicas"
+    description = f"Training on {strategy.num_replicas} replicas ({strategy.device.type})"
     for _ in track(range(epochs), description, disable=not strategy.is_chief):
         for x, y in batches:
             optimizer.zero_grad()

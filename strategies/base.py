@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import Self
 
-from torchdist import context, trees
+from torchdist import context
 from torchdist.checkpoint.keeper import Keeper
 from torchdist.cluster import Cluster
 from torchdist.collectives.control.job import DEFAULT_TIMEOUT
@@ -31,11 +31,14 @@ from torchdist.memory import steps, undo
 from torchdist.parameters import parameters_of, uncompiled
 from torchdist.randomness import Divergence
 from torchdist.strategies import settings
-from torchdist.strategies.common import combining, models, tables
+from torchdist.strategies.common import combining, exits, models, tables
 from torchdist.strategies.common import precision as precisions
 from torchdist.strategies.common.clipping import clip_by_global_norm
+from torchdist.strategies.common.comm_hooks import CommHook
 from torchdist.strategies.common.keeping import StrategyKeeper
 from torchdist.strategies.common.repeating import Replicas
+from torchdist.strategies.common.skipping import step_unless
+from torchdist.strategies.common.soundness import Soundness
 from torchdist.strategies.common.stepping import StepCounter, wrap_step
 from torchdist.strategies.common.weighting import Count, check_loss
 from torchdist.variables import LocalCell, Variable
@@ -56,6 +59,7 @@ class Strategy(ABC):
     _batch_size_is_global = True
     _precisions: ClassVar[tuple[str, ...]] = ("bf16", "fp16")
     _uses_servers = False
+    _takes_comm_hooks = True
     _distributes_variables = True
     _has_replica_local_variables = True
 
@@ -91,6 +95,7 @@ class Strategy(ABC):
             # The replicas that make each update together, and all of them. Only asynchronous ones differ.
             self._team = self._world.new_team(self._settings.get("transport", "auto"), self._timeout)
             self._everyone = self._team
+            self._soundness = Soundness(self._team)
             self.device = self._start()
         except BaseException as error:
             self._world.leave(error)
@@ -152,6 +157,9 @@ class Strategy(ABC):
     def _move(self, model: nn.Module, optimizers: tuple[Optimizer, ...]) -> None:
         models.move(model, optimizers, self.device)
 
+    def _use_comm_hook(self, model: nn.Module, hook: CommHook) -> None:  # noqa: B027 - optional
+        """One replica alone sends no gradients, and so has no use for it."""
+
     def _make_table_store(self) -> Store:
         return PeerStore(self.device)
 
@@ -188,6 +196,7 @@ class Strategy(ABC):
         shard_update: bool = ...,
         precision: str | None = ...,
         sync_batchnorm: bool = ...,
+        comm_hook: Any = ...,
     ) -> M: ...
     @overload
     def prepare(
@@ -199,6 +208,7 @@ class Strategy(ABC):
         shard_update: bool = ...,
         precision: str | None = ...,
         sync_batchnorm: bool = ...,
+        comm_hook: Any = ...,
     ) -> tuple[M, Opt]: ...
     @overload
     def prepare(
@@ -208,6 +218,7 @@ class Strategy(ABC):
         shard_update: bool = ...,
         precision: str | None = ...,
         sync_batchnorm: bool = ...,
+        comm_hook: Any = ...,
     ) -> Any: ...
     def prepare(
         self,
@@ -216,18 +227,28 @@ class Strategy(ABC):
         shard_update: bool = False,
         precision: str | None = None,
         sync_batchnorm: bool = True,
+        comm_hook: Any = None,
     ) -> Any:
         """Move the model to the device and give every replica the chief's weights, all in place.
 
         Returns the model, or a tuple in the order given. `precision` is "bf16" or "fp16".
         `shard_update=True` gives each replica a share of the optimizers' state and work.
+        `comm_hook` is one of DDP's communication hooks, or a `(state, hook)` pair.
         """
         self._team.check_allowed("prepare()")
         models.check(model, optimizers, self._models)
+        hook = None if comm_hook is None else CommHook(comm_hook)
+        if hook is not None and not self._takes_comm_hooks:
+            raise ValueError(
+                f"comm_hook replaces the all-reduce of gradients, which {self.name} does not make. Leave it "
+                "out, or use a mirrored strategy."
+            )
         self._has_sharded_tables |= tables.adopt(model, optimizers, self._table_store)
         dtype = precisions.check(precision, self._precisions, model, optimizers)
         self._move(model, optimizers)
         self._prepare(uncompiled(model), optimizers, shard_update, sync_batchnorm)
+        if hook is not None:
+            self._use_comm_hook(uncompiled(model), hook)
         self._models.add(uncompiled(model))
         if dtype is not None:
             precisions.autocast(uncompiled(model), self.device, dtype)
@@ -265,6 +286,7 @@ class Strategy(ABC):
         """
         self._team.check_allowed("backward()")
         check_loss(loss, reduction)
+        self._soundness.poll()
         undo.keep_gradients()
         self._passes.note_trained_on(batch)
         self._unapplied = True
@@ -297,6 +319,7 @@ class Strategy(ABC):
         """What a prepared optimizer's `step` does."""
         if self.world_size > 1 or not self._closed:
             self._team.check_allowed("optimizer.step()")
+        self._soundness.poll(optimizer)
         self._replicas_in_run.begin_update()
         self._step_calls += 1
         if self._scaler is None:
@@ -309,9 +332,9 @@ class Strategy(ABC):
             loss = None if closure is None else closure()
         if self._settle_gradients(parameters_of(optimizer), optimizer):
             self._scaler.inspect()
-        with self._scaler.skipping_overflow(optimizer) as applied:
-            self._update_weights(optimizer, step, None)
-        self._steps.counted, self._unapplied = self._steps.counted + applied, False
+        overflow = self._scaler.judge(optimizer)
+        self._update_weights(optimizer, functools.partial(step_unless, overflow, optimizer, step), None)
+        self._steps.counted, self._unapplied = self._steps.counted + ~overflow * 1, False
         return loss
 
     def state_dict(self, obj: Any) -> dict[str, Any]:
@@ -319,7 +342,9 @@ class Strategy(ABC):
         if not callable(getattr(obj, "state_dict", None)):
             raise TypeError(f"state_dict takes a model or an optimizer, not {type(obj).__name__}.")
         with whole_tables():
-            return self._whole_state(obj)
+            state = self._whole_state(obj)
+        self._soundness.confirm(obj)
+        return state
 
     def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call `fn` as one step of this replica. If any runs out of memory, all undo it and call it again."""
@@ -353,16 +378,12 @@ class Strategy(ABC):
     def reduce(self, value: Any, op: str = "mean", *, count: Count = None, batch: Any = None) -> Any:
         """Combine tensors or numbers by "mean" (weighted as in `backward`), "sum", "min" or "max"."""
         part = self._slice_for("reduce", batch, weighs=op == "mean" and count is None)
-        return combining.reduce(value, op, count, part, self._everyone, self.device)
+        return combining.reduce(value, op, count, part, self._everyone, self.device, self._soundness)
 
     @eager
     def broadcast(self, value: T) -> T:
-        """The chief's tensor or JSON-like value. What the others pass is ignored."""
-        on_gpu = any(not tensor.is_cpu for tensor in trees.tensors(value))
-        result: T
-        result, on_gpu = self._everyone.broadcast_value((value, on_gpu), "broadcast()")
-        if on_gpu:
-            result = trees.map_tensors(lambda tensor: tensor.to(self.device), result)
+        """The chief's JSON-like value, with each tensor on its kind of device. The others' is ignored."""
+        result: T = combining.broadcast(value, self._everyone, self.device)
         return result
 
     def barrier(self) -> None:
@@ -453,7 +474,12 @@ class Strategy(ABC):
         self._close(sys.exc_info()[1])  # in a `finally`, the peers learn what is being raised
 
     def _close_at_exit(self) -> None:
-        self._close(None)
+        with exits.failing_the_process():
+            self._close(self._uncaught())
+
+    def _uncaught(self) -> BaseException | None:
+        """The exception that is ending the process, if `_leave` needs it."""
+        return None
 
     def _close(self, error: BaseException | None) -> None:
         if self._closed or self._world.is_inherited:
@@ -463,6 +489,9 @@ class Strategy(ABC):
         context.forget(self)
         try:
             self._finish_work(error)
+        except BaseException as failure:
+            error = error or failure
+            raise
         finally:
             self._leave(error)
         if error is None:
@@ -477,6 +506,8 @@ class Strategy(ABC):
     def _finish_work(self, error: BaseException | None) -> None:
         while self._keeper.before_closing:
             self._keeper.before_closing.pop()()
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self._soundness.confirm()
 
     def __enter__(self) -> Self:
         return self

@@ -1,15 +1,31 @@
 import contextlib
 import os
+import tempfile
 import threading
 import time
+from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import torchdist as td
 from tests import pool
 from tests.jobs import Hosts, Jobs
 from tests.tasks import Tasks
+
+
+def pytest_configure(config):
+    # Before any process starts, so that all inherit it. Each of xdist's workers has its own.
+    folder = tempfile.TemporaryDirectory()
+    config.add_cleanup(folder.cleanup)
+    os.environ["HOST_GPU_FAULTS"] = str(Path(folder.name, "faults"))
+
+
+def pytest_runtest_setup(item):
+    needed = max((mark.args[0] for mark in item.iter_markers("gpu")), default=0)
+    if needed and needed > torch.cuda.device_count():
+        pytest.skip(f"it needs {needed} GPUs")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -21,6 +37,20 @@ def pytest_collection_modifyitems(items):
             "test_preemption.py",
         ):
             item.add_marker("slow")
+
+
+@pytest.fixture(autouse=True)
+def gpu_faults():
+    """Fails a test in any of whose processes the stand-in saw a RACE or a MISMATCH. Call it to take them."""
+    path = Path(os.environ["HOST_GPU_FAULTS"])
+
+    def take():
+        found = path.read_text().splitlines() if path.exists() else []
+        path.unlink(missing_ok=True)
+        return found
+
+    yield take
+    assert not take()
 
 
 @pytest.fixture(autouse=True)

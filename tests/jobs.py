@@ -38,7 +38,8 @@ class Jobs:
 
     def start(self, *command, prefix=(), **environment):
         log = self.folder / f"{len(self._processes)}.log"
-        environment = {"OMP_NUM_THREADS": 1, "PYTHONPATH": ROOT, "CUDA_VISIBLE_DEVICES": "", **environment}
+        paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        environment = {"OMP_NUM_THREADS": 1, "PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": "", **environment}
         with log.open("w") as output:
             process = subprocess.Popen(
                 [*prefix, sys.executable, "-u", *map(str, command)],

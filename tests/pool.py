@@ -32,11 +32,13 @@ def _serve(first, address):
                 try:
                     strategy = kind[name](**{"timeout": 60, **options})
                     outcome, failure = function(strategy, *args), None
+                    strategy.close()
                 except BaseException:
                     outcome, failure = None, traceback.format_exc()
                     td.abort("another rank's test failed")
                 while td.current_strategy() is not first:
-                    td.current_strategy().close()
+                    with contextlib.suppress(td.CollectiveError):  # the test has failed already
+                        td.current_strategy().close()
             ours = [str(each.message) for each in caught if each.category is td.TorchdistWarning]
             pipe.send_bytes(pickling.dumps((outcome, failure, ours)))
 

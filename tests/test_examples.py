@@ -1,4 +1,4 @@
-"""Each example, small and in float64: killed on several processes and resumed, against one left alone."""
+"""Each example, small and in float64: killed on several processes and resumed, against one on a CPU."""
 
 import os
 import random
@@ -11,10 +11,14 @@ import torch
 from safetensors.torch import load_file
 
 import torchdist as td
-from tests.jobs import ROOT
+from tests.gpu.marks import gpus
+from tests.jobs import ROOT, finish
 from tests.strategies.test_same_answer import TOLERANCE, assert_same
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpus(2))]),
+]
 
 
 def example(strategy, name, arguments, dies_at):
@@ -45,7 +49,14 @@ def alone_and_disturbed(tasks, folder, name, arguments, dies_at, **setup):
     return folder / "calm", folder / "troubled"
 
 
-def test_the_language_model(tasks, tmp_path):
+def test_the_demo(jobs, device):
+    visible = {"cpu": "", "cuda": "0,1"}[device]
+    output = finish(jobs.start(ROOT / "examples/digits.py", "--epochs=2", CUDA_VISIBLE_DEVICES=visible))
+    accuracy, distance = (float(line.rpartition(" ")[2]) for line in output.splitlines()[-2:])
+    assert f"replicas ({device})" in output and accuracy > 0.9 and distance < TOLERANCE
+
+
+def test_the_language_model(tasks, tmp_path, device):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
@@ -67,7 +78,7 @@ def test_the_language_model(tasks, tmp_path):
         "--no-dropout",
     ]
     folders = alone_and_disturbed(
-        tasks, tmp_path, "language_model.py", arguments, 7, strategy="mirrored", servers=0
+        tasks, tmp_path, "language_model.py", arguments, 7, strategy="mirrored", servers=0, device=device
     )
     start, alone, resumed = (
         load_file(each / "model.safetensors")
@@ -77,18 +88,18 @@ def test_the_language_model(tasks, tmp_path):
     assert min((alone[name] - start[name]).abs().max() for name in start) > 1e-5
 
 
-def test_the_resnet(tasks, tmp_path):
+def test_the_resnet(tasks, tmp_path, device):
     folders = alone_and_disturbed(
-        tasks, tmp_path, "resnet.py", ["--epochs=1"], 13, strategy="mirrored", servers=0
+        tasks, tmp_path, "resnet.py", ["--epochs=1"], 13, strategy="mirrored", servers=0, device=device
     )
     assert_same(*(td.load_weights(each, "final") for each in folders), TOLERANCE)
 
 
-def test_the_recommender_on_parameter_servers(tasks, tmp_path):
+def test_the_recommender_on_parameter_servers(tasks, tmp_path, device):
     draw = random.Random(0)
     (tmp_path / "ratings").write_text(
         "".join(f"{draw.randrange(90)},{draw.randrange(70)},{draw.randint(1, 5)}\n" for _ in range(6000))
     )
     arguments = [tmp_path / "ratings", "--epochs=4", "--save-every=2"]
-    folders = alone_and_disturbed(tasks, tmp_path, "recommender.py", arguments, 7, servers=2)
+    folders = alone_and_disturbed(tasks, tmp_path, "recommender.py", arguments, 7, servers=2, device=device)
     assert_same(*(td.load_weights(each, "final") for each in folders), TOLERANCE)

@@ -6,7 +6,7 @@ import torchdist
 PACKAGE = Path(torchdist.__file__).parent
 # From the bottom up. A module may import from its own part and from lower layers.
 LAYERS = [
-    {"errors", "eager", "trees", "randomness", "shielding", "parameters"},
+    {"errors", "eager", "trees", "randomness", "shielding", "parameters", "gpu"},
     {"context", "callsite", "memory"},
     {"cluster"},
     {"collectives"},

@@ -5,6 +5,7 @@ import pytest
 
 import torchdist as td
 from tests import snippets
+from tests.gpu.marks import gpus
 from tests.snippets import ROOT
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
@@ -13,7 +14,8 @@ BEFORE = {"README.md": "", "docs/parameter-servers.md": "", "docs/migrating.md":
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets.of(page)])
-def test_its_snippets_run_on_two_ranks(tasks, tmp_path, page):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpus(2))])
+def test_its_snippets_run_on_two_ranks(tasks, tmp_path, page, device):
     """Returns normally only if every line has run."""
     source = "\n".join([snippets.GIVEN, BEFORE.get(page, snippets.of("README.md")[0]), *snippets.of(page)])
 
@@ -23,7 +25,7 @@ def test_its_snippets_run_on_two_ranks(tasks, tmp_path, page):
         return True
 
     options = {"consistency": "async"} if "servers" in page else {"strategy": "mirrored", "servers": 0}
-    assert tasks(work, ranks=1 if "launching" in page else 2, **options).results()[0]
+    assert tasks(work, ranks=1 if "launching" in page else 2, device=device, **options).results()[0]
 
 
 def test_the_reference_has_every_public_name():

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchdist import context
+from torchdist import context, gpu
 from torchdist.eager import eager
 from torchdist.memory import undo
 
@@ -168,7 +168,9 @@ class Variable:
             raise ValueError(
                 f"{self._label} has shape {list(self.shape)}, but was given {list(tensor.shape)}."
             ) from None
-        return tensor.to(self.device if self._strategy is None else self._strategy.device, self.dtype)
+        return gpu.to_device(
+            tensor.to(self.dtype), self.device if self._strategy is None else self._strategy.device
+        )
 
     def _agreed(self, amount: Tensor, aggregation: str, action: str) -> Tensor:
         """What this replica's cell gets of one update."""

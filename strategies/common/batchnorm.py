@@ -23,26 +23,28 @@ from torchdist.strategies.common.weighting import is_stand_in
 _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
 
-def _statistics(x: Tensor, dtype: torch.dtype, counts: bool, team: Team) -> tuple[Tensor, Tensor, Tensor]:
+def _statistics(x: Tensor, dtype: torch.dtype, counts: bool, team: Team) -> tuple[Tensor, Tensor, int]:
     """The global mean, biased variance and number of values of each channel."""
     channels = x.shape[1]
-    mine = x.new_zeros((1, 2 * channels + 1), dtype=dtype)
-    if counts and x.numel():
+    size = x.numel() // channels if counts and x.numel() else 0
+    if size:
         scratch = x.new_zeros((2, channels), dtype=dtype)  # makes it compute in `dtype`
         mean, variance = torch.batch_norm_update_stats(x, scratch[0], scratch[1], 0.0)
-        mine = torch.cat([mean, variance, mean.new_full((1,), x.numel() // channels)])[None]
-    means, variances, sizes = team.all_gather(mine, "batch norm")[0].split(channels, dim=1)
-    total = sizes.sum()
-    if total.is_cpu and total <= 1:
+        mine = torch.cat([mean, variance, mean.new_full((1,), size)])[None]
+    else:
+        mine = x.new_zeros((1, 2 * channels + 1), dtype=dtype)
+    everyones, known_sizes = team.all_gather_noting(mine, size, "batch norm")
+    if (total := sum(known_sizes)) <= 1:
         raise ValueError(
-            f"Expected more than 1 value per channel when training, but the global batch has {int(total)}."
+            f"Expected more than 1 value per channel when training, but the global batch has {total}."
         )
+    means, variances, sizes = everyones.split(channels, dim=1)
     mean = (means * sizes).sum(0) / total
     return mean, ((variances + (means - mean) ** 2) * sizes).sum(0) / total, total
 
 
 def _differentiable(
-    x: Tensor, weight: Tensor, bias: Tensor, total: Tensor, eps: float, counts: bool, team: Team
+    x: Tensor, weight: Tensor, bias: Tensor, total: int, eps: float, counts: bool, team: Team
 ) -> Tensor:
     """The same in slow, plain operations, which can be differentiated twice."""
     others, shape = [0, *range(2, x.dim())], [1, -1] + [1] * (x.dim() - 2)
@@ -64,19 +66,19 @@ class _Normalise(torch.autograd.Function):
         bias: Tensor,
         mean: Tensor,
         variance: Tensor,
-        total: Tensor,
+        total: int,
         eps: float,
         counts: bool,
         team: Team,
     ) -> Tensor:
-        ctx.save_for_backward(x, weight, bias, mean, variance, total)
-        ctx.settings = eps, counts, team
+        ctx.save_for_backward(x, weight, bias, mean, variance)
+        ctx.settings = total, eps, counts, team
         return F.batch_norm(x, mean, variance, weight, bias, eps=eps)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, mean, variance, total = ctx.saved_tensors
-        eps, counts, team = ctx.settings
+        x, weight, bias, mean, variance = ctx.saved_tensors
+        total, eps, counts, team = ctx.settings
         if not counts:
             gradient = gradient * 0
         if torch.is_grad_enabled():

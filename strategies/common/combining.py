@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchdist import trees
+from torchdist import gpu, trees
 from torchdist.collectives.team import Team
 from torchdist.data import Slice
+from torchdist.strategies.common.soundness import Soundness
 from torchdist.strategies.common.weighting import Count, Weight, is_stand_in, share
 
 _OPS = ("mean", "sum", "min", "max")
@@ -64,11 +65,36 @@ def gather(value: Any, part: Slice | None, team: Team) -> Any:
     return tuple(rows) if isinstance(value, tuple) else rows
 
 
-def reduce(value: Any, op: str, count: Count, part: Slice | None, team: Team, device: torch.device) -> Any:
+def broadcast(value: Any, team: Team, device: torch.device) -> Any:
+    """A tensor from the chief's GPU goes to each rank's own, and one from its CPU stays on the CPU."""
+    places = [str(tensor.device) for tensor in trees.tensors(value)]
+    result, places = team.broadcast_value((value, places), "broadcast()")
+    targets = map(torch.device, places)
+
+    def place(tensor: Tensor) -> Tensor:
+        target = next(targets)
+        if team.rank != 0 and target.type != "cpu":
+            target = device if device.type == target.type else torch.device(target.type)
+        return gpu.to_device(tensor, target)
+
+    return trees.map_tensors(place, result)
+
+
+def reduce(
+    value: Any,
+    op: str,
+    count: Count,
+    part: Slice | None,
+    team: Team,
+    device: torch.device,
+    soundness: Soundness,
+) -> Any:
     if op not in _OPS:
         raise ValueError(f"Unknown op {op!r}. Use one of: {', '.join(_OPS)}.")
     weight = (
-        share(count, part, team, device, "reduce", math.nan) if op == "mean" else float(not is_stand_in(part))
+        share(count, part, team, device, "reduce", math.nan, soundness)
+        if op == "mean"
+        else float(not is_stand_in(part))
     )
     return reduce_weighted(value, op, weight, team)
 

@@ -1,9 +1,21 @@
 """Which device a replica gets."""
 
+import socket
+from collections import Counter
+
 import torch
 import torch.distributed as dist
 
 from torchdist.callsite import warn
+from torchdist.collectives.team import Team
+from torchdist.collectives.transports.nccl import SHARED_GPU
+from torchdist.errors import name_ranks
+
+
+def _advice() -> str:
+    if not torch.backends.cuda.is_built():
+        return ", since this build of torch has no CUDA. Install one that has"
+    return ". Check CUDA_VISIBLE_DEVICES, and the driver with nvidia-smi"
 
 
 def check_enough_gpus(asked: torch.device | None, local_size: int) -> None:
@@ -11,7 +23,8 @@ def check_enough_gpus(asked: torch.device | None, local_size: int) -> None:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if asked is not None and asked.type == "cuda" and (asked.index or 0) >= gpus:
         raise ValueError(
-            f"device={str(asked)!r} was asked for, but this host shows {gpus} GPUs. Use device='cpu'."
+            f"device={str(asked)!r} was asked for, but this host shows {gpus} GPUs{_advice()}. "
+            "Otherwise use device='cpu'."
         )
     if wants_own and local_size > gpus:
         raise ValueError(
@@ -35,6 +48,20 @@ def choose(asked: torch.device | None, local_rank: int, local_size: int, alone: 
     device = torch.device("cuda", local_rank if device.index is None else device.index)
     torch.cuda.set_device(device)
     return device
+
+
+def refuse_shared_gpus(device: torch.device, team: Team, can_use_gloo: bool) -> None:
+    """Called by every rank. NCCL would find out only at its first transfer."""
+    identity = f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
+    everyones = team.gather_values(identity, "get_strategy()'s GPUs")
+    if shared := next((each for each, users in Counter(everyones).items() if users > 1), None):
+        ranks = [rank for rank, each in enumerate(everyones) if each == shared]
+        raise ValueError(
+            f"{SHARED_GPU}, but {name_ranks(ranks)} are on the same one. Leave out device=, so that each "
+            "takes its local rank's, and check CUDA_VISIBLE_DEVICES."
+            + " To share a GPU, pass transport='gloo'."
+            * can_use_gloo
+        )
 
 
 def backend(device: torch.device, transport: str = "auto") -> str:

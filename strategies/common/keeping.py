@@ -18,6 +18,9 @@ class StrategyKeeper(Keeper):
         strategy = self._strategy
         return strategy._step_calls, strategy._unapplied and bool(strategy._optimizers)
 
+    def confirm(self, objects: list[Any]) -> None:
+        self._strategy._soundness.confirm(*objects)
+
     def own_state(self) -> dict[str, Any]:
         state: dict[str, Any] = {"global_step": int(self._strategy.global_step.read())}
         if (scaler := self._strategy._scaler) is not None:

@@ -110,9 +110,8 @@ class LossScaler:
         for optimizer in self._in_use(set(self._models.parameters())):
             self._overflows[optimizer] = self._overflowed_here(optimizer)
 
-    @contextlib.contextmanager
-    def skipping_overflow(self, optimizer: Optimizer) -> Iterator[Tensor]:
-        """Inside, `step` changes nothing if the gradients overflowed. Yields 1 if it does update, else 0."""
+    def judge(self, optimizer: Optimizer) -> Tensor:
+        """Whether this optimizer's gradients overflowed, on the device. It adjusts the scale to that."""
         overflow = self._overflows.pop(optimizer, None)
         if overflow is None:
             warn(
@@ -120,21 +119,6 @@ class LossScaler:
             )
             overflow = self._overflowed_here(optimizer)
         overflow = self._overflowed_anywhere(optimizer, overflow)
-        hidden = {}
-        # GradScaler's protocol: a fused optimizer takes the flag on the device, so the host need not wait.
-        if getattr(optimizer, "_step_supports_amp_scaling", False) and not overflow.is_cpu:
-            vars(optimizer).update(found_inf=overflow.float(), grad_scale=None)
-        elif overflow:
-            hidden = {parameter: parameter.grad for parameter in parameters_of(optimizer)}
-        try:
-            for parameter in hidden:
-                parameter.grad = None
-            yield (~overflow).long()
-        finally:
-            vars(optimizer).pop("found_inf", None)
-            vars(optimizer).pop("grad_scale", None)
-            for parameter, gradient in hidden.items():
-                parameter.grad = gradient
         self.good_steps = (self.good_steps + 1) * ~overflow
         grows = self.good_steps >= _GROWTH_INTERVAL
         self.good_steps = self.good_steps * ~grows
@@ -143,3 +127,4 @@ class LossScaler:
             .clamp(2.0**-24, 2.0**40)
             .float()
         )
+        return overflow

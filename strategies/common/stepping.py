@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchdist import gpu
 from torchdist.variables import LocalCell
 
 
@@ -44,4 +45,5 @@ class StepCounter(LocalCell):
 
     def read(self) -> Tensor:
         with self._lock:
-            return (self._value + (int(self.counted) - self._folded)).to(self.device)
+            value: Tensor = gpu.to_device(self._value - self._folded, self.device) + self.counted
+            return value

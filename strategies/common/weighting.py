@@ -1,8 +1,8 @@
 """How much of the global loss is this replica's, and backward with that weight."""
 
-import contextlib
 import math
 import numbers
+import struct
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from torchdist.collectives.matching import Payload
 from torchdist.collectives.team import Team
+from torchdist.collectives.transports.routes import Routes
 from torchdist.data import Slice
+from torchdist.strategies.common.soundness import Soundness
 
 Count = int | float | Tensor | None
 Weight = float | Tensor  # a tensor only on a GPU, where reading it would stall the host
 
-# On a GPU the host cannot know that a weight is 0, so only the loss's last operations are guarded.
-_GUARDED_ON_GPU = 24
+_NUMBER = struct.Struct("<d")
 
 
 def check_loss(loss: object, reduction: str) -> None:
@@ -31,8 +33,27 @@ def is_stand_in(part: Slice | None) -> bool:
     return part is not None and part.rows == 0
 
 
+def refuse_constant_loss(weight: Tensor) -> None:
+    if weight != 0:
+        raise RuntimeError(
+            "The loss does not require a gradient, though its count is not 0, so nothing was learnt from it. "
+            "Look for a stray detach() or torch.no_grad()."
+        )
+
+
+def _check_count(count: Any) -> None:
+    if not 0 <= float(count) < math.inf:
+        raise ValueError(f"count is the number of items in the mean, so it cannot be {float(count)}.")
+
+
 def share(
-    count: Count, part: Slice | None, team: Team, device: torch.device, call: str, of_nothing: float
+    count: Count,
+    part: Slice | None,
+    team: Team,
+    device: torch.device,
+    call: str,
+    of_nothing: float,
+    soundness: Soundness,
 ) -> Weight:
     """This replica's fraction of all the items. Where no replica has any, it is `of_nothing`."""
     if count is None:
@@ -41,18 +62,27 @@ def share(
         count = part.rows  # of a stream whose other readers' sizes are not known here
     if not (count.numel() == 1 if isinstance(count, Tensor) else isinstance(count, numbers.Real)):
         raise TypeError(f"count must be one number, such as mask.sum(), not {count!r:.80}.")
-    if not isinstance(count, Tensor) or count.is_cpu:
-        number = float(count.detach() if isinstance(count, Tensor) else count)
-        if not 0 <= number < math.inf:
-            raise ValueError(f"count is the number of items in the mean, so it cannot be {number}.")
-        mine = torch.full((), number, dtype=torch.float64, device=device)
-    else:
+    mine: Weight
+    if isinstance(count, Tensor) and count.is_cuda:
+        soundness.check(count, _check_count)
         mine = count.detach().to(device, torch.float64).reshape(())
+        mine = float(mine) if mine.is_cpu else mine
+    else:
+        _check_count(mine := float(count.detach() if isinstance(count, Tensor) else count))
     if is_stand_in(part):
-        mine = torch.zeros_like(mine)
-    total = team.all_reduce(mine, "sum", f"{call}'s count")
-    fraction = (mine / total).nan_to_num(of_nothing)
-    return float(fraction) if fraction.is_cpu else fraction
+        mine = 0.0
+
+    def divide(payloads: list[Payload], routes: Routes) -> Weight:
+        """The GPUs are involved only if some replica's count is on one."""
+        if all(payloads):
+            everyones = sum(_NUMBER.unpack(payload)[0] for payload in payloads)
+            return mine / everyones if everyones else of_nothing
+        own = mine if isinstance(mine, Tensor) else torch.full((), mine, dtype=torch.float64, device=device)
+        total = torch.empty_like(own)
+        routes.to(device).all_reduce(own.view(1), total.view(1), "sum")
+        return (own / total).nan_to_num(of_nothing)
+
+    return team.meet(f"{call}'s count", b"" if isinstance(mine, Tensor) else _NUMBER.pack(mine), divide)
 
 
 def nodes(loss: Tensor) -> Iterator[Node]:
@@ -65,33 +95,6 @@ def nodes(loss: Tensor) -> Iterator[Node]:
             if child is not None and child not in seen:
                 seen.add(child)
                 found.append(child)
-
-
-@contextlib.contextmanager
-def guarding_weightless(loss: Tensor, weight: Weight) -> Iterator[None]:
-    """A mean over no items has NaN gradients even at weight 0: stop them where they arise.
-
-    Zeroing the replica's gradients afterwards would be wrong. Its rows may still matter through batch
-    norm or `gather`, which would also have spread the NaN to the other replicas.
-    """
-    weightless = weight == 0
-
-    def clean(gradient: Tensor | None) -> Tensor | None:
-        if gradient is None or gradient.is_sparse:
-            return gradient
-        if isinstance(weightless, Tensor):
-            return torch.where(weightless.to(gradient.device), gradient.nan_to_num(0.0, 0.0, 0.0), gradient)
-        return gradient.nan_to_num(0.0, 0.0, 0.0)
-
-    guarded = list(nodes(loss)) if weightless is True else []
-    if isinstance(weightless, Tensor):
-        guarded = [node for _, node in zip(range(_GUARDED_ON_GPU), nodes(loss), strict=False)]
-    hooks = [node.register_hook(lambda gradients, _: tuple(map(clean, gradients))) for node in guarded]
-    try:
-        yield
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 def run_backward(loss: Tensor, factor: Weight, options: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.nn.parallel import DistributedDataParallel
 
 
 def current_pass() -> int:
@@ -29,19 +30,38 @@ def accumulator(parameter: Tensor) -> Node:
         parameter.requires_grad_(trainable)
 
 
+class _ActiveModule:
+    def __init__(self, bucket_bytes: int) -> None:
+        self.bucket_bytes_cap = bucket_bytes
+
+    def __bool__(self) -> bool:
+        return torch.is_grad_enabled() and not torch.compiler.is_exporting()
+
+
+def cut_compiled_graphs(bucket_bytes: int | None) -> None:
+    """Have torch.compile cut its graphs at the buckets, or all gradients would arrive together at the end.
+
+    The compiler does that while it finds an active DDP module, of which it reads only the bucket size. Our
+    models have no wrapper, so this stays active until None is passed. It declines where no backward pass
+    can follow.
+    """
+    active: Any = None if bucket_bytes is None else _ActiveModule(bucket_bytes)
+    DistributedDataParallel._active_ddp_module = active
+
+
 class Reducer:
     """DDP's Reducer without its wrapper class, which would hide the user's model.
 
-    It copies gradients into flat buckets during the backward pass, calls `launch` on each as it
+    It copies gradients into flat buckets during the backward pass, calls `on_full` with each as it
     fills, and leaves `.grad` as views of them. It would wait in C++, where nothing can end the
     wait, so it is told that each bucket is done at once: the caller waits instead.
     """
 
     def __init__(
-        self, parameters: list[Tensor], buckets: list[list[int]], launch: Callable[[Tensor], None]
+        self, parameters: list[Tensor], buckets: list[list[int]], on_full: Callable[[dist.GradBucket], None]
     ) -> None:
         def hook(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-            launch(bucket.buffer())
+            on_full(bucket)
             done: torch.futures.Future[Tensor] = torch.futures.Future()
             done.set_result(bucket.buffer())
             return done

@@ -14,8 +14,10 @@ from torchdist.collectives import bulk
 from torchdist.collectives.team import Team
 from torchdist.collectives.transports.routes import Routes
 from torchdist.embedding.shards import shard_of
+from torchdist.strategies.common.comm_hooks import CommHook
 from torchdist.strategies.mirrored import engine
-from torchdist.strategies.mirrored.overlap import Overlap
+from torchdist.strategies.mirrored.overlap import Layout, Overlap, lay_out
+from torchdist.strategies.mirrored.sending import BucketQueue
 
 # A gradient's kind is one character. A sparse one's is its number of sparse dimensions.
 # They sort in this order, so the greatest among the ranks' is the kind of their sum.
@@ -66,8 +68,14 @@ def sum_gradients(parameters: Sequence[Tensor], team: Team) -> None:
 
 class ModelGradients:
     def __init__(
-        self, model: nn.Module, named: dict[str, nn.Parameter], on_gradient: Callable[..., Any]
+        self,
+        model: nn.Module,
+        named: dict[str, nn.Parameter],
+        on_gradient: Callable[..., Any],
+        queue: BucketQueue,
     ) -> None:
+        self.hook: CommHook | None = None
+        self._queue = queue
         self.parameters: list[Tensor] = list(named.values())
         self.partial = False  # whether the gradients are addends
         self.arrivals: list[int] = []  # in the backward pass that is running, or ran last
@@ -189,47 +197,62 @@ class ModelGradients:
     def kinds(self) -> str:
         return "".join([_kind(parameter.grad) for parameter in self.parameters])
 
+    @property
+    def overlap(self) -> Overlap | None:
+        """None until a pass has shown which gradients there are, and again after a reset."""
+        return None if self._overlap is None or self._overlap.routes.closed else self._overlap
+
     def can_overlap(self) -> bool:
-        return self._overlap is not None and not self._reentrant and not self._overlap.routes.closed
+        return self.overlap is not None and not self._reentrant
 
     def overlap_reduction(self) -> None:
         if self._overlap is not None and self.can_overlap():
             self._overlap.arm()
 
-    def launch_remaining_buckets(self) -> None:
-        if self._overlap is not None:
-            self._overlap.launch_rest(self.arrivals)
+    # Inside the meeting, where `kinds` is the same on every rank
 
-    def abandon(self) -> bool:
-        return self._overlap is not None and self._overlap.abandon()
+    def fill_buckets(self) -> Overlap | None:
+        self._reentrant |= len(set(self.arrivals)) < len(self.arrivals)
+        if self.overlap is not None:
+            self.overlap.fill(self.arrivals)
+        return self.overlap
 
-    def add_up_dense(self, kinds: str, routes: Routes) -> None:
-        """Inside the meeting. `kinds` is the same on every rank."""
-        dense = [index for index, kind in enumerate(kinds) if kind == DENSE]
-        if routes.is_backend(self.parameters[0].device):
-            self._reentrant |= len(set(self.arrivals)) < len(self.arrivals)
-            bucketed = self._add_up_in_buckets(dense, kinds, routes)
-            dense = [index for index in dense if index not in bucketed]
-        bulk.sum_in_place([_dense_gradient(self.parameters[index]) for index in dense], routes)
-
-    def _add_up_in_buckets(self, dense: list[int], kinds: str, routes: Routes) -> Container[int]:
-        if self._overlap is not None and self._overlap.routes is not routes:
-            self._close_overlap()  # from before a reset
+    def add_up_the_rest(self, kinds: str, routes: Routes) -> None:
+        """Once the buckets are summed: the dense gradients that were in none, which the next pass's hold."""
         self._unbucketed.update(index for index, kind in enumerate(kinds) if kind not in (NONE, DENSE))
-        done: dict[int, int] = {}
-        if self._overlap is not None:
-            self._overlap.finish()
-            done = self._overlap.members
-            for index in done:
-                if kinds[index] == NONE:
-                    self.parameters[index].grad = None  # unused everywhere, so the optimizer must skip it
-        wanted = (done.keys() | dense) - self._unbucketed
-        if wanted != done.keys():
-            order = self._chiefs_order(wanted, routes)
-            self._close_overlap()
-            if order:
-                self._overlap = Overlap({index: self.parameters[index] for index in order}, routes)
-        return done
+        dense = {index for index, kind in enumerate(kinds) if kind == DENSE}
+        if self.hook is not None:
+            self._extend_buckets(dense - self._unbucketed, routes)
+        done = set(() if self.overlap is None else self.overlap.members)
+        for index in done:
+            if kinds[index] == NONE:
+                self.parameters[index].grad = None  # unused everywhere, so the optimizer must skip it
+        bulk.sum_in_place([_dense_gradient(self.parameters[index]) for index in sorted(dense - done)], routes)
+        if self.hook is None and routes.is_backend(self.parameters[0].device):
+            wanted = (dense | done) - self._unbucketed
+            if wanted != done:
+                self._replace_buckets([], wanted, routes)
+
+    def _extend_buckets(self, wanted: set[int], routes: Routes) -> None:
+        """A hook must see every gradient, and its state goes by the buckets' numbers, so those stay."""
+        kept = [] if self._overlap is None else self._overlap.layout
+        summed = 0 if self.overlap is None else len(kept)
+        new = wanted.difference(*kept)
+        if new or summed < len(kept):
+            self._replace_buckets(kept, new, routes)
+            assert self._overlap is not None
+            self._overlap.fill(())
+            self._queue.finish_from(self._overlap, summed)
+
+    def _replace_buckets(self, kept: Layout, others: set[int], routes: Routes) -> None:
+        layout = kept + lay_out(self.parameters, self._chiefs_order(others, routes), self.hook)
+        self._close_overlap()
+        if layout:
+            self._overlap = Overlap(self.parameters, layout, self.hook, routes, self._queue.launch_full)
+
+    def use_hook(self, hook: CommHook) -> None:
+        self.hook = hook
+        self._close_overlap()
 
     def _chiefs_order(self, indices: set[int], routes: Routes) -> list[int]:
         """Buckets fill soonest when laid out in the order in which the gradients arrive."""

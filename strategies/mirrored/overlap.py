@@ -1,11 +1,13 @@
-"""Sums gradients over gloo or NCCL in buckets, while the backward pass is still running."""
+"""One model's gradients in flat buckets, which fill while the backward pass is still running."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from torchdist.collectives.transports.routes import Routes
+from torchdist.strategies.common.comm_hooks import CommHook
 from torchdist.strategies.mirrored import engine
 
 # DDP's sizes: a small first bucket starts the network early, and large ones keep it efficient.
@@ -13,68 +15,85 @@ _FIRST_BUCKET_BYTES = 1 << 20
 _BUCKET_BYTES = 25 << 20
 _CPU_BUCKET_BYTES = 4 << 20  # gloo gains more from starting early
 
+Layout = list[list[int]]  # each bucket's parameters, by their indices in the model
 
-def _buckets(parameters: list[Tensor]) -> list[list[int]]:
-    limit = _CPU_BUCKET_BYTES if parameters[0].is_cpu else _BUCKET_BYTES
-    full: list[list[int]] = []
+
+def bucket_bytes(device: torch.device, hook: CommHook | None) -> int:
+    """A hook's result may depend on the buckets, so it gets DDP's."""
+    return _CPU_BUCKET_BYTES if device.type == "cpu" and hook is None else _BUCKET_BYTES
+
+
+def lay_out(parameters: list[Tensor], order: list[int], hook: CommHook | None) -> Layout:
+    """`order` is that in which the gradients arrive."""
+    limit = bucket_bytes(parameters[0].device, hook)
+    full: Layout = []
     filling: dict[torch.dtype, tuple[list[int], int]] = {}
-    for index, parameter in enumerate(parameters):
+    for index in order:
+        parameter = parameters[index]
         bucket, size = filling.pop(parameter.dtype, ([], 0))
         bucket.append(index)
         if size + parameter.nbytes >= (limit if full else _FIRST_BUCKET_BYTES):
             full.append(bucket)
         else:
             filling[parameter.dtype] = bucket, size + parameter.nbytes
-    return sorted(full + [bucket for bucket, _ in filling.values()], key=lambda bucket: bucket[-1])
+    places = {index: place for place, index in enumerate(order)}
+    return sorted(full + [bucket for bucket, _ in filling.values()], key=lambda bucket: places[bucket[-1]])
 
 
 class Overlap:
-    """Every rank sends the same buckets in the same order, whether early or after the pass."""
+    """The buckets have the same layout on every rank, and fill in order. A `BucketQueue` sends them."""
 
-    def __init__(self, parameters: dict[int, Tensor], routes: Routes) -> None:
-        """`parameters` are by their index in the model, in the order in which their gradients arrive."""
-        self.routes = routes
-        self.members = {index: place for place, index in enumerate(parameters)}
+    def __init__(
+        self,
+        parameters: list[Tensor],
+        layout: Layout,
+        hook: CommHook | None,
+        routes: Routes,
+        on_full: Callable[[], None],
+    ) -> None:
+        self.layout, self.hook, self.routes, self._on_full = layout, hook, routes, on_full
+        self.members = {
+            index: place for place, index in enumerate(index for each in layout for index in each)
+        }
+        self.full: list[dist.GradBucket] = []  # in this pass
         self.armed = False
-        self._complete = False
-        self._ordered = list(parameters.values())
-        self._lane = routes.open_lane(self._ordered[0].device)
+        self._ordered = [parameters[index] for index in self.members]
+        self.connection = routes.background(self._ordered[0].device)
         self._reducer = self._new_reducer()
 
     def _new_reducer(self) -> engine.Reducer:
-        return engine.Reducer(self._ordered, _buckets(self._ordered), self._lane.start_all_reduce)
+        places = [[self.members[index] for index in bucket] for bucket in self.layout]
+        return engine.Reducer(self._ordered, places, self._note_full)
+
+    def _note_full(self, bucket: dist.GradBucket) -> None:
+        self.full.append(bucket)
+        self._on_full()
+
+    def zeros_like(self, bucket: int) -> Tensor:
+        held = [self._ordered[self.members[index]] for index in self.layout[bucket]]
+        return held[0].new_zeros(sum(parameter.numel() for parameter in held))
 
     def rehook(self) -> None:
-        """The other ranks need not know: the buckets and the connection stay the same."""
+        """The other ranks need not know, since the layout stays the same."""
         self._reducer.close()
         self._reducer = self._new_reducer()
 
     def arm(self) -> None:
         self._reducer.arm()
-        self.armed, self._complete = True, False
+        self.armed, self.full = True, []
 
-    def launch_rest(self, arrived: Collection[int]) -> None:
-        """A parameter that this replica did not use contributes zeros."""
-        if self.armed and not self._complete:
-            self._complete = True
-            if missing := self.members.keys() - arrived:
-                self._reducer.mark_ready(sorted(self.members[index] for index in missing))
-
-    def finish(self) -> None:
+    def fill(self, arrived: Collection[int]) -> None:
+        """Complete every bucket. A parameter that this replica did not use contributes zeros."""
         if not self.armed:
             self.arm()
-            self.launch_rest(())
-        self._lane.finish()
-        self.armed = False
+            arrived = ()
+        if len(self.full) < len(self.layout):
+            self._reducer.mark_ready(sorted(self.members[index] for index in self.members.keys() - arrived))
 
-    def abandon(self) -> bool:
-        """Give up on this pass. True if buckets are already on their way."""
-        if not self.armed:
-            return False
-        self._reducer.disarm()
-        self.armed = False
-        return self._lane.is_busy()
+    def disarm(self) -> None:
+        if self.armed:
+            self._reducer.disarm()
+        self.armed, self.full = False, []
 
     def close(self) -> None:
         self._reducer.close()
-        self.routes.close_lane(self._lane)

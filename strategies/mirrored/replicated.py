@@ -16,7 +16,7 @@ from torchdist.embedding.shards import shard_of
 from torchdist.memory import undo
 from torchdist.parameters import parameters_of
 from torchdist.strategies.base import Strategy
-from torchdist.strategies.common import combining, devices, models, tables, weighting
+from torchdist.strategies.common import combining, devices, models, tables, weighting, weightless
 from torchdist.strategies.common.batchnorm import GlobalBatchNorm
 from torchdist.strategies.common.replication import (
     copy_model_from_chief,
@@ -42,10 +42,15 @@ class ReplicatedStrategy(Strategy):
                 "or a CUDA GPU."
             )
         signature = f"get_strategy({self.name!r}, device={device.type!r})"
+        self._uses_backend = self._team.meet(signature, b"", lambda _, routes: routes.is_backend(device))
+        if device.type == "cuda" and transport != "gloo":
+            devices.refuse_shared_gpus(device, self._team, can_use_gloo="transport" in self._options)
         self._world.start_default_group(
             self._team, signature, devices.backend(device, transport), self._timeout
         )
         self._gradients = self._make_synchroniser()
+        if self._uses_backend:
+            self._team.keep_in_order_with(self._gradients.buckets)
         self._batch_norm = GlobalBatchNorm(self._team, self._passes)
         self._unprepared: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._last_weight: Weight = 1 / self._team.size
@@ -57,7 +62,7 @@ class ReplicatedStrategy(Strategy):
         return device
 
     def _make_synchroniser(self) -> Synchroniser:
-        return Synchroniser(self._team, self._passes, self._diverge, lambda: self._syncing)
+        return Synchroniser(self._team, self._passes, self._diverge, lambda: self._syncing, self._soundness)
 
     def _replicate(
         self,
@@ -72,16 +77,19 @@ class ReplicatedStrategy(Strategy):
             refuse_divergent_modules(model)
         copy_model_from_chief(model, optimizers, arguments, self._team)
         self._gradients.add(model)
+        if self.device.type == "cuda":
+            self._soundness.guard(model, optimizers)
         if sync_batchnorm and self._team.size > 1:
             self._batch_norm.install(model)
         for optimizer in optimizers:
             if optimizer not in self._optimizers:
                 if optimizer not in stateless:
                     copy_optimizer_from_chief(optimizer, self._team)
-                self._gradients.watch_learning_rates(optimizer)
+                self._gradients.rates.watch(optimizer)
 
     def _undo_point(self) -> Callable[[], None]:
         undo.on_undo(self._gradients.undo_point())
+        undo.on_undo(self._team.undo_point())
         return super()._undo_point()
 
     def _trains(self, parameter: Tensor) -> bool:
@@ -105,13 +113,15 @@ class ReplicatedStrategy(Strategy):
         if reduction == "sum":
             weight: Weight = float(not weighting.is_stand_in(part))
         else:
-            weight = weighting.share(count, part, self._team, self.device, "backward", of_nothing=0.0)
+            weight = weighting.share(count, part, self._team, self.device, "backward", 0.0, self._soundness)
         self._last_weight = weight
         # A replica with nothing to learn from may well return a constant.
         constant = not loss.requires_grad and (isinstance(weight, Tensor) or weight == 0)
+        if constant and isinstance(weight, Tensor):
+            self._soundness.check(weight, weighting.refuse_constant_loss)
         with self._batch_norm.during_backward(part), self._gradients.collecting(loss, options):
             if not constant:
-                with weighting.guarding_weightless(loss, weight):
+                with weightless.guarding(loss, weight):
                     weighting.run_backward(loss, weight if scale is None else weight * scale, options)
         if scale is None:  # the loss scaler changes them too
             self._gradients.note_addends()
@@ -143,7 +153,7 @@ class ReplicatedStrategy(Strategy):
 
     def _adopt_unprepared(self, optimizer: Optimizer) -> None:
         tables.adopt_optimizer(optimizer)
-        self._gradients.watch_learning_rates(optimizer)
+        self._gradients.rates.watch(optimizer)
 
     @eager
     def _before_any_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -156,6 +166,7 @@ class ReplicatedStrategy(Strategy):
                 self._passes.warn_once("loose", str(models.stranger(parameters[0])))
             return None
         self._team.check_allowed("optimizer.step()")
+        self._soundness.poll()
         if optimizer not in self._unprepared:
             self._adopt_unprepared(optimizer)
             self._unprepared.add(optimizer)

@@ -120,9 +120,10 @@ class ShardedState:
     def _keep_own_share(self, optimizer: Optimizer) -> None:
         for parameter, span in self.spans(optimizer).items():
             state = optimizer.state.pop(parameter, None)
-            if state and span and self._by_shares:
+            is_held = span or not parameter.numel()
+            if state and is_held and self._by_shares:
                 optimizer.state[parameter] = state
-            elif state and span:
+            elif state and is_held:
                 optimizer.state[parameter] = {
                     key: _cut(value, span).clone() if is_per_element(key, value) else value
                     for key, value in state.items()
@@ -148,7 +149,7 @@ class ShardedState:
                 continue
             flats[parameter] = flat = parameter.detach().reshape(-1)  # a copy, for channels_last
             counts.append(shares(len(flat), position, self._team.size))
-            if span:
+            if span or not len(flat):  # an empty parameter has state too
                 pieces[parameter] = piece = flat[span.start : span.stop]
                 piece.grad = _cut(parameter.grad, span)
         with holding(optimizer, pieces):

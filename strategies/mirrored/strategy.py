@@ -17,7 +17,8 @@ from torchdist.parameters import parameters_of
 from torchdist.strategies import replicating
 from torchdist.strategies.base import Strategy
 from torchdist.strategies.common import devices
-from torchdist.strategies.mirrored import sharding
+from torchdist.strategies.common.comm_hooks import CommHook
+from torchdist.strategies.mirrored import engine, overlap, sharding
 from torchdist.strategies.mirrored.keeping import MirroredKeeper
 from torchdist.strategies.mirrored.replicated import ReplicatedStrategy
 
@@ -48,10 +49,17 @@ class MultiWorkerMirroredStrategy(ReplicatedStrategy):
         self._replicate(
             model, optimizers, f"shard_update={shard_update}, sync_batchnorm={sync_batchnorm}", sync_batchnorm
         )
+        if self._uses_backend:
+            engine.cut_compiled_graphs(overlap.bucket_bytes(self.device, None))
         for optimizer in optimizers if self.world_size > 1 else ():
             state = self._sharded_state(optimizer)
             if shard_update:
                 state.shard_update(optimizer)
+
+    def _use_comm_hook(self, model: nn.Module, hook: CommHook) -> None:
+        if self.world_size > 1:
+            self._team.barrier(f"prepare(comm_hook={hook.name})")
+            self._gradients.use_hook(model, hook)
 
     def _adopt_unprepared(self, optimizer: Optimizer) -> None:
         super()._adopt_unprepared(optimizer)
@@ -83,6 +91,11 @@ class MultiWorkerMirroredStrategy(ReplicatedStrategy):
             if cut or any(map(partial_shard_of, parameters_of(optimizer)))
             else None
         )
+
+    def _stop(self) -> None:
+        if self._uses_backend:
+            engine.cut_compiled_graphs(None)
+        super()._stop()
 
     def _make_keeper(self) -> Keeper:
         return MirroredKeeper(self, self._team, self._spread)

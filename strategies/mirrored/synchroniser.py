@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
 from torchdist.collectives.matching import Payload
@@ -21,25 +22,37 @@ from torchdist.collectives.team import Team
 from torchdist.collectives.transports.routes import Routes
 from torchdist.data import Passes
 from torchdist.embedding.shards import partial_shard_of, shard_of
-from torchdist.errors import CollectiveError, ReplicaMismatchError
+from torchdist.errors import CollectiveError
 from torchdist.strategies.common import models, weighting
+from torchdist.strategies.common.comm_hooks import CommHook
+from torchdist.strategies.common.soundness import Soundness
 from torchdist.strategies.mirrored import engine
 from torchdist.strategies.mirrored.gradients import ModelGradients, merge_kinds, sum_gradients
+from torchdist.strategies.mirrored.overlap import Overlap
+from torchdist.strategies.mirrored.rates import LearningRates, Rates
+from torchdist.strategies.mirrored.sending import BucketQueue
 
 # By their numbers: the kinds of each model's gradients, and each optimizer's learning rates.
-_Report = tuple[dict[int, str], dict[int, list[float]]]
+_Report = tuple[dict[int, str], Rates]
 
 _DROPPED = ""  # the kinds of a model that this rank has collected as garbage, and others perhaps not yet
 
 
 class Synchroniser:
     def __init__(
-        self, team: Team, passes: Passes, diverge: Callable[[], None], syncing: Callable[[], bool]
+        self,
+        team: Team,
+        passes: Passes,
+        diverge: Callable[[], None],
+        syncing: Callable[[], bool],
+        soundness: Soundness,
     ) -> None:
         self._team, self._passes, self._diverge, self._syncing = team, passes, diverge, syncing
         self._models: dict[int, ModelGradients] = {}
         self._owners: dict[int, tuple[ModelGradients, int]] = {}  # by the parameter's id
-        self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+        self.rates = LearningRates(soundness)
+        self.buckets = BucketQueue(team.rank)
+        self._ever_bucketed: set[int] = set()  # models' numbers; the same on every rank
         self._numbers = itertools.count()
         self._managed = False  # inside strategy.backward
         self._overlapping = False
@@ -58,6 +71,10 @@ class Synchroniser:
         # A backward pass has run since the last meeting, even if it left no gradient here.
         self._pending = False
 
+    def use_hook(self, model: nn.Module, hook: CommHook) -> None:
+        for gradients in {self._owners[id(each)][0] for each in model.parameters() if not shard_of(each)}:
+            gradients.use_hook(hook)
+
     def add(self, model: nn.Module) -> None:
         named = {
             name: parameter
@@ -67,7 +84,7 @@ class Synchroniser:
         if not named:
             return
         number = next(self._numbers)
-        gradients = self._models[number] = ModelGradients(model, named, self._on_gradient)
+        gradients = self._models[number] = ModelGradients(model, named, self._on_gradient, self.buckets)
         self._owners.update(
             {id(parameter): (gradients, index) for index, parameter in enumerate(gradients.parameters)}
         )
@@ -93,10 +110,6 @@ class Synchroniser:
 
     def is_loose(self, parameter: Tensor) -> bool:
         return id(parameter) in self._loose
-
-    def watch_learning_rates(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._optimizers.values():
-            self._optimizers[next(self._numbers)] = optimizer
 
     def note_addends(self) -> None:
         self._versions = self._version() if self._pending else None
@@ -145,14 +158,10 @@ class Synchroniser:
     def collecting(self, loss: Tensor, options: dict[str, Any]) -> Iterator[None]:
         """Around a weighted backward pass."""
         syncing, everyone = self._syncing(), list(self._models.values())
-        self._overlapping = (
-            syncing
-            and not options.get("create_graph")
-            and any(gradients.can_overlap() for gradients in everyone)
-            and not any(
-                "Checkpoint" in type(node).__name__ for node in weighting.nodes(loss)
-            )  # the reentrant kind
-        )
+        may_overlap = syncing and not options.get("create_graph")
+        graph = list(weighting.nodes(loss)) if may_overlap and self._ever_bucketed else []
+        is_reentrant = any("Checkpoint" in type(node).__name__ for node in graph)
+        self._overlapping = may_overlap and not is_reentrant
         for gradients in everyone:
             gradients.arrivals.clear()
             gradients.keep_hooked()
@@ -161,11 +170,14 @@ class Synchroniser:
             self._loose |= {
                 id(leaf) for leaf in leaves if isinstance(leaf, nn.Parameter) and not self.owns(leaf)
             }
+        if syncing:
+            self.buckets.begin_pass(self._sending_early(graph) if may_overlap else [])
         self._managed = self._pending = True
         self._stepped.clear()
         try:
             yield
             self._managed = False
+            self.buckets.end_pass()
             if self._suspicious:
                 for gradients in everyone:
                     gradients.audit(self._owners)
@@ -174,9 +186,29 @@ class Synchroniser:
                 self._synchronise("backward()")
         except BaseException as error:
             self._managed = False
-            if any([gradients.abandon() for gradients in everyone]):  # noqa: C419 - all must be visited
-                self._team.fail("backward()", error)  # its buckets would meet the wrong step's
+            self._abandon_buckets(error)
             raise
+
+    def _abandon_buckets(self, error: BaseException) -> None:
+        if self.buckets.has_launched:
+            self._team.fail("backward()", error)  # they would meet the wrong step's
+        self.buckets.clear()
+        for overlap in filter(None, (gradients.overlap for gradients in list(self._models.values()))):
+            overlap.disarm()
+
+    def _sending_early(self, graph: list[Node]) -> list[Overlap]:
+        """The buckets that may leave during this pass. With several models, the ranks must agree on whose."""
+        known = dict(self._models)
+        numbers = [number for number, gradients in known.items() if gradients.overlap is not None]
+        if len(self._ever_bucketed) > 1:
+            by_gradients = {known[number]: number for number in numbers}
+            owners = (self._owners.get(id(getattr(node, "variable", None))) for node in graph)
+            reached = dict.fromkeys(
+                by_gradients[each[0]] for each in owners if each and each[0] in by_gradients
+            )
+            chiefs, *others = self._team.gather_values(list(reached), "backward()")
+            numbers = [number for number in chiefs if all(number in theirs for theirs in others)]
+        return [overlap for number in numbers if (overlap := known[number].overlap) is not None]
 
     def _on_bare_gradient(self, gradients: ModelGradients, gradient: Tensor | None) -> Any:
         if self._aside is not None:
@@ -220,18 +252,18 @@ class Synchroniser:
 
     # The meeting
 
-    def _rates(self) -> dict[int, list[float]]:
-        return {
-            number: [float(group["lr"]) for group in optimizer.param_groups if _on_host(group.get("lr"))]
-            for number, optimizer in self._optimizers.items()
-        }
-
     def _report(self, kinds: dict[int, str]) -> bytes:
+        # A hook may block until every rank has run it, so none may leave its own until the meeting.
+        urgent = self.buckets.hooked()
         for number, gradients in list(self._models.items()):
+            if (overlap := gradients.overlap) in urgent:
+                gradients.begin(self._team)
             if gradients.partial and number not in kinds:
                 kinds[number] = gradients.kinds()
-                gradients.launch_remaining_buckets()  # afterwards, since it gives every member a gradient
-        rates = self._rates()
+                if overlap is not None and (overlap.armed or overlap in urgent):
+                    overlap.fill(gradients.arrivals)  # afterwards, since it gives every member a gradient
+        self.buckets.launch_full()
+        rates = self.rates.report()
         if (kinds, rates) != self._reported:  # most steps repeat the last one's
             self._reported = dict(kinds), rates
             self._encoded = json.dumps(self._reported).encode()
@@ -240,8 +272,12 @@ class Synchroniser:
     def _synchronise(self, signature: str) -> None:
         own_kinds: dict[int, str] = {}
         add_up = functools.partial(self._add_up, dict(self._models), own_kinds)
-        while (outcome := self._team.meet(signature, self._report(own_kinds), add_up)) is None:
-            pass  # some rank had no gradient for a model, and now knows that it takes part
+        try:
+            while (outcome := self._team.meet(signature, self._report(own_kinds), add_up)) is None:
+                pass  # some rank had no gradient for a model, and now knows that it takes part
+        except BaseException as error:
+            self._abandon_buckets(error)
+            raise
         plans, fault = outcome
         self._pending = False
         for gradients, kinds in plans:
@@ -273,9 +309,12 @@ class Synchroniser:
                 plans.append((known[number], merge_kinds(everyones)))
             elif number in known:
                 known[number].partial = False
+        filled = [gradients.fill_buckets() for gradients, _ in plans]
+        self.buckets.finish([overlap for overlap in filled if overlap is not None])
         for gradients, kinds in plans:
-            gradients.add_up_dense(kinds, routes)
-        return plans, drift([rates for _, rates in reports])
+            gradients.add_up_the_rest(kinds, routes)
+        self._ever_bucketed.update(number for number in numbers if number in known and known[number].overlap)
+        return plans, self.rates.compare([rates for _, rates in reports], routes)
 
     # Before gradients are used
 
@@ -334,19 +373,3 @@ class Synchroniser:
 def decode_report(payload: Payload) -> _Report:
     kinds, rates = ({int(number): value for number, value in part.items()} for part in json.loads(payload))
     return kinds, rates
-
-
-def _on_host(rate: Any) -> bool:
-    return rate.is_cpu if isinstance(rate, Tensor) else isinstance(rate, int | float)
-
-
-def drift(rates: list[dict[int, list[float]]]) -> CollectiveError | None:
-    for number, chiefs in rates[0].items():
-        if odd := [rank for rank, theirs in enumerate(rates) if theirs.get(number, chiefs) != chiefs]:
-            return ReplicaMismatchError(
-                f"The learning rates have drifted apart: {chiefs} on rank 0 but {rates[odd[0]][number]} on "
-                f"rank {odd[0]}. Step schedulers on every rank, and give them a value that all share, as in "
-                "scheduler.step(strategy.reduce(loss)).",
-                odd,
-            )
-    return None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchdist.strategies.mirrored.synchroniser import Synchroniser, decode_report, drift
+from torchdist.strategies.mirrored.synchroniser import Synchroniser, decode_report
 
 _HARMLESS = {
     "__get__", "__set__", "zero_", "_foreach_zero_", "detach_", "requires_grad_", "size", "dim", "numel",
@@ -103,7 +103,11 @@ class Addends(Synchroniser):
 
     def meet(self, signature: str) -> None:
         """Once every replica's addend is on the servers."""
-        report = json.dumps([{}, self._rates()]).encode()
+        report = json.dumps([{}, self.rates.report()]).encode()
         self._team.meet(
-            signature, report, lambda payloads, _: drift([decode_report(each)[1] for each in payloads])
+            signature,
+            report,
+            lambda payloads, routes: self.rates.compare(
+                [decode_report(each)[1] for each in payloads], routes
+            ),
         )

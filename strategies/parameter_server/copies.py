@@ -4,7 +4,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ import xxhash
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torchdist import gpu
 from torchdist.checkpoint.tensorfile import memory_of
 from torchdist.collectives.operations import describe
 from torchdist.embedding.shards import shard_of
@@ -27,6 +28,13 @@ class Copy:
     find: Callable[[], Tensor | None]
     pieces: list[Piece]
     mark: Any = None  # of the value that the servers last agreed with
+
+
+class Inbox(NamedTuple):
+    """Where the servers' values arrive: in the tensors themselves, or for a GPU's in pinned memory."""
+
+    tensors: list[tuple[Copy, Tensor, Tensor]]
+    targets: dict[str, Tensor]  # by piece
 
 
 def _buffer_finder(module: nn.Module, name: str) -> Callable[[], Tensor | None]:
@@ -103,14 +111,14 @@ class Copies:
         if not copies:
             return
         form, values = [], {server: dict[str, Tensor]() for server in range(self._servers.count)}
-        for copy, tensor in self._living(copies):
+        for copy, tensor, on_host in self._download(copies, gpu.Downloads()):
             form.append(
                 f"{copy.name} {describe(tensor).partition(' on ')[0]} on "
                 f"{[piece.server for piece in copy.pieces]}"
             )
             for piece in copy.pieces:
-                values[piece.server][piece.key] = piece.of(tensor.detach())
-            copy.mark = self._mark(tensor)
+                values[piece.server][piece.key] = piece.of(on_host)
+            copy.mark = self._mark(tensor, on_host)
         arguments = {server: {"pieces": pieces} for server, pieces in values.items()}
         self._servers.declare(f"model {next(self._numbers)}", form, "make_pieces", arguments)
         self._fetch(copies, {})
@@ -120,58 +128,68 @@ class Copies:
     def _living(self, copies: Iterable[Copy]) -> list[tuple[Copy, Tensor]]:
         return [(copy, tensor) for copy in copies if (tensor := copy.find()) is not None]
 
-    def _mark(self, tensor: Tensor) -> Any:
-        """Changes through `.data` leave the version alone, so values count too: all, or a sample."""
-        step = 1 if self._in_step and tensor.is_cpu else tensor.numel() // _SAMPLED | 1
-        if tensor.is_cpu and tensor.is_contiguous():  # the same bytes, for a fraction of torch's overhead
-            values = np.frombuffer(memory_of(tensor), f"V{tensor.itemsize}")[::step]
-            return tensor._version, xxhash.xxh3_64_intdigest(np.ascontiguousarray(values).data)
-        flat = tensor.detach().reshape(-1)[::step].contiguous().cpu()
-        return tensor._version, xxhash.xxh3_64_intdigest(memory_of(flat))
+    def _download(
+        self, copies: Iterable[Copy], downloads: gpu.Downloads
+    ) -> list[tuple[Copy, Tensor, Tensor]]:
+        """Each with its tensor, and that tensor's values on the host."""
+        found = [(copy, tensor, downloads.start(tensor.detach())) for copy, tensor in self._living(copies)]
+        downloads.wait()
+        return found
 
-    def edits(self, parameters: Iterable[Tensor] | None) -> dict[int, dict[str, Tensor]]:
-        """By server, what the loop has changed in these parameters, or in all, and in the buffers."""
+    def _mark(self, tensor: Tensor, on_host: Tensor) -> Any:
+        """Changes through `.data` leave the version alone, so values count too: all, or a sample."""
+        step = 1 if self._in_step else tensor.numel() // _SAMPLED | 1
+        if not on_host.is_contiguous():
+            on_host, step = on_host.reshape(-1)[::step].contiguous(), 1
+        values = np.frombuffer(memory_of(on_host), f"V{tensor.itemsize}")[::step]
+        return tensor._version, xxhash.xxh3_64_intdigest(np.ascontiguousarray(values).data)
+
+    def edits(
+        self, parameters: Iterable[Tensor] | None, downloads: gpu.Downloads
+    ) -> dict[int, dict[str, Tensor]]:
+        """By server, what the loop has changed in these parameters, or in all, and in the buffers.
+
+        The downloads that the caller has started share its one wait for a GPU.
+        """
         edits: dict[int, dict[str, Tensor]] = {}
-        if not self._leads:
-            return edits
-        chosen = (
-            self._parameters.values()
-            if parameters is None
-            else filter(None, map(self._parameters.get, parameters))
-        )
-        for copy, tensor in self._living([*chosen, *self._buffers.values()]):
-            if (mark := self._mark(tensor)) != copy.mark:
+        chosen = self._parameters.values() if parameters is None else self._of(parameters)
+        for copy, tensor, on_host in self._download(
+            [*chosen, *self._buffers.values()] if self._leads else [], downloads
+        ):
+            if (mark := self._mark(tensor, on_host)) != copy.mark:
                 copy.mark = mark
                 for piece in copy.pieces:
-                    edits.setdefault(piece.server, {})[piece.key] = piece.of(tensor.detach())
+                    edits.setdefault(piece.server, {})[piece.key] = piece.of(on_host)
         return edits
 
-    def targets(self, parameters: Iterable[Tensor]) -> dict[str, Tensor]:
-        return self._targets(filter(None, map(self._parameters.get, parameters)))
+    def _of(self, parameters: Iterable[Tensor]) -> list[Copy]:
+        return list(filter(None, map(self._parameters.get, parameters)))
 
-    def _targets(self, copies: Iterable[Copy]) -> dict[str, Tensor]:
-        return {
-            piece.key: piece.of(tensor.detach())
+    def inbox(self, parameters: Iterable[Tensor]) -> Inbox:
+        return self._inbox(self._of(parameters))
+
+    def _inbox(self, copies: Iterable[Copy]) -> Inbox:
+        tensors = [
+            (copy, tensor, gpu.pinned_like(tensor) if tensor.is_cuda else tensor.detach())
             for copy, tensor in self._living(copies)
-            for piece in copy.pieces
-        }
+        ]
+        return Inbox(
+            tensors, {piece.key: piece.of(on_host) for copy, _, on_host in tensors for piece in copy.pieces}
+        )
 
-    def receive(
-        self, parameters: Iterable[Tensor], targets: dict[str, Tensor], results: Iterable[Any]
-    ) -> None:
-        self._receive(filter(None, map(self._parameters.get, parameters)), targets, results)
-
-    def _receive(self, copies: Iterable[Copy], targets: dict[str, Tensor], results: Iterable[Any]) -> None:
+    def receive(self, inbox: Inbox, results: Iterable[Any]) -> None:
         arrived: Mapping[str, Tensor] = {
             key: value for result in results for key, value in result["weights"].items()
         }
         for key, value in arrived.items():
-            if value is not targets[key]:
-                targets[key].copy_(value)
-        for copy, tensor in self._living(copies):
+            if value is not inbox.targets[key]:
+                inbox.targets[key].copy_(value)
+        for copy, tensor, on_host in inbox.tensors:
             if copy.pieces[0].key in arrived:
+                if tensor.is_cuda:
+                    tensor.detach().copy_(on_host, non_blocking=True)
                 torch.autograd.graph.increment_version(tensor)
-                copy.mark = self._mark(tensor) if self._leads else None
+                copy.mark = self._mark(tensor, on_host) if self._leads else None
 
     def _fetch(self, copies: list[Copy], edits: dict[int, dict[str, Tensor]]) -> None:
         if self._in_step:
@@ -181,10 +199,10 @@ class Copies:
             for piece in copy.pieces:
                 asked = arguments.setdefault(piece.server, {"keys": [], "edits": edits.get(piece.server, {})})
                 asked["keys"].append(piece.key)
-        targets = self._targets(copies)
-        self._receive(copies, targets, self._servers.call_each("read", arguments, targets).values())
+        inbox = self._inbox(copies)
+        self.receive(inbox, self._servers.call_each("read", arguments, inbox.targets).values())
 
     def refresh(self, keeping_edits: bool = True) -> None:
         """Take what other workers have done."""
         if not self._in_step:
-            self._fetch(self._all(), self.edits(None) if keeping_edits else {})
+            self._fetch(self._all(), self.edits(None, gpu.Downloads()) if keeping_edits else {})

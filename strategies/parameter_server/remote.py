@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchdist import gpu
 from torchdist.checkpoint.keeper import is_per_element, whole_shape
 from torchdist.checkpoint.pieces import Region, Same, Spread, Stored
 from torchdist.checkpoint.values import read_all
@@ -16,6 +17,7 @@ from torchdist.collectives.team import Team
 from torchdist.embedding.shards import shard_of
 from torchdist.parameters import parameters_of
 from torchdist.strategies.common import models
+from torchdist.strategies.common.soundness import Soundness
 from torchdist.strategies.parameter_server import optimizers, tables
 from torchdist.strategies.parameter_server.addends import Addends
 from torchdist.strategies.parameter_server.copies import Copies
@@ -52,7 +54,16 @@ class _NoState(collections.defaultdict[Any, Any]):
 class RemoteOptimizer:
     """It does not hold the optimizer, so that dropping that frees both."""
 
-    def __init__(self, optimizer: Optimizer, key: str, servers: Servers, copies: Copies, crew: Team) -> None:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        key: str,
+        servers: Servers,
+        copies: Copies,
+        crew: Team,
+        soundness: Soundness,
+    ) -> None:
+        self._soundness = soundness
         self._key, self._servers, self._copies, self._crew = key, servers, copies, crew
         self._keys: list[dict[int, list[str]]] = []  # for each group, its pieces by server
         self._members: list[list[int]] = []  # the ids of each group's parameters
@@ -120,20 +131,19 @@ class RemoteOptimizer:
     def _addends(
         self, optimizer: Optimizer, addend_of: Callable[[Tensor], Tensor | None]
     ) -> dict[int, dict[str, Any]]:
-        parameters = list(parameters_of(optimizer))
-        edits = self._copies.edits(parameters)
-        involved = sorted({0, *edits, *(server for keys in self._keys for server in keys)})
-        addends = {server: {"gradients": {}, "edits": edits.get(server, {})} for server in involved}
+        parameters, downloads = list(parameters_of(optimizer)), gpu.Downloads()
+        found: list[tuple[Piece, Any]] = []
         for parameter in parameters:
             if shard_of(parameter):
-                found = tables.cut_gradient(parameter)
+                found += tables.cut_gradient(parameter)
             elif (addend := addend_of(parameter)) is not None:
-                addend = addend.coalesce() if addend.is_sparse else addend
-                found = [(piece, piece.of(addend)) for piece in self._copies.pieces(parameter)]
-            else:
-                continue
-            for piece, gradient in found:
-                addends[piece.server]["gradients"][piece.key] = gradient
+                addend = downloads.start(addend.coalesce() if addend.is_sparse else addend)
+                found += [(piece, piece.of(addend)) for piece in self._copies.pieces(parameter)]
+        edits = self._copies.edits(parameters, downloads)
+        involved = sorted({0, *edits, *(server for keys in self._keys for server in keys)})
+        addends = {server: {"gradients": {}, "edits": edits.get(server, {})} for server in involved}
+        for piece, gradient in found:
+            addends[piece.server]["gradients"][piece.key] = gradient
         return addends
 
     def _changed_attributes(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -154,10 +164,9 @@ class RemoteOptimizer:
         self._send_reset(optimizer)
         attributes = self._changed_attributes(optimizer)
         servers, members, groups = self._servers, self._crew.size, self._groups(optimizer)
-        addends, targets = (
-            self._addends(optimizer, gradients.for_step(optimizer)),
-            self._copies.targets(parameters_of(optimizer)),
-        )
+        addends = self._addends(optimizer, gradients.for_step(optimizer))
+        self._soundness.confirm(optimizer)  # free, since the host has just waited for the gradients
+        inbox = self._copies.inbox(parameters_of(optimizer))
         with servers.lock:
             which = {"tag": servers.tag(self._source), "members": members}
 
@@ -167,7 +176,7 @@ class RemoteOptimizer:
                     server: {**update, "addend": addend, "groups": groups[server], "counts": server == 0}
                     for server, addend in chosen.items()
                 }
-                return servers.call_each("step", arguments, targets)
+                return servers.call_each("step", arguments, inbox.targets)
 
             if members == 1:
                 results = commit(addends)
@@ -180,7 +189,7 @@ class RemoteOptimizer:
                 results = commit(dict.fromkeys(addends))
                 if lost := {server: addends[server] for server, result in results.items() if result is None}:
                     results |= commit(lost)
-        self._copies.receive(parameters_of(optimizer), targets, results.values())
+        self._copies.receive(inbox, results.values())
         for result in results.values():
             for number, options in result["options"].items():
                 if number < len(optimizer.param_groups):

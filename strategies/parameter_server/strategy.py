@@ -65,6 +65,7 @@ class ParameterServerStrategy(ReplicatedStrategy):
         "snapshot_dir",
     )
     _uses_servers = True
+    _takes_comm_hooks = False
     _gradients: Addends
 
     # Starting and ending
@@ -107,7 +108,11 @@ class ParameterServerStrategy(ReplicatedStrategy):
     def _make_synchroniser(self) -> Addends:
         # The loss scaler must judge whole gradients.
         return Addends(
-            self._team, self._passes, self._diverge, lambda: self._syncing and self._scaler is not None
+            self._team,
+            self._passes,
+            self._diverge,
+            lambda: self._syncing and self._scaler is not None,
+            self._soundness,
         )
 
     def _start(self) -> torch.device:
@@ -158,9 +163,9 @@ class ParameterServerStrategy(ReplicatedStrategy):
             this_process(0, self.cluster.node_rank).machine, "chief_first(local=True)"
         )
 
-    def _close_at_exit(self) -> None:
+    def _uncaught(self) -> BaseException | None:
         """The servers wait for a worker that has failed to start again."""
-        self._close(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+        return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
     def _finish_work(self, error: BaseException | None) -> None:
         while self._before_leaving and error is None:
@@ -222,7 +227,9 @@ class ParameterServerStrategy(ReplicatedStrategy):
         self._copies.add(model, [(need_of(each), list(parameters_of(each))) for each in remote])
         for optimizer in remote:
             key = f"optimizer {next(self._optimizer_numbers)}"
-            self._remote[optimizer] = RemoteOptimizer(optimizer, key, self._servers, self._copies, self._team)
+            self._remote[optimizer] = RemoteOptimizer(
+                optimizer, key, self._servers, self._copies, self._team, self._soundness
+            )
         for name, parameter in model.named_parameters():
             while (
                 name in self._named and (known := self._named[name]()) is not None and known is not parameter
@@ -282,6 +289,7 @@ class ParameterServerStrategy(ReplicatedStrategy):
             self._gradients.meet("the end of optimizer.step()")
             return result
         self._team.check_allowed("optimizer.step()")
+        self._soundness.poll(optimizer)
         self._replicas_in_run.begin_update()
         self._step_calls += 1
         loss = None if closure is None else self._globalise(optimizer, closure)()
@@ -289,8 +297,7 @@ class ParameterServerStrategy(ReplicatedStrategy):
         if self._scaler is not None:
             if self._settle_gradients(parameters_of(optimizer)):
                 self._scaler.inspect()
-            with self._scaler.skipping_overflow(optimizer) as is_finite:
-                applies &= bool(is_finite)
+            applies &= not self._scaler.judge(optimizer)
         if isinstance(self._consistency, int):
             self._servers.call(0, "await_turn", bound=self._consistency)
         if applies:

@@ -71,6 +71,7 @@ class TPUStrategy(Strategy):
     _options = ("timeout", "defrag", "tpu")
     _has_replica_local_variables = False
     _precisions = ("bf16",)
+    _takes_comm_hooks = False
 
     def _resolve_cluster(self) -> Cluster:
         cluster = clusters.resolve()
@@ -248,7 +249,7 @@ class TPUStrategy(Strategy):
     @eager
     def reduce(self, value: Any, op: str = "mean", *, count: Count = None, batch: Any = None) -> Any:
         self._team.check_allowed("reduce()")
-        return combining.reduce(value, op, None, None, _WHOLE, self.device)
+        return combining.reduce(value, op, None, None, _WHOLE, self.device, self._soundness)
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """Printing a tensor runs a program, which every host must."""

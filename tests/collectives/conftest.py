@@ -7,9 +7,9 @@ import torch
 
 import torchdist as td
 from tests import pool
+from tests.gpu.marks import gpus
 
-NEEDS_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two GPUs")
-TRANSPORTS = ["shm", "gloo", pytest.param("nccl", marks=NEEDS_GPUS)]
+TRANSPORTS = ["shm", "gloo", pytest.param("nccl", marks=gpus(2))]
 _names = itertools.count()
 
 

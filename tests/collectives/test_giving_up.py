@@ -17,6 +17,10 @@ def soon(function, *args):
     return timer
 
 
+def never_ends(payloads, routes):
+    routes.watch.wait_until(lambda: False)
+
+
 def recover(seat, group):
     seat.meet()
     td.reset()
@@ -41,9 +45,7 @@ def test_abort_ends_a_waiting_call(members, moment, aborter):
             assert caught.value.reason == "peer down"
         elif moment == "mid-transfer":  # joins the call, and then sends nothing
             with pytest.raises(td.CollectiveAbortedError):
-                group._call(
-                    Operation(signature, b"", lambda _, routes: routes.watch.wait_until(lambda: False))
-                )
+                group._call(Operation(signature, b"", never_ends, awaits_nccl=mine.is_cuda))
         seat.meet()
         if timer:
             timer.join()

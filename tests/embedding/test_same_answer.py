@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import torchdist as td
 from tests import pool
 from tests.strategies.plain import Plain
-from tests.strategies.test_same_answer import SETUPS, TOLERANCE, assert_same
+from tests.strategies.test_same_answer import DEVICES, SETUPS, TOLERANCE, assert_same
 from torchdist.embedding import kernels
 
 ROWS = 23
@@ -174,7 +174,7 @@ def clip(strategy, model):
     return norm
 
 
-def train(strategy, seed, optimizer_name, compiled_kernels=True):
+def train(strategy, seed, optimizer_name, compiled_kernels=True, shard_update=None):
     draw = random.Random(seed)
     torch.manual_seed(seed + strategy.rank)
     sparse, ours, for_tables, for_dense = OPTIMIZERS[optimizer_name]
@@ -186,7 +186,8 @@ def train(strategy, seed, optimizer_name, compiled_kernels=True):
         ]
     else:
         optimizers = [ours(model.parameters())]
-    strategy.prepare(model, *optimizers, shard_update=draw.random() < 0.5)
+    drawn = draw.random() < 0.5
+    strategy.prepare(model, *optimizers, shard_update=drawn if shard_update is None else shard_update)
     batches = strategy.distribute(DataLoader(range(ROWS), draw.choice([2, 5, 11])))
     window, clips, set_to_none, norms = draw.choice([1, 1, 2]), draw.random() < 0.5, draw.random() < 0.7, []
     with pytest.MonkeyPatch.context() as patch:
@@ -222,5 +223,6 @@ def test_tables_match_the_plain_loop(setup, optimizer):
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_on_one_device(optimizer):
-    assert_same(train(td.get_strategy(device="cpu"), 1, optimizer), train(Plain(), 1, optimizer), TOLERANCE)
+@pytest.mark.parametrize("device", DEVICES)
+def test_on_one_device(optimizer, device):
+    assert_same(train(td.get_strategy(device=device), 1, optimizer), train(Plain(), 1, optimizer), TOLERANCE)

@@ -3,12 +3,8 @@
 import contextlib
 
 import pytest
-import torch
 
 from tests.memory import device
-
-if not torch.cuda.is_available():
-    collect_ignore = ["test_compaction.py", "test_evictables.py", "test_nccl_routing.py", "test_steps.py"]
 
 
 @pytest.fixture

@@ -8,12 +8,16 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests.gpu import standin
+from tests.gpu.marks import gpus
 from tests.memory import device, traces
 from tests.memory.device import MIB
 from tests.memory.traces import Buffer, empty, fits, rescue
 from torchdist import memory
 from torchdist.cli import main
 from torchdist.memory import moving
+
+pytestmark = gpus(1)
 
 UNIT = 64  # MiB, for a GiB at 1/16 scale
 
@@ -142,7 +146,7 @@ def test_a_graph_and_its_views_and_versions_survive(gpu, computer):
 
     def disturb():
         done = memory.defragment()
-        assert not done.unmoved or not device.is_stand_in()  # a real GPU has libraries' workspaces
+        assert not done.unmoved or not standin.is_active()  # a real GPU has libraries' workspaces
         results.append(done)
 
     gpu(400)
@@ -241,6 +245,29 @@ def test_a_failure_at_any_point_loses_no_tensor(gpu, monkeypatch, method, error)
             memory.defragment()
         assert all(each.is_intact() for each in buffers)
         del buffers
+
+
+@pytest.mark.parametrize("small", [0.75, 0.68, 0.4, 1])
+@pytest.mark.parametrize("large", [4, 11])
+def test_a_compaction_that_cannot_help_leaves_every_tensor_whole(gpu, small, large):
+    gpu(256)
+    sizes = [small] * (75 * int(2 / small)) + [7] * large
+    buffers = [Buffer(int(size * MIB), seed) for seed, size in enumerate(sizes)]
+    with pytest.raises(memory.ResourceExhaustedError, match="no room for"):
+        rescue(110 * MIB)
+    assert all(each.is_intact() for each in buffers)
+
+
+def test_small_tensors_that_get_no_segment_go_back_among_the_large(gpu, monkeypatch):
+    gpu(100)
+    empty(60 * MIB)
+    large = Buffer(11 * MIB, 0)
+    memory.pin(large.tensor)
+    buffers = [Buffer(MIB // 4, seed) for seed in range(160)][::8]
+    monkeypatch.setattr(moving.Mover, "_move_on_device", lambda *args: False)
+    monkeypatch.setattr(moving.Mover, "_reserve", lambda *args: device.resize(MIB))
+    assert memory.defragment().moved_bytes
+    assert all(each.is_intact() for each in (large, *buffers))
 
 
 def test_a_signal_waits_until_the_tensors_are_back(gpu, monkeypatch):

@@ -2,10 +2,12 @@ import pytest
 import torch
 from torch import nn
 
-from tests.memory import device
+from tests.gpu.marks import gpus
 from tests.memory.device import MIB
 from tests.memory.traces import Buffer, empty, fits, rescue
 from torchdist import memory
+
+pytestmark = gpus(1)
 
 UNIT = 32 * MIB
 
@@ -107,7 +109,6 @@ def test_a_parked_model_and_optimizer_come_back_as_they_were(gpu, computer):
     assert train(disturb) == train(lambda handles: None)
 
 
-@pytest.mark.skipif(device.is_stand_in(), reason="CUDA graphs need a real GPU")
 def test_a_cuda_graph_holds_tensors_still_until_it_is_unloaded(gpu):
     gpu(400)
     empty(300 * MIB)

@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import torchdist as td
 from tests import pool
+from tests.gpu import standin
+from tests.gpu.marks import gpus
 from tests.memory import device
 from tests.memory.device import MIB
 from tests.memory.test_compaction import UNIT, seven_buffers
@@ -22,9 +24,9 @@ from tests.strategies.plain import Plain
 from torchdist import memory
 from torchdist.memory import steps
 
-injects = pytest.mark.skipif(
-    not device.is_stand_in(), reason="only the stand-in can fail a chosen allocation"
-)
+pytestmark = gpus(1)
+
+injects = pytest.mark.skipif(not standin.is_active(), reason="only the stand-in can fail a chosen allocation")
 
 
 def trained(strategy, run, doomed, with_table=False):
@@ -135,7 +137,7 @@ def test_if_one_replica_cannot_repeat_all_raise():
 def test_strategy_run_recovers_unless_told_not_to(gpu, defrag):
     buffers = seven_buffers(gpu)
     with contextlib.nullcontext() if defrag else pytest.raises(torch.OutOfMemoryError):
-        td.get_strategy(defrag=defrag).run(empty, 4 * UNIT * MIB)
+        td.get_strategy(defrag=defrag, device="cuda:0").run(empty, 4 * UNIT * MIB)
     assert all(each.is_intact() for each in buffers)
 
 
@@ -277,7 +279,7 @@ def test_it_keeps_no_checkpointed_input_alive(computer):
     assert memory.run(step) == [None, None]
 
 
-@pytest.mark.skipif(not device.is_stand_in(), reason="a GPU's libraries take part of so small a device")
+@pytest.mark.skipif(not standin.is_active(), reason="a GPU's libraries take part of so small a device")
 @pytest.mark.parametrize("rows", [33, 37])
 def test_varying_lengths_fit_and_small_tensors_keep_their_room(rows):
     assert not holds_batch(rows, lambda step, tokens: step(tokens))

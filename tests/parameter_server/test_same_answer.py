@@ -3,6 +3,7 @@
 import pytest
 
 from tests.embedding import test_same_answer as tables
+from tests.gpu.marks import gpus
 from tests.strategies.loops import LOOPS, run_loop
 from tests.strategies.plain import Plain
 from tests.strategies.test_same_answer import TOLERANCE, assert_same, oracle
@@ -23,6 +24,8 @@ def run_loops(strategy, names):
         {"ranks": 2, "servers": 1, "replicas_per_worker": 2},
         {"ranks": 2, "servers": 0},
         {"ranks": 1, "servers": 2},
+        pytest.param({"ranks": 3, "servers": 2, "device": "cuda"}, marks=gpus(3)),
+        pytest.param({"ranks": 1, "servers": 0, "device": "cuda:0"}, marks=gpus(1)),
     ],
     ids=str,
 )
@@ -50,8 +53,10 @@ def test_over_torchs_rpc(tasks):
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
-@pytest.mark.parametrize(("ranks", "servers"), [(3, 2), (1, 1)])
-def test_tables_match_the_plain_loop(tasks, ranks, servers):
+@pytest.mark.parametrize(
+    ("ranks", "servers", "device"), [(3, 2, "cpu"), (1, 1, "cpu"), pytest.param(2, 2, "cuda", marks=gpus(2))]
+)
+def test_tables_match_the_plain_loop(tasks, ranks, servers, device):
     cases = [
         (1000 * ranks + 10 * number + seed, name)
         for number, name in enumerate(tables.OPTIMIZERS)
@@ -61,7 +66,7 @@ def test_tables_match_the_plain_loop(tasks, ranks, servers):
     def train(strategy):
         return {case: tables.train(strategy, *case) for case in cases}
 
-    job = tasks(train, ranks=ranks, servers=servers)
+    job = tasks(train, ranks=ranks, servers=servers, device=device)
     expected = train(Plain())
     for result in job.results():
         assert_same(result, expected, TOLERANCE)

@@ -38,7 +38,7 @@ def with_features(strategy, features, folder, backend="aot_eager"):
         torch.manual_seed(0)
         kind = td.ShardedEmbedding if "tables" in features and not is_plain else nn.Embedding
         model = Model(kind.from_pretrained(torch.randn(5, 6), freeze=False))
-        start = {name: value.clone() for name, value in strategy.state_dict(model).items()}
+        start = {name: value.to("cpu", copy=True) for name, value in strategy.state_dict(model).items()}
         precision = next((each for each in features if "16" in each), None)
         optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.5)
         strategy.prepare(model, optimizer, shard_update="shard_update" in features, precision=precision)
@@ -68,7 +68,7 @@ def with_features(strategy, features, folder, backend="aot_eager"):
                     break
     return torch.cat(
         [
-            (value - start[name]).reshape(-1).float()
+            (value.cpu() - start[name]).reshape(-1).float()
             for name, value in strategy.state_dict(model).items()
             if "tracked" not in name
         ]

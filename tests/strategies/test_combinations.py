@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import torchdist as td
+from tests.gpu.marks import ONE_GPU, gpus
 from tests.strategies import combined
 from tests.strategies.plain import Plain
 from tests.strategies.test_same_answer import TOLERANCE, assert_same
@@ -21,12 +22,22 @@ SETUPS = {
 }
 
 
-@pytest.mark.parametrize("name", SETUPS)
-def test_each_feature_alone_and_all_together(tasks, tmp_path, name):
+ON_GPUS = [
+    pytest.param({**SETUPS["one_device"], "device": "cuda:0"}, id="one_device-cuda", marks=gpus(1)),
+    pytest.param({**SETUPS["mirrored"], **ONE_GPU}, id="sharing-a-gpu", marks=gpus(1)),
+    *(
+        pytest.param({**SETUPS[name], "device": "cuda"}, id=f"{name}-nccl", marks=gpus(2))
+        for name in ("mirrored", "parameter_server", "parameter_server async")
+    ),
+]
+
+
+@pytest.mark.parametrize("setup", [*(pytest.param(each, id=name) for name, each in SETUPS.items()), *ON_GPUS])
+def test_each_feature_alone_and_all_together(tasks, tmp_path, setup):
     def work(strategy):
         return [combined.with_features(strategy, features, tmp_path) for features in combined.CASES]
 
-    for features, change in zip(combined.CASES, tasks(work, **SETUPS[name]).results()[0], strict=True):
+    for features, change in zip(combined.CASES, tasks(work, **setup).results()[0], strict=True):
         combined.check(features, change)
 
 

@@ -7,11 +7,11 @@ import torch
 
 import torchdist as td
 from tests import pool
+from tests.gpu.marks import NCCL, ONE_GPU, gpus
 from tests.strategies.loops import LOOPS, run_loop
 from tests.strategies.plain import Plain
 
 TOLERANCE = 1e-9
-NEEDS_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two GPUs")
 
 ON_EVERY_TORCH = {(1, "gloo"), (2, "shm"), (3, "gloo")}  # each count and each transport
 SETUPS = [
@@ -22,7 +22,12 @@ SETUPS = [
     )
     for replicas in (1, 2, 3)
     for transport in ("shm", "gloo")
-] + [pytest.param({"replicas": 2, "transport": "nccl"}, id="2-nccl", marks=NEEDS_GPUS)]
+] + [
+    pytest.param({"replicas": 2, **NCCL}, id="2-nccl", marks=gpus(2)),
+    pytest.param({"replicas": 3, **NCCL, "strategy": "multi_worker_mirrored"}, id="3-nccl", marks=gpus(3)),
+    pytest.param({"replicas": 2, **ONE_GPU}, id="2-sharing-a-gpu", marks=gpus(1)),
+]
+DEVICES = ["cpu", pytest.param("cuda:0", marks=gpus(1))]
 
 
 @functools.cache
@@ -59,5 +64,6 @@ def test_replicas_match_the_plain_loop(setup, shard_update, name):
 
 @pytest.mark.parametrize("name", LOOPS)
 @pytest.mark.filterwarnings("error::torchdist.TorchdistWarning")
-def test_one_device_matches_the_plain_loop(name):
-    assert_same(run_loop(td.get_strategy("one_device", device="cpu"), name, True), oracle(name), TOLERANCE)
+@pytest.mark.parametrize("device", DEVICES)
+def test_one_device_matches_the_plain_loop(name, device):
+    assert_same(run_loop(td.get_strategy("one_device", device=device), name, True), oracle(name), TOLERANCE)

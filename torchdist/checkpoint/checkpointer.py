@@ -216,6 +216,7 @@ class Checkpointer:
         _latest_to_save[self._folder.path] = self
         keeper.before_saving()
         states = {item.name: (item.kind, item.state(keeper)) for item in self._items}
+        keeper.confirm([item.held for item in self._items])
         share, call = Share(states, keeper.team), f"checkpointer.save({name!r}) at step {self.steps}"
         entry = Entry(*self._by_chief(call, lambda: list(self._begin(name))))
         self._check_shared(call, self._folder.partial(entry).name)

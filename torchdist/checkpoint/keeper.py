@@ -59,6 +59,9 @@ class Keeper:
     def before_saving(self) -> None:
         """Bring what this process holds up to date."""
 
+    def confirm(self, objects: list[Any]) -> None:
+        """Raise if the values that these objects hold cannot be trusted."""
+
     def before_restoring(self) -> None:
         """At each `restore`, whether or not there is a checkpoint."""
 

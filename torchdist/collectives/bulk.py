@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torchdist.collectives.operations import as_bytes
+from torchdist.collectives.operations import as_bytes, split_into
 from torchdist.collectives.transports.routes import Routes
 
 _LARGE_BYTES = 256 << 10
@@ -45,7 +45,7 @@ def sum_in_place(tensors: Sequence[Tensor], routes: Routes) -> None:
         flat = parts[0] if len(parts) == 1 else torch.cat(parts)
         routes.to(flat.device).all_reduce(flat, flat, "sum")
         if len(parts) > 1:
-            torch.split_with_sizes_copy(flat, [part.numel() for part in parts], out=parts)
+            split_into(flat, parts)
         for tensor, part in zip(members, parts, strict=True):
             if not tensor.is_contiguous():
                 tensor.copy_(part.view_as(tensor))
@@ -67,9 +67,7 @@ def share_in_place(tensors: Sequence[Tensor], shares: Sequence[Sequence[int]], r
             routes.to(wholes[0].device).all_gather(pieces)
             for member, parts in enumerate(by_member):
                 if len(parts) > 1 and member != routes.rank:
-                    torch.split_with_sizes_copy(
-                        pieces[member], [len(part) for part in parts], out=list(parts)
-                    )
+                    split_into(pieces[member], parts)
             for index, whole in zip(pack, wholes, strict=True):
                 if whole is not tensors[index]:
                     tensors[index].copy_(whole)

@@ -28,6 +28,7 @@ class Operation(NamedTuple):
     signature: str
     payload: Payload
     run: Callable[[list[Payload], "Routes"], Any]
+    awaits_nccl: bool = False  # a user's call on GPU tensors, which other calls may overlap
 
 
 class Call:
@@ -35,7 +36,7 @@ class Call:
 
     def __init__(self, member: "Member", operation: Operation, key: str, timeout: float) -> None:
         self.member, self.key, self.timeout = member, key, timeout
-        self.signature, self.payload, self.run = operation
+        self.signature, self.payload, self.run, self.awaits_nccl = operation
         self.where = user_line()
         self.issued = time.monotonic()
         self.step: int | None = None  # the strategy.run step that it belongs to

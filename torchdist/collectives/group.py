@@ -12,11 +12,12 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from torchdist.callsite import user_line
-from torchdist.collectives import operations
+from torchdist.collectives import operations, ordering
 from torchdist.collectives.calls import Call, Handle, Operation, OrderingToken, join_open_scopes
 from torchdist.collectives.control import job as jobs
 from torchdist.collectives.matching import Payload
 from torchdist.collectives.member import Member
+from torchdist.collectives.standing import Loss
 from torchdist.collectives.transports.routes import TRANSPORTS, Routes
 from torchdist.eager import eager
 
@@ -82,6 +83,8 @@ class Group:
         self._timeout = None if timeout is None else check_timeout(timeout)
         self._where = user_line()
         self._seat: Member | None = None
+        self._losses: list[Loss] = []
+        self._background: ordering.Background | None = None
         self._on_tensor_call: Callable[[], None] | None = None
         self._refusal: str | None = None  # why no call may be made now
         self._step: int | None = None  # the strategy.run step under way
@@ -108,7 +111,10 @@ class Group:
                 job.sweep()
                 if member is not None:
                     self._finalizer.detach()
-                self._seat = Member(job, self._key, self.size, self.rank, self._transport, self._where)
+                timeout = self._timeout or job.timeout
+                self._seat = Member(
+                    job, self._key, self.size, self.rank, self._transport, timeout, self._where, self._losses
+                )
                 self._finalizer: weakref.finalize[Any, Any] = weakref.finalize(self, job.drop, self._seat)
                 _holders[self._key, self.rank] = self
             assert self._seat is not None
@@ -127,7 +133,9 @@ class Group:
         if order is not None and not isinstance(order, OrderingToken):
             raise TypeError(f"order must be a td.OrderingToken, not {type(order).__name__}.")
         member = self._member()
-        seconds = (self._timeout or member.job.timeout) if timeout is None else check_timeout(timeout)
+        seconds = member.timeout if timeout is None else check_timeout(timeout)
+        if operation.awaits_nccl or self._background is not None:
+            operation = ordering.in_one_order(operation, member, self._background, async_op)
         call = Call(member, operation, "" if key is None else _key_text(key), seconds)
         call.owner = self
         if self._step is not None and key is None:
@@ -136,6 +144,8 @@ class Group:
         if order is not None:
             order._enlist(call)
         join_open_scopes(call)
+        if operation.awaits_nccl:
+            ordering.note_in_flight(call)
         member.submit(call, in_background=async_op)
         if async_op:
             return Handle(call)
@@ -183,7 +193,8 @@ class Group:
                 routes.await_gpu()
             return result if deliver is None else deliver(result)
 
-        return self._call(Operation(operation.signature, operation.payload, run), async_op, **options)
+        awaits_nccl = like.is_cuda and self._transport != "gloo" and self.size > 1
+        return self._call(operation._replace(run=run, awaits_nccl=awaits_nccl), async_op, **options)
 
     def _into(self, out: Tensor | None, like: Tensor, shape: Sequence[int]) -> Callable[[Tensor], Any] | None:
         """Check `out` now, where -1 in `shape` is any length, and say how to fill it later."""
@@ -233,7 +244,7 @@ class Group:
         """Join the members' tensors along dimension 0, whose length may differ. Scalars are stacked."""
         deliver = self._into(out, self._check(t), (-1, *t.shape[1:])) or (lambda result: result)
         operation = operations.all_gather(t, self.size)
-        return self._tensor_call(operation, t, async_op, options, lambda pair: deliver(pair[0]))
+        return self._tensor_call(operation, t, async_op, options, lambda found: deliver(found[0]))
 
     @eager
     def broadcast(

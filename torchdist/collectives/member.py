@@ -14,14 +14,15 @@ from collections import deque
 from collections.abc import Callable, Generator
 from typing import NoReturn
 
+from torchdist import gpu
 from torchdist.collectives import buffers, waiting
 from torchdist.collectives.boards import Board, HubBoard, SharedBoard
 from torchdist.collectives.calls import Call
-from torchdist.collectives.control.inquiry import ANSWER_SECONDS, NO_ANSWER, timeout_error
+from torchdist.collectives.control.inquiry import ANSWER_SECONDS, NO_ANSWER, error_for
 from torchdist.collectives.control.job import Job
 from torchdist.collectives.control.wire import Message
 from torchdist.collectives.matching import Join, Match, Payload
-from torchdist.collectives.standing import Standing
+from torchdist.collectives.standing import Loss, Standing
 from torchdist.collectives.transports.routes import Routes
 from torchdist.errors import (
     CollectiveAbortedError,
@@ -35,8 +36,10 @@ from torchdist.errors import (
 )
 
 STALL_SECONDS = 60.0
+_HELPER = "torchdist-calls"
 _GLANCE_SECONDS = 0.05
 _EXPLANATION_SECONDS = 3.0
+_LAST_CHANCE_SECONDS = 2.0  # for a GPU's transfer, once the group has lost a rank or been aborted
 
 logger = logging.getLogger("torchdist")
 
@@ -44,14 +47,28 @@ logger = logging.getLogger("torchdist")
 class Member:
     number: int
 
-    def __init__(self, job: Job, key: str, size: int, rank: int, transport: str, where: str) -> None:
+    def __init__(
+        self,
+        job: Job,
+        key: str,
+        size: int,
+        rank: int,
+        transport: str,
+        timeout: float,
+        where: str,
+        losses: list[Loss],
+    ) -> None:
+        """`losses` is the group's list, which outlasts a reset."""
         self.job, self.epoch, self.key, self.size, self.rank = job, job.epoch, key, size, rank
+        self.timeout = timeout  # unless a call has its own
         self.completed = 0
         self.used = False
         self.steps = 0  # strategy.run steps begun
         self.failure: CollectiveError | None = None
         self.routes: Routes | None = None
         self._standing = Standing(job)
+        self._losses, self._has_reported = losses, False
+        self._unfinished: int | None = None  # the first call whose transfer on the GPU was aborted
         self._transport = transport
         self._formed: Message | None = None
         self._hub_board = HubBoard(size, self._send)
@@ -88,7 +105,7 @@ class Member:
         # Checked first, or it could match the join that a member left behind when it gave up.
         if error := self.failure or self._standing.fault(self.completed, call.step, call.issued):
             self.fail(error)
-            call.finish(from_record(to_record(error)))
+            call.finish(self._report(error))
             return
         self._calls[call.number] = call
         self._unposted.append(call)
@@ -151,6 +168,8 @@ class Member:
             self._hub_board.receive(message)
         elif kind == "formed":
             self._formed, self._standing.processes = message, message["processes"]
+        elif kind == "turn":
+            self.job.turns[self.number] = message["turn"]
         elif kind == "failed":
             self.fail(from_record(message["error"]), announce=False)
         elif kind == "probe":
@@ -164,27 +183,57 @@ class Member:
     def _whereabouts(self, with_stack: bool) -> Message:
         frames = sys._current_frames() if with_stack else {}
         frame = frames.get(self._caller) or frames.get(threading.main_thread().ident or 0)
+        in_transfer = self.routes is not None and self.routes.was_behind()
         return {
             "waiting": bool(self._calls),
-            "held_up": self._running is not None or bool(self._unposted and self._board),
+            "held_up": self._running is not None or bool(self._unposted and self._board) or in_transfer,
             "completed": self.completed,
             "stack": "".join(traceback.format_stack(frame, limit=30)) if frame else "",
         }
 
-    def gpu_is_stuck(self, since: float) -> bool:
-        """Whether a transfer that the host counts as completed, but the GPU does not, never will be."""
-        if error := self._standing.fault(self.completed - 1, None, since):
+    def _report(self, error: CollectiveError) -> CollectiveError:
+        """A copy of it, for the user's code."""
+        self._has_reported = True
+        for loss in self._losses:
+            loss.reported = True
+        return from_record(to_record(error))
+
+    # Transfers that the host has left to a GPU
+
+    def dooms(self, call: int, since: float) -> bool:
+        """The transfers of a call that has returned get their chance, since every peer has launched them."""
+        waited, trouble = time.monotonic() - since, self.failure or self._standing.abortion()
+        is_grave = isinstance(trouble, PeerLostError | CollectiveTimeoutError) or self._standing.abortion()
+        running = self._running
+        limit = running.timeout if running is not None and call == self.completed else self.timeout
+        if error := self._standing.absence(call, None, since):
             self.fail(error)
-        elif time.monotonic() - since > self.job.timeout:
-            stuck = f"a transfer between GPUs timed out during execution on rank {self.rank}"
-            self.fail(
-                CollectiveTimeoutError(f"{stuck}, though every rank is alive. Run with NCCL_DEBUG=WARN.")
-            )
-        return self.failure is not None
+        elif trouble and (call >= self.completed or (is_grave and waited > _LAST_CHANCE_SECONDS)):
+            self.fail(trouble)
+        elif waited > limit:
+            self._ask_hub(self._complaint("a transfer between GPUs", limit))
+        else:
+            return False
+        return True
+
+    def note_unfinished(self, call: int) -> None:
+        self._unfinished = call
+        if call < self.completed:
+            assert self.failure is not None
+            self._losses.append(Loss(self.number, call, self.failure, self._has_reported))
+            # The peers count on that call's transfers, and may not know of any fault.
+            self._send({"type": "gave_up", "step": None, "completed": call, "error": to_record(self.failure)})
+
+    def await_gpu(self) -> None:
+        """Until its transfers have completed, or were aborted and are among the group's losses."""
+        start = time.monotonic()
+        while self.routes is not None and self.routes.is_behind():
+            time.sleep(waiting.nap_seconds(time.monotonic() - start))
 
     def close(self, error: CollectiveError) -> None:
         self.failure = self.failure or self._standing.abortion() or error
         self._closed = True
+        self.end_turn()
         self.wake()
         self._chores.ring()
         if self._driver != threading.get_ident() and self._driving.acquire(timeout=5):
@@ -204,7 +253,7 @@ class Member:
         self.wake()
         self._chores.ring()
         if self._helper_alive.acquire(blocking=False):
-            threading.Thread(target=self._help, name="torchdist-calls", daemon=True).start()
+            threading.Thread(target=self._help, name=_HELPER, daemon=True).start()
 
     def _help(self) -> None:
         while True:
@@ -262,8 +311,12 @@ class Member:
         assert call.match is not None and self.routes is not None
         if call.token is not None:
             call.token._release(call)
+        if call.awaits_nccl and threading.current_thread().name == _HELPER:
+            gpu.ignore_other_threads_captures()
         result = call.match.error or call.run(call.match.payloads, self.routes)
         self.completed += 1
+        if self._unfinished is not None:  # the abort came between its last check and now
+            self.note_unfinished(self._unfinished)
         self._running = None
         self._calls.pop(call.number).finish(result)
 
@@ -272,7 +325,7 @@ class Member:
         for pending in (self._unposted, self._to_withdraw, self._matched):
             pending.clear()
         while self._calls:
-            self._calls.popitem()[1].finish(from_record(to_record(self.failure)))
+            self._calls.popitem()[1].finish(self._report(self.failure))
 
     def _set_up(self) -> Generator[None, None, None]:
         """A generator, so that a cancelled call can leave it half done for the next one."""
@@ -349,19 +402,33 @@ class Member:
                 return
             self._bell.wait(waiting.nap_seconds(now - start) if polling else _GLANCE_SECONDS)
 
+    def take_turn(self) -> None:
+        """Wait until the calls that the hub has put before this one, on any group, have launched."""
+        self._send({"type": "turn"})
+        turns = self.job.turns
+        self.wait_until(lambda: self.number in turns and turns[self.number] == min(turns.copy().values()))
+
+    def end_turn(self) -> None:
+        self.job.turns.pop(self.number, None)
+
     def check(self) -> None:
         self._pump()
         self._judge()
 
     def explain(self, error: Exception) -> NoReturn:
-        deadline = time.monotonic() + _EXPLANATION_SECONDS
-        while time.monotonic() < deadline:
-            self._judge()
+        self.blame(error)
+        assert self.failure is not None
+        raise self.failure
+
+    def blame(self, error: Exception) -> None:
+        start, running = time.monotonic(), self._running
+        while self.failure is None and time.monotonic() - start < _EXPLANATION_SECONDS:
+            if fault := self._standing.fault(self.completed, running.step if running else None, start):
+                self.fail(fault)
             time.sleep(0.005)
-        raise PeerLostError(
-            f"rank {self.rank} lost a connection of group {self.key}, though every rank seems alive. Check "
-            f"the network between the hosts, and GLOO_SOCKET_IFNAME if they have several. {quote(error)}"
-        )
+        if self.failure is None:
+            what = f"rank {self.rank} lost a connection of group {self.key}"
+            self._ask_hub({**self._complaint(what, 0.0), "broken": quote(error)})
 
     def _judge(self) -> None:
         if self.failure is not None:
@@ -377,32 +444,31 @@ class Member:
         self._next_alarm = now + _GLANCE_SECONDS
         for call in self._calls.copy().values():
             if now - call.issued >= call.timeout:
-                self._time_out(call)
+                raise self._ask_hub(self._complaint_about(call, call.timeout))
             if now - call.issued >= STALL_SECONDS and not call.reported:
                 call.reported = True
-                self._complain(call, STALL_SECONDS, fatal=False)
+                self._send({**self._complaint_about(call, STALL_SECONDS), "fatal": False})
 
-    def _complain(self, call: Call, seconds: float, fatal: bool) -> Message:
-        complaint = {
-            "type": "overdue",
-            "fatal": fatal,
-            "what": call.describe(),
-            "seconds": seconds,
-            "completed": self.completed,
+    def _complaint(self, what: str, seconds: float) -> Message:
+        facts = {"what": what, "seconds": seconds, "rank": self.rank, "completed": self.completed}
+        return {"type": "overdue", "fatal": True, "key": "", "call": None, "missing": None, **facts}
+
+    def _complaint_about(self, call: Call, seconds: float) -> Message:
+        return {
+            **self._complaint(call.describe(), seconds),
             "key": call.key if self._board else "",
             "call": call.number if self._board else self._setup_call,
             "missing": self._board.missing(call.key, call.number) if self._board and not call.match else None,
         }
-        self._send(complaint)
-        return complaint
 
-    def _time_out(self, call: Call) -> NoReturn:
+    def _ask_hub(self, complaint: Message) -> CollectiveError:
         """The hub finds the culprit and fails the group. If it does not, its own process is the culprit."""
-        complaint = self._complain(call, call.timeout, fatal=True)
+        self._send(complaint)
         deadline = time.monotonic() + ANSWER_SECONDS + 0.35
         while self.failure is None and time.monotonic() < deadline:
             time.sleep(0.002)
         processes = self._standing.processes or []
         culprit = processes.index(0) if 0 in processes else 0
         finding = f"missing rank {culprit} ({self.job.chief.describe(culprit)} {NO_ANSWER})"
-        raise self.failure or timeout_error(complaint, [culprit], finding)
+        self.fail(error := self.failure or error_for(complaint, [culprit], finding))
+        return error

@@ -15,13 +15,15 @@ from torch import Tensor
 from torchdist.collectives.buffers import fresh
 from torchdist.collectives.calls import Operation
 from torchdist.collectives.matching import Payload
+from torchdist.collectives.transports.backend import reduces_natively
 from torchdist.collectives.transports.base import combine
+from torchdist.collectives.transports.nccl import Nccl
 from torchdist.collectives.transports.routes import Routes
 
 REDUCE_OPS = ("sum", "mean", "min", "max", "prod")
 INLINE_BYTES = 32 << 10  # for all members together
 
-_COUNT = struct.Struct("<q")
+_COUNTS = struct.Struct("<qq")
 
 
 def dense(tensor: Tensor) -> Tensor:
@@ -36,6 +38,13 @@ def dense(tensor: Tensor) -> Tensor:
 def as_bytes(tensor: Tensor) -> Tensor:
     # A contiguous tensor of one element or none may have any stride, which a view refuses.
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def split_into(source: Tensor, outs: Sequence[Tensor]) -> None:
+    """Copy its rows to these tensors in turn, in one kernel."""
+    # On CUDA, torch divides by each one's size.
+    if filled := [out for out in outs if out.numel()]:
+        torch.split_with_sizes_copy(source, [len(out) for out in filled], out=filled)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -113,15 +122,15 @@ def _collect(source: Tensor, rows: list[int], inlined: list[Payload], routes: Ro
     return result
 
 
-def all_gather(tensor: Tensor, size: int, name: str = "all_gather") -> Operation:
-    """Its result is the concatenation and each member's number of rows."""
+def all_gather(tensor: Tensor, size: int, name: str = "all_gather", note: int = 0) -> Operation:
+    """Its result is the concatenation, and each member's number of rows and `note`."""
     source = dense(tensor) if tensor.dim() else dense(tensor).view(1)
 
-    def run(payloads: list[Payload], routes: Routes) -> tuple[Tensor, list[int]]:
-        rows = [_COUNT.unpack_from(payload)[0] for payload in payloads]
-        return _collect(source, rows, [payload[_COUNT.size :] for payload in payloads], routes), rows
+    def run(payloads: list[Payload], routes: Routes) -> tuple[Tensor, list[int], list[int]]:
+        rows, notes = map(list, zip(*map(_COUNTS.unpack_from, payloads), strict=True))
+        return _collect(source, rows, [payload[_COUNTS.size :] for payload in payloads], routes), rows, notes
 
-    payload = _COUNT.pack(len(source)) + _inline(source, size)
+    payload = _COUNTS.pack(len(source), note) + _inline(source, size)
     return Operation(f"{name}({describe(tensor, any_rows=True)})", payload, run)
 
 
@@ -160,8 +169,13 @@ def reduce_scatter(tensor: Tensor, op: str, size: int) -> Operation:
     source = dense(tensor)
 
     def run(payloads: list[Payload], routes: Routes) -> Tensor:
-        parts = exchange(source, [share_sizes(len(source), size)] * size, routes)
-        result = combine(parts, "sum" if op == "mean" else op, fresh(source, parts[0].shape))
+        rows, combining = share_sizes(len(source), size), "sum" if op == "mean" else op
+        transport = routes.to(source.device) if source.numel() else None
+        if isinstance(transport, Nccl) and reduces_natively(source, combining):
+            result = transport.reduce_scatter(source, rows, combining)
+        else:
+            parts = exchange(source, [rows] * size, routes)
+            result = combine(parts, combining, fresh(source, parts[0].shape))
         return result.div_(size) if op == "mean" else result
 
     return Operation(f"reduce_scatter({describe(source)}, op={op})", b"", run)

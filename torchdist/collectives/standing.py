@@ -1,6 +1,7 @@
 """Whether a member's calls can still complete, given all the news that has reached it."""
 
 import time
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torchdist.collectives.control.job import Job
@@ -20,6 +21,16 @@ class _Absence(NamedTuple):
     step: int | None
     error: CollectiveError
     counts_from: float
+
+
+@dataclass(eq=False)
+class Loss:
+    """A GPU's transfer was aborted after its call had returned, so what was computed from it is undefined."""
+
+    member: int
+    call: int
+    error: CollectiveError
+    reported: bool = False  # whether the user's code has been given an error for it
 
 
 class Standing:
@@ -44,8 +55,10 @@ class Standing:
 
     def fault(self, completed: int, step: int | None, since: float) -> CollectiveError | None:
         """Why a call issued at `since`, after `completed` others, will never complete."""
-        if error := self.abortion():
-            return error
+        return self.abortion() or self.absence(completed, step, since)
+
+    def absence(self, completed: int, step: int | None, since: float) -> CollectiveError | None:
+        """The same, counting only peers that will not take part in it."""
         # In the order of the news, so that the cause is named and not a rank that died of it.
         for absence in list(self._absences.values()):
             if (

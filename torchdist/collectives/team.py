@@ -15,6 +15,8 @@ from torchdist.collectives import bulk, codec, operations
 from torchdist.collectives.calls import Operation
 from torchdist.collectives.group import Group
 from torchdist.collectives.matching import Payload
+from torchdist.collectives.ordering import Background
+from torchdist.collectives.standing import Loss
 from torchdist.collectives.transports.routes import Routes
 from torchdist.errors import CollectiveMismatchError
 
@@ -53,8 +55,15 @@ class Team:
 
     def all_gather(self, tensor: Tensor, name: str) -> tuple[Tensor, list[int]]:
         """The concatenation, and each rank's number of rows."""
-        result: tuple[Tensor, list[int]] = self.group._call(operations.all_gather(tensor, self.size, name))
+        result: tuple[Tensor, list[int]] = self.group._call(operations.all_gather(tensor, self.size, name))[
+            :2
+        ]
         return result
+
+    def all_gather_noting(self, tensor: Tensor, note: int, name: str) -> tuple[Tensor, list[int]]:
+        """The concatenation, and each rank's note, which the host has without waiting for a GPU."""
+        whole, _, notes = self.group._call(operations.all_gather(tensor, self.size, name, note))
+        return whole, notes
 
     def broadcast(self, tensor: Tensor, name: str) -> Tensor:
         result: Tensor = self.group._call(operations.broadcast(tensor, 0, self.rank, self.size, name))
@@ -118,6 +127,30 @@ class Team:
             ]
 
         return self.meet(signature, b"=" + data if inline else b"%d" % len(data), complete)
+
+    def keep_in_order_with(self, background: Background) -> None:
+        """Have each later call wait until all ranks have launched the same of these transfers."""
+        self.group._background = background
+
+    @property
+    def losses(self) -> list[Loss]:
+        """Transfers on a GPU that were aborted after their calls had returned. A reset keeps them."""
+        return self.group._losses
+
+    def await_gpu(self) -> None:
+        """Until every transfer so far has completed, or is among the losses."""
+        if self.group._seat is not None:
+            self.group._seat.await_gpu()
+
+    def undo_point(self) -> Callable[[], None]:
+        """How to forget the loss of later calls' transfers, once their results have been thrown away."""
+        seat = self.group._seat
+        start = (-1, 0) if seat is None else (seat.number, seat.completed)
+
+        def forget() -> None:
+            self.losses[:] = [each for each in self.losses if (each.member, each.call) < start]
+
+        return forget
 
     def fail(self, what: str, error: BaseException) -> None:
         """This rank is out of step with the others for good: fail the group until `reset`."""

@@ -6,7 +6,6 @@ import itertools
 import os
 import socket
 import struct
-from collections.abc import Iterator
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -15,7 +14,7 @@ from torchdist.cluster import Cluster
 from torchdist.collectives.control.session import Session
 from torchdist.collectives.group import Group
 from torchdist.collectives.team import Team
-from torchdist.collectives.transports.base import off_thread
+from torchdist.collectives.transports.base import off_thread, settings_for_torch
 from torchdist.collectives.transports.routes import Routes
 
 _SIOCGIFADDR = 0x8915
@@ -32,17 +31,15 @@ def _interface_of(address: str) -> str | None:
     return None
 
 
-@contextlib.contextmanager
-def _gloo_bound_to(address: str) -> Iterator[None]:
-    """Left alone, gloo binds to what the host name resolves to, which is often loopback or nothing."""
-    interface = None if "GLOO_SOCKET_IFNAME" in os.environ else _interface_of(address)
-    if interface is not None:
-        os.environ["GLOO_SOCKET_IFNAME"] = interface
-    try:
-        yield
-    finally:
-        if interface is not None:
-            del os.environ["GLOO_SOCKET_IFNAME"]
+def _default_groups_settings(address: str) -> dict[str, str]:
+    """Those that the user has not chosen."""
+    settings = {
+        # Left alone, gloo binds to what the host name resolves to, which is often loopback or nothing.
+        "GLOO_SOCKET_IFNAME": _interface_of(address),
+        # Or an NCCL error in one of our groups has this one's monitor abort the process, minutes later.
+        "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    }
+    return {name: value for name, value in settings.items() if value and name not in os.environ}
 
 
 class World:
@@ -100,7 +97,7 @@ class World:
                 return
             store = dist.PrefixStore("default", routes.store) if self._session else dist.HashStore()
             patience = timedelta(seconds=max(timeout, 60))
-            with _gloo_bound_to(routes.address):
+            with settings_for_torch(_default_groups_settings(routes.address)):
                 off_thread(
                     lambda: dist.init_process_group(
                         backend, store=store, rank=team.rank, world_size=team.size, timeout=patience
@@ -117,7 +114,7 @@ class World:
             return
         if World._open is self:
             World._open = None
-        healthy = error is None and not (self._session and self._session.job.troubled)
+        healthy = self._session is None or (error is None and not self._session.job.troubled)
         if self._session is not None:
             self._session.close(error)
         # Shutting NCCL down waits for the peers, which after a failure may never come.

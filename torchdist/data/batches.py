@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchdist import trees
+from torchdist import gpu, trees
 
 _SCALARS = (str, bytes, int, float, type(None), np.generic)
 
@@ -93,7 +93,7 @@ def move(batch: Any, device: torch.device) -> Any:
             item if type(item) is Tensor and item.device == device else move(item, device) for item in batch
         ]
     if isinstance(batch, Tensor):
-        return batch.to(device, non_blocking=device.type != "cpu")
+        return gpu.send_ahead(batch, device)
     if isinstance(batch, _SCALARS):
         return batch
     if callable(getattr(batch, "to", None)) and not isinstance(batch, Mapping):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchdist.collectives.operations import split_into
 from torchdist.embedding import kernels
 from torchdist.embedding.layout import DISTRIBUTED, Layout
 from torchdist.embedding.shards import Query
@@ -98,8 +99,7 @@ class DistinctRows:
         gradient = gradient.contiguous()
         sums = gradient.new_empty(len(self._counts), gradient.shape[1])
         kernels.for_tensor(gradient).pool(gradient, self._order, self._counts, None, sums)
-        sizes = [request.vectors for request in self.requests.values()]
-        torch.split_with_sizes_copy(sums, sizes, out=[outs[owner] for owner in self.requests])
+        split_into(sums, [outs[owner] for owner in self.requests])
 
     def restore_order(self, values: Tensor) -> Tensor:
         raise AssertionError("only bags have weights")

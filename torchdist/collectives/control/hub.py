@@ -1,6 +1,7 @@
 """The one place that hears from every process. It lives in rank 0 and does no I/O itself."""
 
 import ipaddress
+import itertools
 import threading
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -49,6 +50,7 @@ class Hub:
         self._claims: dict[tuple[int, int], Claim] = {}
         self._aborts: dict[int, Message] = {}
         self._inquiries: dict[tuple[Roster, bool], Inquiry] = {}
+        self._turns = itertools.count()
         self._lock = threading.RLock()
 
     def knows(self, rank: int) -> bool:
@@ -210,6 +212,14 @@ class Hub:
         }
         for join in reversed(joins):  # rank 0 last: once awake, it competes with this thread for the GIL
             self._tell([claim.roster.claims[join.rank]], {**news, "call": join.call})
+
+    def _on_turn(self, claim: Claim, message: Message) -> None:
+        """Once all its members are ready, a call gets the next place in one order for all groups."""
+        roster = claim.roster
+        roster.awaiting_turn += 1
+        if roster.awaiting_turn == roster.size:
+            roster.awaiting_turn = 0
+            self._tell(roster.present(), {"type": "turn", "turn": next(self._turns)})
 
     def _on_withdraw(self, claim: Claim, message: Message) -> None:
         if claim.roster.matcher.withdraw(claim.rank, message["key"], message["call"]):

@@ -4,13 +4,20 @@ import time
 
 from torchdist.collectives.control.roster import Claim, Roster
 from torchdist.collectives.control.wire import Message
-from torchdist.errors import CollectiveTimeoutError, name_ranks
+from torchdist.errors import CollectiveError, CollectiveTimeoutError, PeerLostError, name_ranks
 
 ANSWER_SECONDS = 0.4
 NO_ANSWER = "does not answer: it is frozen, cut off or holds the GIL"
 
 
-def timeout_error(complaint: Message, ranks: list[int], finding: str) -> CollectiveTimeoutError:
+def error_for(complaint: Message, ranks: list[int], finding: str) -> CollectiveError:
+    if cause := complaint.get("broken"):
+        return PeerLostError(
+            f"{complaint['what']}{f': {finding}' if ranks else ', though every rank seems alive'}. Check the "
+            "network between the hosts, and GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME if they have several. "
+            f"{cause}",
+            ranks or [complaint["rank"]],
+        )
     started = complaint["completed"] > 0
     return CollectiveTimeoutError(
         f"{complaint['what']} timed out {'during execution' if started else 'waiting for other workers'} "
@@ -43,7 +50,9 @@ class Inquiry:
             late = [rank for rank in self._missing if not self.answers.get(rank, {}).get("held_up")]
             if late:
                 return late
-        return sorted(self.asked - self.answers.keys()) or [
+        if (silent := sorted(self.asked - self.answers.keys())) or "broken" in self.complaint:
+            return silent
+        return [
             rank
             for rank, answer in sorted(self.answers.items())
             if not answer["held_up"] and answer["completed"] <= self.complaint["completed"]
@@ -62,9 +71,9 @@ class Inquiry:
             return "every rank is in the call and answers, so the network between them is slow or broken"
         return f"missing {name_ranks(culprits)} ({'; '.join(map(self._state_of, culprits[:4]))})"
 
-    def error(self) -> CollectiveTimeoutError:
+    def error(self) -> CollectiveError:
         culprits = self._culprits()
-        return timeout_error(self.complaint, culprits, self._finding(culprits))
+        return error_for(self.complaint, culprits, self._finding(culprits))
 
     def report(self) -> str:
         culprits = self._culprits()

@@ -28,6 +28,7 @@ class Attendee(Protocol):
 
     def receive(self, message: Message) -> None: ...
     def wake(self) -> None: ...
+    def await_gpu(self) -> None: ...
     def close(self, error: CollectiveError) -> None: ...
 
 
@@ -59,6 +60,7 @@ class Job:
         self.silent: dict[int, tuple[Process, str]] = {}
         self.troubled = False  # whether anything has failed in this epoch
         self.alone = False  # whether this is the only process
+        self.turns: dict[int, int] = {}  # by member: its call's place in the hub's order of launches
         self.lock = threading.RLock()
         self._members: dict[int, Attendee] = {}
         self._numbers = itertools.count()
@@ -83,6 +85,7 @@ class Job:
         with self.lock:
             while self._dropped:
                 member = self._dropped.popleft()
+                member.await_gpu()
                 if self._members.pop(member.number, None) is not None:
                     self.send({"type": "leave", "member": member.number, "completed": member.completed})
                     member.close(CollectiveError("This group was closed."))
@@ -139,6 +142,9 @@ class Job:
             self._end_epoch(farewell, CollectiveAbortedError("This process is leaving the job.", [], how))
 
     def _end_epoch(self, news: Message, error: CollectiveError) -> None:
+        # First, while news still reaches them: the peers count on the transfers of every completed call.
+        for member in list(self._members.values()):
+            member.await_gpu()
         members, self._members = self._members, {}
         self.send(
             {**news, "completed": {str(number): member.completed for number, member in members.items()}}

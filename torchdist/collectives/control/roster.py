@@ -48,6 +48,7 @@ class Roster:
     formed: bool = False
     failure: CollectiveError | None = None
     reported: int = -1  # completed calls at the last stall report
+    awaiting_turn: int = 0  # members
     name: str = field(default_factory=lambda: secrets.token_hex(8))
 
     def __post_init__(self) -> None:

@@ -1,5 +1,6 @@
 """What gloo and NCCL share: calls start in torch.distributed and are awaited here."""
 
+import time
 from abc import ABC, abstractmethod
 from datetime import timedelta
 from typing import Any
@@ -27,22 +28,47 @@ _NATIVE = {
 _LARGE_PIECE_BYTES = 1 << 20
 
 
+def reduces_natively(tensor: Tensor, op: str) -> bool:
+    # The back ends' minimum and maximum drop a NaN or keep it, depending on the order of ranks.
+    return tensor.dtype in _NATIVE and (op in ("sum", "prod") or not tensor.is_floating_point())
+
+
+def reduce_options(kind: Any, op: str) -> Any:
+    options = kind()
+    options.reduceOp = getattr(dist.ReduceOp, _OPS[op])
+    return options
+
+
 class Backend(ABC):
     """After a failure the back end may still write its tensors, so callers hand it scratch ones."""
 
     def __init__(self, backend: Any, watch: Watch) -> None:
         self._backend, self._watch = backend, watch
-        self._rank: int = backend.rank()
-        self._size: int = backend.size()
+        self.rank: int = backend.rank()
+        self.size: int = backend.size()
         self._started: list[dist.Work] = []
+        self._last_start = 0.0
+
+    def start(self, collective: str, /, *args: Any, **kwargs: Any) -> dist.Work:
+        """Call that method of torch's back end. `finish` awaits it."""
+        try:
+            work: dist.Work = getattr(self._backend, collective)(*args, **kwargs)
+        except dist.DistError as error:
+            self._watch.explain(error)
+        self._last_start = time.monotonic()
+        self._started.append(work)
+        return work
 
     def start_all_reduce(self, tensor: Tensor, op: str = "sum") -> None:
-        options = dist.AllreduceOptions()
-        options.reduceOp = getattr(dist.ReduceOp, _OPS[op])
-        self._started.append(self._backend.allreduce([tensor], options))
+        self.start("allreduce", [tensor], reduce_options(dist.AllreduceOptions, op))
 
-    def is_busy(self) -> bool:
-        return bool(self._started)
+    def was_behind(self) -> bool:
+        """`is_behind` as of the last look, for a thread that must not call CUDA."""
+        return False
+
+    def is_behind(self) -> bool:
+        """Whether a device has yet to complete transfers that `finish` has returned from."""
+        return False
 
     @abstractmethod
     def finish(self) -> None:
@@ -52,40 +78,41 @@ class Backend(ABC):
     def close(self) -> None: ...
 
     def all_reduce(self, source: Tensor, result: Tensor, op: str) -> None:
-        # The back ends' minimum and maximum drop a NaN or keep it, depending on the order of ranks.
-        if source.dtype in _NATIVE and (op in ("sum", "prod") or not source.is_floating_point()):
+        if reduces_natively(source, op):
             self.start_all_reduce(result if result is source else result.copy_(source), op)
             self.finish()
         elif source.is_complex() and op == "sum":
             self.all_reduce(torch.view_as_real(source).view(-1), torch.view_as_real(result).view(-1), op)
         else:
-            parts = source.new_empty(self._size, len(source))
-            parts[self._rank] = source
+            parts = source.new_empty(self.size, len(source))
+            parts[self.rank] = source
             self.all_gather(list(parts.view(torch.uint8)))
             combine(list(parts), op, result)
+
+    def _broadcast_each(self, pieces: list[Tensor]) -> None:
+        for rank, piece in enumerate(pieces):
+            if len(piece):
+                options = dist.BroadcastOptions()
+                options.rootRank = rank
+                self.start("broadcast", [piece], options)
+        self.finish()
 
     def all_gather(self, pieces: list[Tensor]) -> None:
         senders = [rank for rank, piece in enumerate(pieces) if len(piece)]
         longest = max(map(len, pieces))
         if len(senders) <= 2 or longest >= _LARGE_PIECE_BYTES:
-            for rank in senders:
-                options = dist.BroadcastOptions()
-                options.rootRank = rank
-                self._started.append(self._backend.broadcast([pieces[rank]], options))
-            self.finish()
+            self._broadcast_each(pieces)
             return
-        own = pieces[self._rank]
-        padded, everyone = own.new_zeros(longest), own.new_empty(self._size, longest)
+        own = pieces[self.rank]
+        padded, everyone = own.new_zeros(longest), own.new_empty(self.size, longest)
         padded[: len(own)] = own
-        self._started.append(self._backend.allgather([list(everyone)], [padded]))
+        self.start("allgather", [list(everyone)], [padded])
         self.finish()
         for rank in senders:
-            if rank != self._rank:
+            if rank != self.rank:
                 pieces[rank].copy_(everyone[rank, : len(pieces[rank])])
 
     def all_to_all(self, source: Tensor, result: Tensor, sizes: list[list[int]]) -> None:
-        incoming, options = [row[self._rank] for row in sizes], dist.distributed_c10d.AllToAllOptions()
-        self._started.append(
-            self._backend.alltoall_base(result, source, incoming, sizes[self._rank], options)
-        )
+        incoming, options = [row[self.rank] for row in sizes], dist.distributed_c10d.AllToAllOptions()
+        self.start("alltoall_base", result, source, incoming, sizes[self.rank], options)
         self.finish()

@@ -1,14 +1,18 @@
 """What a transport does, and what it may ask of the member that it serves."""
 
+import contextlib
+import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 T = TypeVar("T")
+
+_environment = threading.Lock()
 
 # On bool, add and mul are "or" and "and".
 COMBINE: dict[str, Callable[..., Tensor]] = {
@@ -22,6 +26,8 @@ COMBINE: dict[str, Callable[..., Tensor]] = {
 class Watch(Protocol):
     """Every wait goes through here, which is why every wait ends."""
 
+    completed: int  # calls
+
     def check(self) -> None:
         """Raise if the call in progress can no longer complete, or is out of time."""
 
@@ -30,7 +36,20 @@ class Watch(Protocol):
     def explain(self, error: Exception) -> NoReturn:
         """Raise the fault behind a broken connection."""
 
-    def gpu_is_stuck(self, since: float) -> bool: ...
+    def blame(self, error: Exception) -> None:
+        """Fail the group with that fault, without raising it. For any thread."""
+
+    def give_up(self, what: str, error: BaseException) -> None:
+        """Fail the group, for a fault of this member's own."""
+
+    def dooms(self, call: int, since: float) -> bool:
+        """Whether a GPU's transfer will never complete, in which case the group has failed."""
+
+    def note_unfinished(self, call: int) -> None:
+        """The GPU's transfers were aborted, from that call's on."""
+
+    def end_turn(self) -> None:
+        """This call has launched all its transfers, so other groups' calls may."""
 
 
 class Transport(Protocol):
@@ -57,6 +76,20 @@ def combine(parts: list[Tensor], op: str, out: Tensor | None = None) -> Tensor:
     return out
 
 
+@contextlib.contextmanager
+def settings_for_torch(variables: dict[str, str]) -> Iterator[None]:
+    """torch's back ends read some options only from the environment, as they are made."""
+    with _environment:
+        before = {name: os.environ[name] for name in variables if name in os.environ}
+        os.environ.update(variables)
+        try:
+            yield
+        finally:
+            for name in variables:
+                del os.environ[name]
+            os.environ.update(before)
+
+
 def off_thread(function: Callable[[], T], watch: Watch) -> T:
     """Run something that blocks inside torch, while this thread stays free to give up."""
     outcome: list[Any] = []
@@ -75,6 +108,8 @@ def off_thread(function: Callable[[], T], watch: Watch) -> T:
             time.sleep(0.002)
     finally:
         thread.join(0.2)  # it usually notices the same fault; left inside torch, it could crash the exit
+    if isinstance(outcome[0], ValueError | torch.OutOfMemoryError):
+        raise outcome[0]
     if isinstance(outcome[0], Exception):
         watch.explain(outcome[0])
     result: T = outcome[0]

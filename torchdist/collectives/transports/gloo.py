@@ -92,7 +92,7 @@ class Gloo(Backend):
         backend, self._backend = self._backend, None
         if not self._idle():
             # A receive that times out closes the connections, which wakes the calls stuck on them.
-            for peer in set(range(self._size)) - {self._rank}:
+            for peer in set(range(self.size)) - {self.rank}:
                 with contextlib.suppress(RuntimeError):
                     backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(
                         timedelta(milliseconds=1)

@@ -1,19 +1,52 @@
-"""Members with a GPU each. Calls are ordered on the CUDA stream; the host does not wait for them."""
+"""Members with a GPU each. Calls are ordered on the CUDA stream; the host does not wait for them.
 
-import os
+A sentry thread aborts the communicator once a transfer can no longer complete, since nothing else frees a
+GPU that waits for a lost peer. An aborted transfer ends with its output unwritten, and no error from CUDA.
+"""
+
 import threading
 import time
 from collections import deque
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from torchdist.collectives.transports.backend import NEVER, Backend
-from torchdist.collectives.transports.base import Watch, off_thread
+from torchdist import gpu
+from torchdist.collectives.transports.backend import NEVER, Backend, reduce_options
+from torchdist.collectives.transports.base import Watch, off_thread, settings_for_torch
 
-_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-_environment = threading.Lock()
+SHARED_GPU = "NCCL needs a GPU for each rank"
+
+# torch's own threads must only watch. Left alone, they answer a fault by killing or stalling the process.
+_SETTINGS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
+}
+_ALIGNMENT = 16  # bytes, which NCCL's fastest copies need
+_POLL_SECONDS = 0.1
+_SUCCESS = 0  # torch's WorkResult
+
+
+class _Transfer(NamedTuple):
+    """Work that the compute stream has been told to wait for."""
+
+    call: int  # the member's count of completed calls when it was launched
+    since: float
+    done: torch.cuda.Event  # not the Work's own state, which also counts a failure as completed
+    last: Any  # a Work
+
+    def has_failed(self) -> bool:
+        """NCCL reports a network fault only when asked. The transfer may hang, or end with any values."""
+        self.last.is_completed()  # which asks
+        verdict = self.last.get_future_result()
+        return bool(verdict.done() and verdict.value() != _SUCCESS)
 
 
 class Nccl(Backend):
@@ -21,56 +54,131 @@ class Nccl(Backend):
         kind: Any = dist.ProcessGroupNCCL
         options = kind.Options()
         options._timeout = NEVER
-        # Read once, by the constructor. Left on, torch's watchdog would kill the process on a fault.
-        with _environment:
-            previous, os.environ[_HANDLING] = os.environ.get(_HANDLING), "0"
-            try:
-                super().__init__(kind(store, rank, size, options), watch)
-            finally:
-                del os.environ[_HANDLING]
-                if previous is not None:
-                    os.environ[_HANDLING] = previous
-
-        def connect() -> None:
-            """NCCL connects inside its first call, and blocks until every rank has made one."""
-            with torch.cuda.device(device):
-                torch.cuda.empty_cache()  # NCCL allocates for itself, and torch's cache may hold it all
-                self._backend.allreduce([torch.zeros(1, device=device)]).wait()
-
-        off_thread(connect, watch)
-        self._running: deque[tuple[float, torch.cuda.Event]] = deque()
+        with settings_for_torch(_SETTINGS):
+            super().__init__(kind(store, rank, size, options), watch)
         self._device = device
-        self._polling = threading.Lock()
+        off_thread(self._connect, watch)
+        self._running: deque[_Transfer] = deque()
+        self._polling = threading.RLock()
         self._closing = threading.Event()
+        self._aborted = False
+        self._crash: Exception | None = None
         self._sentry = threading.Thread(target=self._stand_guard, name="torchdist-nccl", daemon=True)
         self._sentry.start()
 
+    def _connect(self) -> None:
+        """NCCL connects inside its first call, and blocks until every rank has made one."""
+        with torch.cuda.device(self._device):
+            torch.cuda.empty_cache()  # NCCL allocates for itself, and torch's cache may hold it all
+            try:
+                self._backend.allreduce([torch.zeros(1, device=self._device)]).wait()
+            except dist.DistError as error:
+                if "Duplicate GPU" not in str(error):
+                    raise
+                raise ValueError(
+                    f"{SHARED_GPU}, but two members of this group are on one. Give each its own, or pass "
+                    "transport='gloo'."
+                ) from None
+
+    # Transfers
+
     def finish(self) -> None:
-        for work in self._started:
-            work.wait()  # only makes the current stream wait
-        if self._started:  # an event, since a call that has failed also counts as completed
-            self._running.append((time.monotonic(), torch.cuda.current_stream(self._device).record_event()))
+        try:
+            for work in self._started:
+                work.wait()  # only makes the current stream wait
+        except dist.DistError as error:
+            self._watch.explain(error)
+        if self._started and not gpu.is_capturing():  # an event in a CUDA graph cannot be queried
+            done = torch.cuda.current_stream(self._device).record_event()
+            with self._polling:  # so that the sentry either sees this transfer, or has said that it aborts
+                self._running.append(
+                    _Transfer(self._watch.completed, time.monotonic(), done, self._started[-1])
+                )
+                if self._aborted:
+                    self._watch.check()
         self._started.clear()
 
-    def running_since(self) -> float | None:
-        """When the oldest call that the GPU has not completed was started."""
+    def all_gather(self, pieces: list[Tensor]) -> None:
+        own, longest = pieces[self.rank], max(map(len, pieces))
+        if 2 * sum(map(len, pieces)) <= longest * self.size:  # padding would be most of the traffic
+            self._broadcast_each(pieces)
+            return
+        is_in_place = len(pieces[-1]) == longest and all(
+            before.untyped_storage() is after.untyped_storage()
+            and len(before) == after.data_ptr() - before.data_ptr() == longest
+            for before, after in pairwise(pieces)
+        )
+        if is_in_place:
+            everyone = pieces[0].as_strided((self.size, longest), (longest, 1))
+        else:
+            everyone = own.new_empty(self.size, longest + -longest % _ALIGNMENT)
+            everyone[self.rank, : len(own)] = own
+        self.start("_allgather_base", everyone.view(-1), everyone[self.rank])
+        self.finish()
+        others = [rank for rank, piece in enumerate(pieces) if len(piece) and rank != self.rank]
+        if others and not is_in_place:
+            torch._foreach_copy_(
+                [pieces[rank] for rank in others], [everyone[rank, : len(pieces[rank])] for rank in others]
+            )
+
+    def reduce_scatter(self, source: Tensor, rows: list[int], op: str) -> Tensor:
+        """This member's `rows` of the result. They fall with the rank, by one at most."""
+        if rows[-1] != rows[0]:
+            parts, source = source.split(rows), source.new_zeros(self.size, rows[0], *source.shape[1:])
+            for padded, part in zip(source, parts, strict=True):
+                padded[: len(part)] = part
+            source = source.flatten(0, 1)
+        result = source.new_empty(rows[0], *source.shape[1:])
+        self.start("_reduce_scatter_base", result, source, reduce_options(dist.ReduceScatterOptions, op))
+        self.finish()
+        return result[: rows[self.rank]]
+
+    # Watching the GPU
+
+    def _oldest(self) -> _Transfer | None:
         with self._polling:
-            while self._running and self._running[0][1].query():
-                self._running.popleft()
-            return self._running[0][0] if self._running else None
+            try:
+                while self._running and self._running[0].done.query() and not self._running[0].has_failed():
+                    self._running.popleft()
+            except torch.AcceleratorError as error:  # as after a kernel's assert; the GPU is of no more use
+                self._crash = error
+            return self._running[0] if self._running else None
+
+    def was_behind(self) -> bool:
+        return bool(self._running)
+
+    def is_behind(self) -> bool:
+        """Whether the GPU has transfers to complete, which it still may."""
+        return not self._aborted and self._oldest() is not None
+
+    def _is_doomed(self) -> bool:
+        oldest = self._oldest()
+        if oldest is None and not self._started:
+            return False
+        if self._crash is not None:
+            self._watch.give_up("a transfer between GPUs", self._crash)
+            return True
+        # With no transfer to ask, rely on torch's watchdog, which asks ten times a second.
+        if (oldest is not None and oldest.has_failed()) or self._backend.get_error().name != "SUCCESS":
+            self._watch.blame(
+                dist.DistBackendError("NCCL reports an error. Run with NCCL_DEBUG=WARN for more.")
+            )
+            return True
+        if oldest is None:
+            return self._watch.dooms(self._watch.completed, self._last_start)
+        return self._watch.dooms(oldest.call, oldest.since)
 
     def _stand_guard(self) -> None:
-        """The training thread may be stuck in CUDA behind a lost peer's call; only an abort frees it."""
         torch.cuda.set_device(self._device)  # or asking about an event would make a context on the first GPU
-        while not self._closing.wait(0.1):
-            since = self.running_since()
-            if (since is not None or self._started) and self._watch.gpu_is_stuck(since or time.monotonic()):
-                break
+        gpu.ignore_other_threads_captures()
+        while not self._closing.wait(_POLL_SECONDS) and not self._is_doomed():
+            pass
+        with self._polling:
+            if self._oldest() is not None:
+                self._watch.note_unfinished(self._running[0].call)
+            self._aborted = True
         self._backend.abort()  # unlike shutdown, it cannot wait for a peer
 
     def close(self) -> None:
-        deadline = time.monotonic() + 10
-        while self._sentry.is_alive() and self.running_since() is not None and time.monotonic() < deadline:
-            time.sleep(0.01)
         self._closing.set()
         self._sentry.join(10)

@@ -50,7 +50,6 @@ class Routes:
         )
         self._shared: Transport | None = _Alone() if self.size == 1 else None
         self._backends: dict[str, Backend] = {}
-        self._lanes = 0
         self.closed = False
 
     @property
@@ -114,10 +113,9 @@ class Routes:
             return self._shared
         return self._backend("all", device)
 
-    def open_lane(self, device: torch.device) -> Backend:
-        """A connection of its own, for transfers that overlap the group's other calls."""
-        self._lanes += 1
-        return self._backend(f"lane{self._lanes}", device)
+    def background(self, device: torch.device) -> Backend:
+        """The second connection, for transfers that overlap the group's calls."""
+        return self._backend("background", device)
 
     def _backend(self, name: str, device: torch.device) -> Backend:
         if device.type == "cpu" or self._transport == "gloo":
@@ -138,16 +136,17 @@ class Routes:
             )
         return self._backends[name]
 
+    def was_behind(self) -> bool:
+        return any(backend.was_behind() for backend in list(self._backends.values()))
+
+    def is_behind(self) -> bool:
+        return any(backend.is_behind() for backend in list(self._backends.values()))
+
     def await_gpu(self) -> None:
         """Wait until NCCL has completed what was started, so that the call that met a fault raises it."""
-        gpus = [backend for backend in self._backends.values() if isinstance(backend, Nccl)]
-        self.watch.wait_until(lambda: all(backend.running_since() is None for backend in gpus))
+        self.watch.end_turn()
+        self.watch.wait_until(lambda: not self.is_behind())
         self.watch.check()
-
-    def close_lane(self, lane: Backend) -> None:
-        for name, backend in list(self._backends.items()):
-            if backend is lane:
-                self._backends.pop(name).close()
 
     def close(self) -> None:
         self.closed = True

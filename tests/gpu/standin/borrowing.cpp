@@ -1,4 +1,4 @@
-// Has CPU tensors borrow the CUDA allocator's blocks. On host_device.cpp those are host memory, so real
+// Has CPU tensors borrow the CUDA allocator's blocks. On the stand-in those are host memory, so real
 // training runs on them, fragments them and runs out of them.
 #include <c10/core/CPUAllocator.h>
 
@@ -15,7 +15,9 @@ struct Borrower final : c10::Allocator {
     return block;
   }
   c10::DeleterFnPtr raw_deleter() const override { return c10::GetAllocator(c10::kCUDA)->raw_deleter(); }
-  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
 };
 }  // namespace
 
