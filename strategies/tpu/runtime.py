@@ -75,14 +75,25 @@ class Runtime:
             lambda dims, dim: self._xs.ShardingSpec(self._mesh, _partition(dims, dim))
         )
 
-    def _send(self, tensor: Tensor, dim: int | None) -> Tensor:
-        # Only equal parts: on uneven indices, as in an embedding's gradient, XLA aborts the process.
+    def _parts(self, tensor: Tensor, dim: int | None) -> int:
+        """Only equal parts: on uneven indices, as in an embedding's gradient, XLA aborts the process."""
         is_cut = dim is not None and tensor.dim() and tensor.numel()
-        parts = math.gcd(tensor.shape[dim or 0], self.devices) if is_cut else 1
-        sent: Tensor
+        return math.gcd(tensor.shape[dim or 0], self.devices) if is_cut else 1
+
+    def shard_evenly(self, tensor: Tensor, dim: int | None = 0) -> None:
+        """Have its value cut along that dimension into as many parts as divide it, up to one a device."""
+        parts = self._parts(tensor, dim)
         if 1 < parts < self.devices:
             mesh = self._xs.Mesh(self._order, (parts, self.devices // parts), ("data", "copies"))
-            self._xs.mark_sharding(sent := tensor.to(self.device), mesh, _partition(tensor.dim(), dim))
+            self._xs.mark_sharding(tensor, mesh, _partition(tensor.dim(), dim))
+        else:
+            self.shard(tensor, dim if parts > 1 else None)
+
+    def _send(self, tensor: Tensor, dim: int | None) -> Tensor:
+        parts = self._parts(tensor, dim)
+        sent: Tensor
+        if 1 < parts < self.devices:
+            self.shard_evenly(sent := tensor.to(self.device), dim)
         else:
             spec = (
                 self._spec(tensor.dim(), dim if parts > 1 else None).xla_spec(tensor)

@@ -71,10 +71,13 @@ class XlaStore:
             ids,
             torch.ones(len(ids), device="cpu") if shard.place is None else (ids != shard.place).float(),
         ]
+        # XLA aborts on indices that it cannot cut evenly. Each new number of ids in bags would also be a new
+        # program, so that is rounded up further. The extra ids go in a bag of their own.
+        count = len(ids) if query.lengths is None else max(64, 1 << (len(ids) - 1).bit_length())
+        extra = count + -count % self.shards - len(ids)
+        columns = [F.pad(each, (0, extra)) for each in columns]
         if query.lengths is not None:
-            # Each new number of ids would be a new program, so an extra bag rounds it up.
-            extra, bags = max(64, 1 << (len(ids) - 1).bit_length()) - len(ids), len(query.lengths)
-            columns = [F.pad(each, (0, extra)) for each in columns]
+            bags = len(query.lengths)
             columns.append(F.pad(reference.bag_numbers(query.lengths, len(ids)), (0, extra), value=bags))
         if weight.device.type == "xla":
             columns = self._runtime.send(columns, 0)
@@ -82,7 +85,26 @@ class XlaStore:
         if vectors.requires_grad:
             vectors.register_hook(functools.partial(_note_use, weight, shard, *columns[:2]))
         if query.lengths is None:
-            return vectors
+            return self._first_rows(vectors, len(ids))
         if query.scales is not None:
-            vectors = vectors * F.pad(query.scales, (0, extra))[:, None]
-        return vectors.new_zeros(bags + 1, shard.width).index_add(0, columns[2], vectors)[:bags].clone()
+            scales = self._confined(F.pad(self._confined(query.scales, None), (0, extra)), None)
+            vectors = vectors * scales[:, None]
+        sums = vectors.new_zeros(bags + 1, shard.width).index_add(0, columns[2], vectors)
+        return self._first_rows(sums, bags)
+
+    def _first_rows(self, vectors: Tensor, rows: int) -> Tensor:
+        if rows % self.shards:
+            vectors = self._confined(vectors, None)  # XLA miscompiles a slice that one device holds alone
+        return self._confined(vectors[:rows], 0)
+
+    def _confined(self, tensor: Tensor, dim: int | None) -> Tensor:
+        """A copy that is cut evenly along that dimension, or not at all, as its gradient will be.
+
+        Left alone, the table's own cut would spread to operations whose indices may not divide.
+        """
+        copy = tensor.clone()
+        if copy.device.type == "xla":
+            self._runtime.shard_evenly(copy, dim)
+            if copy.requires_grad:
+                copy.register_hook(lambda gradient: self._confined(gradient, dim))
+        return copy

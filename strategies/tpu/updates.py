@@ -89,6 +89,9 @@ class Updates:
         for parameter in parameters_of(optimizer):
             if parameter.grad is not None:
                 pieces[parameter] = parameter
+                if not shard_of(parameter):
+                    # Or the state's cut would spread back to indices that do not divide, and XLA abort.
+                    runtime.shard(parameter.grad, None)
                 if (dim := self._dim(parameter)) is not None and parameter.shape[dim] % runtime.devices:
                     pieces[parameter] = placing.padded(parameter.detach(), dim, runtime.devices)
                     pieces[parameter].grad = placing.padded(parameter.grad, dim, runtime.devices)

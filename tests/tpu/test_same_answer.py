@@ -1,10 +1,14 @@
-"""Promise 1, in float32."""
+"""Promise 1, in float32. Nearly every loop ends its epochs with fewer rows than there are devices."""
 
 import os
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
+import torchdist as td
 from tests.embedding import test_same_answer as tables
 from tests.strategies import combined
 from tests.strategies.loops import LOOPS, run_loop
@@ -13,19 +17,6 @@ from tests.strategies.test_same_answer import TOLERANCE, assert_same
 
 FLOAT32_TOLERANCE = 1e-5
 FLOAT64_TOLERANCE = 1e-7  # XLA keeps batch norm's epsilon in float32
-# Each loop takes seconds to compile, so these stand for the rest unless TORCHDIST_ALL_LOOPS is set.
-CHOSEN = [
-    "ragged", "shuffled", "nested", "tied_weights", "window_of_tokens", "fused_adamw", "no_sync", "closure",
-    "groups_schedulers_and_clipping", "torchs_own_clipping_and_scaler", "bare_backward", "batch_norm_2d",
-    "instance_norm", "class_weights", "contrastive", "token_mean", "validation_in_mid_epoch", "checkpointing",
-]  # fmt: skip
-SHARDED = [
-    "adagrad",
-    "large_layers",
-    "tied_weights",
-    "groups_schedulers_and_clipping",
-    "reloaded_after_prepare",
-]
 # These magnify rounding, as batch norm over two rows does, so they run in float64.
 ILL_CONDITIONED = {
     "sparse_gradients", "token_mean", "token_mean_by_hand", "lbfgs", "unprepared_lbfgs", "batch_norm",
@@ -33,14 +24,15 @@ ILL_CONDITIONED = {
     "validation_in_mid_epoch", "chief_evaluates_alone", "converted_there_and_back", "reloaded_after_prepare",
 }  # fmt: skip
 REFUSED = {"sparse_adam_sometimes_unused"}
-NAMES = [name for name in LOOPS if name not in REFUSED] if os.environ.get("TORCHDIST_ALL_LOOPS") else CHOSEN
+# These compile at every step and take minutes each, so they run only if TORCHDIST_ALL_LOOPS is set.
+LEFT_OUT = set() if os.environ.get("TORCHDIST_ALL_LOOPS") else {"lbfgs", "unprepared_lbfgs", "rprop"}
+NAMES = [name for name in LOOPS if name not in REFUSED | LEFT_OUT]
 
 pytestmark = pytest.mark.filterwarnings("ignore:XLA has compiled", "ignore:Sparse invariant")
 
 
-@pytest.mark.parametrize(
-    ("name", "shard_update"), [(name, False) for name in NAMES] + [(name, True) for name in SHARDED]
-)
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("shard_update", [False, True], ids=["whole", "sharded"])
 def test_loops_match_the_plain_one(strategy, name, shard_update):
     dtype, tolerance = (
         (torch.float64, FLOAT64_TOLERANCE) if name in ILL_CONDITIONED else (torch.float32, FLOAT32_TOLERANCE)
@@ -50,10 +42,40 @@ def test_loops_match_the_plain_one(strategy, name, shard_update):
     )
 
 
-@pytest.mark.parametrize("optimizer", ["td.SGD nesterov", "td.RowwiseAdagrad", "td.Adam", "torch.AdamW"])
-def test_tables_match_the_plain_loop(strategy, optimizer):
+@pytest.mark.parametrize("optimizer", tables.OPTIMIZERS)
+@pytest.mark.parametrize("shard_update", [False, True], ids=["whole", "sharded"])
+def test_tables_match_the_plain_loop(strategy, optimizer, shard_update):
     seed = 40 + list(tables.OPTIMIZERS).index(optimizer)
-    assert_same(tables.train(strategy, seed, optimizer), tables.train(Plain(), seed, optimizer), TOLERANCE)
+    found = tables.train(strategy, seed, optimizer, shard_update=shard_update)
+    assert_same(found, tables.train(Plain(), seed, optimizer), TOLERANCE)
+
+
+@pytest.mark.parametrize("sharded", ["both", "one", "neither"])
+@pytest.mark.parametrize("shard_update", [False, True], ids=["whole", "sharded"])
+def test_two_tables_and_batches_that_do_not_divide(strategy, sharded, shard_update):
+    def recommend(strategy, prepare):
+        ours = 0 if isinstance(strategy, Plain) else ["neither", "one", "both"].index(sharded)
+        kinds = [
+            td.ShardedEmbeddingBag if ours else nn.Embedding,
+            [nn.Embedding, td.ShardedEmbedding][ours > 1],
+        ]
+        seen, user = (
+            kind.from_pretrained(torch.randn(rows, 3), freeze=False)
+            for kind, rows in zip(kinds, (29, 16), strict=True)
+        )
+        model = nn.ModuleDict({"user": user, "seen": seen, "head": nn.Linear(3, 4)})
+        model, optimizer = prepare(model, torch.optim.Adagrad(model.parameters(), 0.1, eps=1e-3))
+        rows = TensorDataset(torch.randint(16, (21,)), torch.randint(29, (21, 5)), torch.randint(4, (21, 1)))
+        batches = [each.tolist() for each in torch.arange(21).split([10, 1, 2, 3, 5])]
+        for users, items, y in strategy.distribute(DataLoader(rows, batch_sampler=batches)):
+            optimizer.zero_grad()
+            logits = model.head(user(users) * (seen(items) if ours else seen(items).mean(1)))
+            strategy.backward(-F.log_softmax(logits, 1).gather(1, y).mean())
+            strategy.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+
+    found, expected = run_loop(strategy, recommend, shard_update), run_loop(Plain(), recommend, False)
+    assert_same(found, expected, FLOAT64_TOLERANCE)
 
 
 @pytest.mark.parametrize("features", [each for each in combined.CASES if "fp16" not in each], ids="+".join)
