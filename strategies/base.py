@@ -243,6 +243,8 @@ class Strategy(ABC):
                 f"comm_hook replaces the all-reduce of gradients, which {self.name} does not make. Leave it "
                 "out, or use a mirrored strategy."
             )
+        if hook is not None and (precision == "fp16" or self._scaler is not None):
+            hook.refuse_loss_scaling()
         self._has_sharded_tables |= tables.adopt(model, optimizers, self._table_store)
         dtype = precisions.check(precision, self._precisions, model, optimizers)
         self._move(model, optimizers)

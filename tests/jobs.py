@@ -80,10 +80,10 @@ class Jobs:
         self._reserved.close()
 
 
-def finish(process, code=0):
+def finish(process, code=0, patience=120):
     """Its output, once it has exited with that code."""
     try:
-        process.wait(120)
+        process.wait(patience)
     except subprocess.TimeoutExpired:
         pytest.fail(f"It hangs:\n{process.output()}")
     assert process.returncode == code, process.output()

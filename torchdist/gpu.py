@@ -45,15 +45,22 @@ def _copying_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def send_ahead(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy a batch's tensor to the device. On a GPU the copy overlaps the work that is already queued."""
+def send_ahead(tensor: Tensor, device: torch.device, is_fresh: bool) -> Tensor:
+    """Copy a batch's tensor to the device. On a GPU the copy overlaps the work that is already queued.
+
+    Unless it `is_fresh`, its owner may refill it before the GPU has read it, so even pinned memory is copied.
+    """
     if not _uploads(tensor, device) or is_capturing():
         return tensor.to(device, non_blocking=device.type != "cpu")
     if torch.cuda.get_allocator_backend() == "pluggable":  # it may ignore `record_stream`
         return to_device(tensor, device)
     copying, computing = _copying_stream(device), torch.cuda.current_stream(device)
     with torch.cuda.stream(copying):
-        sent = tensor.to(device, non_blocking=True) if tensor.is_pinned() else to_device(tensor, device)
+        sent = (
+            tensor.to(device, non_blocking=True)
+            if is_fresh and tensor.is_pinned()
+            else to_device(tensor, device)
+        )
     computing.wait_stream(copying)
     sent.record_stream(computing)
     return sent

@@ -91,11 +91,7 @@ def reduce(
 ) -> Any:
     if op not in _OPS:
         raise ValueError(f"Unknown op {op!r}. Use one of: {', '.join(_OPS)}.")
-    weight = (
-        share(count, part, team, device, "reduce", math.nan, soundness)
-        if op == "mean"
-        else float(not is_stand_in(part))
-    )
+    weight = share(count, part, team, device, soundness) if op == "mean" else float(not is_stand_in(part))
     return reduce_weighted(value, op, weight, team)
 
 

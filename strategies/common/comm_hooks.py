@@ -51,6 +51,13 @@ class CommHook:
                 f"{self.name} needs its state. Pass comm_hook=(PowerSGDState(None), {self.name})."
             )
 
+    def refuse_loss_scaling(self) -> None:
+        if hasattr(self._state, "error_dict"):
+            raise ValueError(
+                f"{self.name} carries gradients over to later steps, so after one overflow under "
+                "precision='fp16' every step would be skipped. Use precision='bf16'."
+            )
+
     def _state_on(self, connection: Backend) -> Any:
         """To DDP's hooks, None means the default group."""
         group = _ProcessGroup()

@@ -14,17 +14,22 @@ from torchdist.parameters import parameters_of
 _FUSABLE = (optim.SGD, optim.Adam, optim.AdamW)
 
 
+def _is_laid_out_alike(parameter: Tensor, optimizer: Optimizer) -> bool:
+    others = [parameter.grad, *optimizer.state.get(parameter, {}).values()]
+    return parameter.is_floating_point() and all(
+        not each.is_sparse and each.stride() == parameter.stride()
+        for each in others
+        if isinstance(each, Tensor) and each.dim()
+    )
+
+
 def _leaves_it_to_torch(optimizer: Optimizer) -> bool:
     """Whether it has a fused kernel, and the user has asked for no other."""
     return step_function(type(optimizer)) in map(step_function, _FUSABLE) and all(
         group["fused"] is None
         and group["foreach"] is None
         and not group["differentiable"]
-        and all(
-            each.grad is None
-            or (each.is_floating_point() and not each.grad.is_sparse and each.grad.stride() == each.stride())
-            for each in group["params"]
-        )
+        and all(each.grad is None or _is_laid_out_alike(each, optimizer) for each in group["params"])
         for group in optimizer.param_groups
     )
 

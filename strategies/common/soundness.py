@@ -7,7 +7,7 @@ Training looks at what has arrived, and never waits. Saving and closing wait for
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -34,65 +34,89 @@ class _Hook:
         return getattr, ("", "format")  # a built-in that takes any arguments, and does nothing
 
 
+class _Check(NamedTuple):
+    copied: torch.cuda.Event
+    value: Tensor
+    judge: Callable[[Tensor], None]
+    spoils: bool
+    where: str
+
+
+def _explain(fault: Loss | Exception) -> Exception:
+    advice = "so the weights and the optimizers' state cannot be trusted. Restore them from a checkpoint."
+    if isinstance(fault, Exception):
+        return RuntimeError(f"An earlier step failed a check, {advice} The cause: {fault}")
+    message = f"A transfer between GPUs did not complete, {advice} The cause: {fault.error}"
+    return from_record({**to_record(fault.error), "message": message})
+
+
 class Soundness:
     def __init__(self, team: Team) -> None:
         self._team = team
-        self._checks: deque[tuple[torch.cuda.Event, Tensor, Callable[[Tensor], None], str]] = deque()
-        # For each module and optimizer, the losses from before it last got its values.
-        self._harmless: weakref.WeakKeyDictionary[Any, list[Loss]] = weakref.WeakKeyDictionary()
+        self._checks: deque[_Check] = deque()
+        self._failed_checks: list[Exception] = []  # those whose step may have changed the weights
+        # For each prepared module and optimizer, the faults from before it last got its values.
+        self._harmless: weakref.WeakKeyDictionary[Any, list[Loss | Exception]] = weakref.WeakKeyDictionary()
 
-    def check(self, value: Tensor, check: Callable[[Tensor], None]) -> None:
-        """Call `check`, which may raise, with the value on the host: at once, or when the GPU has it."""
-        if not value.is_cuda:
-            check(value.detach().cpu())
-        elif not gpu.is_capturing():
-            copy = value.detach().to("cpu", non_blocking=True)
+    @property
+    def _faults(self) -> list[Loss | Exception]:
+        return [*self._team.losses, *self._failed_checks]
+
+    def check(self, value: Tensor, judge: Callable[[Tensor], None], spoils: bool) -> None:
+        """Call `judge`, which may raise, once this value of the GPU's has reached the host."""
+        if not gpu.is_capturing():
+            copy = value.to("cpu", non_blocking=True)
             copied = torch.cuda.current_stream(value.device).record_event()
-            self._checks.append((copied, copy, check, user_line()))
+            self._checks.append(_Check(copied, copy, judge, spoils, user_line()))
 
     @eager
     def _run_checks(self, waits: bool) -> None:
-        while self._checks and not gpu.is_capturing() and (waits or self._checks[0][0].query()):
-            copied, value, check, where = self._checks.popleft()
-            if not copied.query():
-                copied.synchronize()
+        while self._checks and not gpu.is_capturing():
+            if not self._checks[0].copied.query():
+                if not waits:
+                    return
+                self._checks[0].copied.synchronize()
+            self._raise_faults(())  # the value may be an aborted transfer's
+            check = self._checks.popleft()
             try:
-                check(value)
+                check.judge(check.value)
             except Exception as error:
-                error.args = (f"{error} The GPU found this after the call at {where} had returned.",)
+                error.args = (f"{error} The GPU found this after the call at {check.where} had returned.",)
+                if check.spoils:
+                    self._failed_checks.append(RuntimeError(*error.args))
+                    self._checks.clear()
                 raise
 
+    def _prepared_parts(self, held: Any) -> list[Any]:
+        """Any other module, such as a moving average, may have been computed from all of them."""
+        if not isinstance(held, nn.Module | Optimizer):
+            return []
+        parts = held.modules() if isinstance(held, nn.Module) else [held]
+        return [part for part in parts if part in self._harmless] or list(self._harmless)
+
     @eager
-    def _raise_losses(self, objects: Iterable[Any]) -> None:
+    def _raise_faults(self, objects: Iterable[Any]) -> None:
         """One that the user has yet to hear of, or that has spoilt any of these."""
-        if not (losses := self._team.losses):
-            return
-        self._checks.clear()  # their values are undefined too
-        parts = [
-            part for each in objects for part in (each.modules() if isinstance(each, nn.Module) else [each])
-        ]
-        known = [
-            self._harmless.get(part, losses) for part in parts if isinstance(part, nn.Module | Optimizer)
-        ]
-        for loss in losses:
-            if not loss.reported or any(loss not in harmless for harmless in known):
-                loss.reported = True
-                message = (
-                    f"A transfer between GPUs did not complete, so the weights and the optimizers' state are "
-                    f"undefined. Restore them from a checkpoint. The cause: {loss.error}"
-                )
-                raise from_record({**to_record(loss.error), "message": message})
+        for fault in self._faults:
+            if isinstance(fault, Loss) and not fault.reported:
+                fault.reported = True
+            elif all(
+                fault in self._harmless[part] for held in objects for part in self._prepared_parts(held)
+            ):
+                continue
+            self._checks.clear()
+            raise _explain(fault)
 
     def poll(self, *objects: Any) -> None:
         """Raise what is known so far."""
-        if self._checks or self._team.losses:
-            self._raise_losses(objects)
+        if self._checks or self._failed_checks or self._team.losses:
+            self._raise_faults(objects)
             self._run_checks(waits=False)
 
     def confirm(self, *objects: Any) -> None:
         """Wait for the GPU, and raise unless its work so far is sound, and these objects' values are."""
         self._team.await_gpu()
-        self._raise_losses(objects)
+        self._raise_faults(objects)
         self._run_checks(waits=True)
 
     def guard(self, model: nn.Module, optimizers: Iterable[Optimizer]) -> None:
@@ -102,7 +126,8 @@ class Soundness:
             if holds_values and module not in self._harmless:
                 self._note_loaded(module)
                 nn.Module.register_state_dict_pre_hook(module, _Hook(self._before_reading))
-                nn.Module.register_load_state_dict_pre_hook(module, _Hook(self._note_loaded))
+                # The public method refuses scripted modules.
+                nn.Module._register_load_state_dict_pre_hook(module, _Hook(self._before_loading), True)
         for optimizer in optimizers:
             if optimizer not in self._harmless:
                 self._note_loaded(optimizer)
@@ -113,5 +138,12 @@ class Soundness:
         if not (keep_vars or torch.compiler.is_compiling()):  # those look at the tensors, not their values
             self.confirm(module)
 
-    def _note_loaded(self, loaded: Any, *_: object) -> None:
-        self._harmless[loaded] = list(self._team.losses)
+    def _before_loading(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+        """A partial load, as of an adapter, mends only the modules that it covers."""
+        trained = [name for name, each in module.named_parameters(recurse=False) if each.requires_grad]
+        buffers = dict(module.named_buffers(recurse=False)).keys() - module._non_persistent_buffers_set
+        if all(prefix + name in state for name in (*trained, *buffers)):
+            self._note_loaded(module)
+
+    def _note_loaded(self, loaded: nn.Module | Optimizer) -> None:
+        self._harmless[loaded] = self._faults

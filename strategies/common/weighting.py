@@ -1,5 +1,6 @@
 """How much of the global loss is this replica's, and backward with that weight."""
 
+import functools
 import math
 import numbers
 import struct
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from torchdist.collectives.matching import Payload
+from torchdist.collectives.operations import as_bytes
 from torchdist.collectives.team import Team
 from torchdist.collectives.transports.routes import Routes
 from torchdist.data import Slice
@@ -19,7 +21,7 @@ from torchdist.strategies.common.soundness import Soundness
 Count = int | float | Tensor | None
 Weight = float | Tensor  # a tensor only on a GPU, where reading it would stall the host
 
-_NUMBER = struct.Struct("<d")
+_REPORT = struct.Struct("<d?")  # a count, or -1 if it is on a GPU; whether the loss is a constant
 
 
 def check_loss(loss: object, reduction: str) -> None:
@@ -33,17 +35,19 @@ def is_stand_in(part: Slice | None) -> bool:
     return part is not None and part.rows == 0
 
 
-def refuse_constant_loss(weight: Tensor) -> None:
-    if weight != 0:
-        raise RuntimeError(
-            "The loss does not require a gradient, though its count is not 0, so nothing was learnt from it. "
-            "Look for a stray detach() or torch.no_grad()."
-        )
+def _check_count(count: float, where: str = "") -> None:
+    if not 0 <= count < math.inf:
+        raise ValueError(f"count is the number of items in the mean, so it cannot be {count}{where}.")
 
 
-def _check_count(count: Any) -> None:
-    if not 0 <= float(count) < math.inf:
-        raise ValueError(f"count is the number of items in the mean, so it cannot be {float(count)}.")
+def _check_counts(are_constant: list[bool], counts: Tensor) -> None:
+    for rank, (count, is_constant) in enumerate(zip(counts.tolist(), are_constant, strict=True)):
+        _check_count(count, f" on rank {rank}")
+        if count and is_constant:
+            raise RuntimeError(
+                f"The loss on rank {rank} does not require a gradient, though its count is not 0, so nothing "
+                "was learnt from it. Look for a stray detach() or torch.no_grad()."
+            )
 
 
 def share(
@@ -51,38 +55,38 @@ def share(
     part: Slice | None,
     team: Team,
     device: torch.device,
-    call: str,
-    of_nothing: float,
     soundness: Soundness,
+    loss: Tensor | None = None,
 ) -> Weight:
-    """This replica's fraction of all the items. Where no replica has any, it is `of_nothing`."""
+    """This replica's fraction of all the items, for `backward` on that loss or else for `reduce`."""
     if count is None:
         if part is None or len(part.sizes) >= team.size:
             return 1 / team.size if part is None else part.share_among(team.size)
         count = part.rows  # of a stream whose other readers' sizes are not known here
     if not (count.numel() == 1 if isinstance(count, Tensor) else isinstance(count, numbers.Real)):
         raise TypeError(f"count must be one number, such as mask.sum(), not {count!r:.80}.")
-    mine: Weight
-    if isinstance(count, Tensor) and count.is_cuda:
-        soundness.check(count, _check_count)
-        mine = count.detach().to(device, torch.float64).reshape(())
-        mine = float(mine) if mine.is_cpu else mine
-    else:
-        _check_count(mine := float(count.detach() if isinstance(count, Tensor) else count))
+    mine: Weight = count.detach().reshape(()) if isinstance(count, Tensor) else count
+    if not (isinstance(mine, Tensor) and mine.is_cuda and device.type == "cuda"):
+        _check_count(mine := float(mine))
     if is_stand_in(part):
         mine = 0.0
+    call, of_nothing = ("reduce", math.nan) if loss is None else ("backward", 0.0)
 
     def divide(payloads: list[Payload], routes: Routes) -> Weight:
-        """The GPUs are involved only if some replica's count is on one."""
-        if all(payloads):
-            everyones = sum(_NUMBER.unpack(payload)[0] for payload in payloads)
-            return mine / everyones if everyones else of_nothing
-        own = mine if isinstance(mine, Tensor) else torch.full((), mine, dtype=torch.float64, device=device)
-        total = torch.empty_like(own)
-        routes.to(device).all_reduce(own.view(1), total.view(1), "sum")
-        return (own / total).nan_to_num(of_nothing)
+        """The GPUs are involved only if some replica's count is on one. Then all check every count."""
+        on_host, are_constant = zip(*map(_REPORT.unpack, payloads), strict=True)
+        if min(on_host) >= 0:
+            return mine / sum(on_host) if any(on_host) else of_nothing
+        counts = torch.empty(team.size, dtype=torch.float64, device=device)
+        own = counts[team.rank].copy_(mine) if isinstance(mine, Tensor) else counts[team.rank].fill_(mine)
+        routes.to(device).all_gather(list(as_bytes(counts).view(team.size, -1)))
+        soundness.check(counts, functools.partial(_check_counts, list(are_constant)), spoils=loss is not None)
+        return (own / counts.sum()).nan_to_num(of_nothing)
 
-    return team.meet(f"{call}'s count", b"" if isinstance(mine, Tensor) else _NUMBER.pack(mine), divide)
+    report = _REPORT.pack(
+        -1 if isinstance(mine, Tensor) else mine, loss is not None and not loss.requires_grad
+    )
+    return team.meet(f"{call}'s count", report, divide)
 
 
 def nodes(loss: Tensor) -> Iterator[Node]:

@@ -31,6 +31,21 @@ def _may_communicate(node: Node) -> bool:
     return isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction"
 
 
+def _makes_our_calls(node: Node) -> bool:
+    """Reentrant checkpointing counts, since it hides its layers."""
+    function = getattr(node, "_forward_cls", type(node))
+    return function.__module__.startswith(("torchdist.", "torch.utils.checkpoint"))
+
+
+def _descendants(unvisited: list[Node]) -> set[Node]:
+    found: set[Node] = set()
+    while unvisited:
+        new = {child for _, child in _children(unvisited.pop())} - found
+        found |= new
+        unvisited += new
+    return found
+
+
 def _may_be_sparse(node: Node) -> bool:
     """Its own gradients cannot be cleaned."""
     return type(node).__name__.startswith("Embedding") and getattr(node, "_saved_sparse", False)
@@ -41,7 +56,7 @@ def _where_needed(graph: list[Node], is_weightless: Tensor) -> Cleaners:
 
     Until it reaches a node that may bring in other replicas' gradients, a weightless gradient is just 0. It
     is set to that as it leaves this part of the graph. Beyond, NaN is removed after the first such nodes,
-    and before the parameters.
+    before our own calls, and before the parameters.
     """
     zero = functools.cache(lambda dtype, device: torch.zeros((), dtype=dtype, device=device))
 
@@ -51,20 +66,17 @@ def _where_needed(graph: list[Node], is_weightless: Tensor) -> Cleaners:
     def to_finite(gradient: Tensor) -> Tensor:
         return torch.where(is_weightless.to(gradient.device), _without_nan(gradient), gradient)
 
-    beyond: set[Node] = set()
-    unvisited = list(filter(_may_communicate, graph))
-    while unvisited:
-        found = {child for _, child in _children(unvisited.pop())} - beyond
-        beyond |= found
-        unvisited += found
+    opaque = list(filter(_may_communicate, graph))
+    ours = list(filter(_makes_our_calls, opaque))
+    beyond, shared = _descendants(opaque.copy()), _descendants(ours.copy()).union(ours)
     cleaners: Cleaners = {}
     for node in graph:
         for place, child in _children(node):
-            is_leaf = not child.next_functions
+            is_last = not child.next_functions or _may_be_sparse(child)
             if node in beyond or _may_communicate(node):
-                if is_leaf or node not in beyond:
+                if is_last or node not in beyond or (child in shared and node not in shared):
                     cleaners.setdefault(node, {})[place] = to_finite
-            elif is_leaf or child in beyond or _may_communicate(child) or _may_be_sparse(child):
+            elif is_last or child in beyond or _may_communicate(child):
                 cleaners.setdefault(node, {})[place] = to_zero
     return cleaners
 

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.nn.parallel import DistributedDataParallel
 
 
 def current_pass() -> int:
@@ -28,25 +27,6 @@ def accumulator(parameter: Tensor) -> Node:
             return torch.autograd.graph.get_gradient_edge(parameter.requires_grad_()).node
     finally:
         parameter.requires_grad_(trainable)
-
-
-class _ActiveModule:
-    def __init__(self, bucket_bytes: int) -> None:
-        self.bucket_bytes_cap = bucket_bytes
-
-    def __bool__(self) -> bool:
-        return torch.is_grad_enabled() and not torch.compiler.is_exporting()
-
-
-def cut_compiled_graphs(bucket_bytes: int | None) -> None:
-    """Have torch.compile cut its graphs at the buckets, or all gradients would arrive together at the end.
-
-    The compiler does that while it finds an active DDP module, of which it reads only the bucket size. Our
-    models have no wrapper, so this stays active until None is passed. It declines where no backward pass
-    can follow.
-    """
-    active: Any = None if bucket_bytes is None else _ActiveModule(bucket_bytes)
-    DistributedDataParallel._active_ddp_module = active
 
 
 class Reducer:

@@ -63,11 +63,13 @@ class Overlap:
 
     def _new_reducer(self) -> engine.Reducer:
         places = [[self.members[index] for index in bucket] for bucket in self.layout]
-        return engine.Reducer(self._ordered, places, self._note_full)
+        full, on_full = self.full, self._on_full
 
-    def _note_full(self, bucket: dist.GradBucket) -> None:
-        self.full.append(bucket)
-        self._on_full()
+        def note(bucket: dist.GradBucket) -> None:  # no method: a cycle through C++ is never collected
+            full.append(bucket)
+            on_full()
+
+        return engine.Reducer(self._ordered, places, note)
 
     def zeros_like(self, bucket: int) -> Tensor:
         held = [self._ordered[self.members[index]] for index in self.layout[bucket]]
@@ -80,7 +82,8 @@ class Overlap:
 
     def arm(self) -> None:
         self._reducer.arm()
-        self.armed, self.full = True, []
+        self.armed = True
+        self.full.clear()
 
     def fill(self, arrived: Collection[int]) -> None:
         """Complete every bucket. A parameter that this replica did not use contributes zeros."""
@@ -93,7 +96,8 @@ class Overlap:
     def disarm(self) -> None:
         if self.armed:
             self._reducer.disarm()
-        self.armed, self.full = False, []
+        self.armed = False
+        self.full.clear()
 
     def close(self) -> None:
         self._reducer.close()

@@ -74,5 +74,5 @@ class LearningRates:
         if on_gpu:
             everyones = torch.cat(on_gpu).repeat(routes.size, 1)
             routes.to(everyones.device).all_gather([as_bytes(row) for row in everyones])
-            self._soundness.check(everyones, _refuse_drift)
+            self._soundness.check(everyones, _refuse_drift, spoils=True)
         return None

@@ -113,12 +113,10 @@ class ReplicatedStrategy(Strategy):
         if reduction == "sum":
             weight: Weight = float(not weighting.is_stand_in(part))
         else:
-            weight = weighting.share(count, part, self._team, self.device, "backward", 0.0, self._soundness)
+            weight = weighting.share(count, part, self._team, self.device, self._soundness, loss)
         self._last_weight = weight
         # A replica with nothing to learn from may well return a constant.
         constant = not loss.requires_grad and (isinstance(weight, Tensor) or weight == 0)
-        if constant and isinstance(weight, Tensor):
-            self._soundness.check(weight, weighting.refuse_constant_loss)
         with self._batch_norm.during_backward(part), self._gradients.collecting(loss, options):
             if not constant:
                 with weightless.guarding(loss, weight):

@@ -69,10 +69,10 @@ class BucketQueue:
         for slot, future in self._hooked[-1:]:
             slot.overlap.routes.watch.wait_until(future.done)
 
-    def _launch_next(self) -> None:
+    def _launch_next(self, zeros: bool = False) -> None:
         slot = self._slots[self._launched]
         overlap, self._launched = slot.overlap, self._launched + 1
-        if not slot.is_full():
+        if zeros:
             overlap.connection.start_all_reduce(overlap.zeros_like(slot.number))
         elif overlap.hook is None:
             overlap.connection.start_all_reduce(slot.buffer())
@@ -119,7 +119,9 @@ class BucketQueue:
                 )
             senders = [rank for rank, reach in enumerate(reaches) if reach > place]
             self._again[self._slots[place]] = self._rank in senders[1:]
-        self._launch_until(count)
+        self._launch_until(min(count, reaches[self._rank]))
+        while self._launched < count:  # also for a later model's full bucket, since it is counted as unsent
+            self._launch_next(zeros=True)
 
     # Inside the call that ends the pass
 

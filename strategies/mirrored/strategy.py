@@ -18,7 +18,7 @@ from torchdist.strategies import replicating
 from torchdist.strategies.base import Strategy
 from torchdist.strategies.common import devices
 from torchdist.strategies.common.comm_hooks import CommHook
-from torchdist.strategies.mirrored import engine, overlap, sharding
+from torchdist.strategies.mirrored import compiling, overlap, sharding
 from torchdist.strategies.mirrored.keeping import MirroredKeeper
 from torchdist.strategies.mirrored.replicated import ReplicatedStrategy
 
@@ -50,7 +50,7 @@ class MultiWorkerMirroredStrategy(ReplicatedStrategy):
             model, optimizers, f"shard_update={shard_update}, sync_batchnorm={sync_batchnorm}", sync_batchnorm
         )
         if self._uses_backend:
-            engine.cut_compiled_graphs(overlap.bucket_bytes(self.device, None))
+            compiling.cut_graphs(overlap.bucket_bytes(self.device, None))
         for optimizer in optimizers if self.world_size > 1 else ():
             state = self._sharded_state(optimizer)
             if shard_update:
@@ -94,7 +94,7 @@ class MultiWorkerMirroredStrategy(ReplicatedStrategy):
 
     def _stop(self) -> None:
         if self._uses_backend:
-            engine.cut_compiled_graphs(None)
+            compiling.cut_graphs(None)
         super()._stop()
 
     def _make_keeper(self) -> Keeper:

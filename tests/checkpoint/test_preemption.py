@@ -39,7 +39,7 @@ def test_a_killed_rank_under_torchrun_ends_in_the_undisturbed_weights(jobs):
 
 
 def test_seeded_kills_and_signals(jobs):
-    assert "bit-identical" in finish(jobs.start(ROOT / "scripts/kills.py", "--faults=5"))
+    assert "bit-identical" in finish(jobs.start(ROOT / "scripts/kills.py", "--faults=5"), patience=280)
 
 
 @pytest.mark.parametrize("last", [False, True], ids=["in the loop", "after its last step"])

@@ -57,6 +57,24 @@ def test_a_bad_count_or_a_constant_loss_is_reported_with_its_line(mistake, endin
         ENDINGS[ending](strategy, model)
 
 
+@pytest.mark.parametrize("setup", TWO_RANKS)
+@pytest.mark.parametrize("mistake", ["detached", "negative"])
+def test_one_ranks_mistake_is_saved_by_none(setup, mistake):
+    def work(strategy):
+        count, error, words = MISTAKES[mistake]
+        model = strategy.prepare(nn.Linear(4, 2))
+        with torch.set_grad_enabled(mistake != "detached" or strategy.is_chief):
+            loss = model.bias.sum()
+        strategy.backward(loss, count=torch.full((), count, device="cuda") if strategy.rank else 4)
+        for kind in (error, RuntimeError):
+            with pytest.raises(kind, match=rf"(?=.*on rank 1).*{words}"):
+                model.state_dict()
+        model.load_state_dict(nn.Linear(4, 2).state_dict())
+        model.state_dict()
+
+    pool.run(work, **setup)
+
+
 @gpus(1)
 def test_with_a_count_on_the_host_they_are_refused_at_once():
     strategy = td.MirroredStrategy(device="cuda:0")
@@ -102,6 +120,9 @@ MEANS = {
     "long after the mean": long_after_the_mean,
     "by column": lambda losses, mask: ((losses * mask).sum(0) / mask.sum()).sum(),
     "in a Function": Opaque.apply,
+    "under a Function": lambda losses, mask: Opaque.apply(
+        (losses * mask).sum() / mask.sum(), mask.new_ones(())
+    ),
     "a constant": lambda losses, mask: losses[mask].mean() if mask.any() else losses.new_zeros(()).detach(),
 }
 

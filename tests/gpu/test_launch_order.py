@@ -105,6 +105,24 @@ def test_buckets_and_batch_norm_with_a_branch_that_some_ranks_skip(models, early
     assert_same(in_one_order(train, replicas=3), [train(Plain())] * 3, TOLERANCE)
 
 
+def test_a_full_bucket_behind_another_models_unfilled_one():
+    def train(strategy, prepare):
+        encoder = nn.Sequential(nn.Linear(6, 400), nn.BatchNorm1d(400), nn.Linear(400, 400))
+        head = nn.ModuleList([nn.Linear(400, 3), nn.Linear(400, 3)])
+        prepare(encoder)
+        _, optimizer = prepare(head, torch.optim.SGD([*encoder.parameters(), *head.parameters()], 0.01))
+        for x, y, is_rare in strategy.distribute([(*loops.rows(8), torch.arange(8)[:, None] < 2)] * 3):
+            hidden = encoder(x)
+            logits = head[0](hidden) + (head[1](hidden) * is_rare if is_rare.any() else 0)
+            optimizer.zero_grad()
+            strategy.backward(nn.functional.cross_entropy(logits, y))
+            optimizer.step()
+
+    assert_same(
+        in_one_order(loops.run_loop, train, False), [loops.run_loop(Plain(), train, False)] * 2, TOLERANCE
+    )
+
+
 @pytest.mark.parametrize("name", ["gan", "whole_model_unused_on_some", "reentrant_checkpointing"])
 def test_loops_with_several_models_or_passes(name):
     in_one_order(loops.run_loop, name, True)

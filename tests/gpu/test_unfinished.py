@@ -112,8 +112,14 @@ def test_spoilt_weights_stay_refused_after_a_reset_until_they_are_restored(tmp_p
         torch.distributed.barrier()
         td.abort("the network is down")
         td.reset()
-        for use in (model.state_dict, optimizer.step, saver.save):
-            with pytest.raises(td.CollectiveAbortedError, match=r"undefined.*the network is down"):
+        model.load_state_dict({}, strict=False)
+        for use in (
+            model.state_dict,
+            optimizer.step,
+            saver.save,
+            lambda: strategy.state_dict(nn.Linear(1, 1)),
+        ):
+            with pytest.raises(td.CollectiveAbortedError, match=r"cannot be trusted.*the network is down"):
                 use()
         assert saver.restore() and torch.equal(model.state_dict()["weight"], saved)
         optimizer.step()

@@ -108,23 +108,48 @@ def test_empty_tensors(setup, shard_update):
         assert_same(result, loops.run_loop(Plain(), train, False), TOLERANCE)
 
 
-def test_batches_are_pinned_and_copied_on_a_stream_of_their_own(monkeypatch):
+@pytest.mark.parametrize("pinned", [False, True])
+def test_batches_are_pinned_and_copied_on_a_stream_of_their_own(monkeypatch, pinned):
     copies, plain = [], torch.Tensor.to
 
     def to(tensor, *args, **kwargs):
         is_beside = torch.cuda.current_stream() != torch.cuda.default_stream()
-        copies.append(tensor.is_pinned() and kwargs["non_blocking"] and is_beside)
+        copies.append(tensor.is_pinned() and kwargs["non_blocking"] and is_beside and tensor is not buffer)
         return plain(tensor, *args, **kwargs)
 
-    def reusing_its_buffer():
-        buffer = torch.empty(4)
-        return (buffer.fill_(number) for number in range(3))
-
-    loader = td.get_strategy(device="cuda:0").distribute(reusing_its_buffer())
+    buffer = torch.empty(4, pin_memory=pinned)
+    loader = td.get_strategy(device="cuda:0").distribute(buffer.fill_(number) for number in range(3))
     with monkeypatch.context() as patch:
         patch.setattr(torch.Tensor, "to", to)
         batches = list(loader)
     assert copies == [True] * 3 and [batch.tolist() for batch in batches] == [[n] * 4 for n in range(3)]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_can_be_prepared():
+    plain = loops.mlp()
+    model = td.MirroredStrategy(device="cuda:0").prepare(torch.jit.script(loops.mlp()))
+    model.load_state_dict(plain.state_dict())
+    assert torch.equal(model.state_dict()["0.weight"].cpu(), plain[0].weight)
+
+
+@pytest.mark.parametrize("how", [{}, {"fused": True}], ids=["default", "fused"])
+def test_channels_last_resumes_in_fp16(tmp_path, how):
+    strategy, x, weights = td.get_strategy(device="cuda:0"), torch.randn(2, 3, 5, 5).cuda(), []
+    for steps in (2, 1):
+        model = nn.Conv2d(3, 4, 3).cuda().to(memory_format=torch.channels_last)
+        _, optimizer = strategy.prepare(model, torch.optim.Adam(model.parameters(), **how), precision="fp16")
+        saver = td.Checkpointer(tmp_path, model=model, optimizer=optimizer)
+        saver.restore()
+        for step in range(steps):
+            optimizer.zero_grad()
+            strategy.backward(model(x).square().mean() / 100)
+            optimizer.step()
+            if (steps, step) == (2, 0):
+                saver.save()
+                saver.wait()
+        weights.append(model.weight)
+    assert torch.equal(*weights) and strategy.global_step.read() == 2
 
 
 def test_a_copy_of_a_prepared_model_needs_no_torchdist():

@@ -53,7 +53,8 @@ def test_a_hook_gives_what_it_gives_under_ddp(setup, name):
         strategy.prepare(ours, comm_hook=HOOKS[name](None))
         group = dist.new_group(backend="nccl" if strategy.device.type == "cuda" else "gloo")
         ddp = DistributedDataParallel(theirs, process_group=group)
-        ddp.register_comm_hook(*HOOKS[name](group))
+        state, hook = HOOKS[name](group)  # renamed below, since DDP refuses the bf16 hook on CPUs by name
+        ddp.register_comm_hook(state, lambda state, bucket: hook(state, bucket))
         runs = [(ours, ours, strategy.backward), (theirs, ddp, torch.Tensor.backward)]
         runs.append((strategy.prepare(exact), exact, strategy.backward))
         results = [weights_after(*run, strategy.device, strategy.rank) for run in runs]
@@ -112,7 +113,8 @@ def test_a_lost_rank_ends_the_wait_for_a_hook(tasks):
                 raise KeyError("in the hook")
             return default_hooks.allreduce_hook(group, bucket)
 
-        strategy.backward(strategy.prepare(nn.Linear(2, 2), comm_hook=leaving).bias.sum())
+        model = strategy.prepare(nn.Linear(2, 2), comm_hook=leaving)
+        strategy.backward(model.bias.sum())
 
     error = tasks(work, strategy="mirrored", servers=0, timeout=1000).error(0)
     assert isinstance(error, td.CollectiveError) and error.ranks == [1] and "in the hook" in str(error)
@@ -129,6 +131,13 @@ def test_a_lost_rank_ends_the_wait_for_a_hook(tasks):
 def test_a_bad_hook_is_refused_on_one_device_too(hook, words):
     with pytest.raises(TypeError, match=words):
         td.get_strategy(device="cpu").prepare(nn.Linear(2, 2), comm_hook=hook)
+
+
+def test_powersgd_is_refused_with_fp16():
+    with pytest.raises(ValueError, match="Use precision='bf16'"):
+        td.get_strategy(device="cpu").prepare(
+            nn.Linear(2, 2), precision="fp16", comm_hook=HOOKS["PowerSGD"](None)
+        )
 
 
 def test_servers_refuse_a_hook():
@@ -152,7 +161,11 @@ def test_a_compiled_models_first_bucket_leaves_before_backward_ends(setup):
 
         torch._dynamo.reset()
         events, plain = [], Backend.start_all_reduce
-        model = strategy.prepare(nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(3))))
+        model = strategy.prepare(
+            nn.Sequential(
+                *(each for _ in range(3) for each in (nn.Linear(1024, 1024), nn.ReLU(inplace=True)))
+            )
+        )
         backend = aot_autograd(fw_compiler=lambda graph, _: make_boxed_func(graph), bw_compiler=noting)
         compiled, x = torch.compile(model, backend=backend, fullgraph=True), torch.ones(2, 1024)
         with pytest.MonkeyPatch.context() as patch:
@@ -167,6 +180,28 @@ def test_a_compiled_models_first_bucket_leaves_before_backward_ends(setup):
         return "graph" in events[events.index("bucket") :]
 
     assert pool.run(work, **setup) == [True, True]
+
+
+def with_a_transform(model, x):
+    return torch.func.vmap(torch.func.grad(lambda row: model(row).sum()))(x)
+
+
+def with_a_changed_alias(model, x):
+    hidden = model[0](x)
+    alias = hidden[0]
+    hidden.add_(model[1:](hidden.clone()))
+    return model[1](alias)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("forward", [with_a_transform, with_a_changed_alias])
+def test_a_graph_that_torch_cannot_cut_still_compiles(forward):
+    def work(strategy):
+        model = strategy.prepare(nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(3))))
+        x = torch.ones(2, 1024)
+        torch.testing.assert_close(torch.compile(forward, backend="aot_eager")(model, x), forward(model, x))
+
+    pool.run(work, device="cpu", transport="gloo")
 
 
 def test_ddps_own_class_would_train_the_replicas_apart_in_silence():

@@ -20,7 +20,7 @@ from tests.strategies import loops
 from tests.strategies.plain import Plain
 from tests.strategies.test_same_answer import assert_same
 from torchdist.eager import eager
-from torchdist.strategies.common import weighting
+from torchdist.strategies.common import weighting, weightless
 
 TRANSPORTS = pytest.mark.parametrize("transport", ["shm", "gloo"])
 
@@ -222,10 +222,7 @@ def test_over_gloo_buckets_leave_during_backward():
         under_way = []
         for _ in range(3):
             hidden = model[0](torch.ones(1, 4))
-            overlap = next(iter(strategy._gradients._models.values()))._overlap
-            hidden.register_hook(
-                lambda _, overlap=overlap: under_way.append(overlap is not None and overlap._lane.is_busy())
-            )
+            hidden.register_hook(lambda _: under_way.append(strategy._gradients.buckets.has_launched))
             strategy.backward(model[1](hidden).sum())
         return under_way
 
@@ -237,7 +234,7 @@ def test_a_weight_that_stays_on_the_device_guards_an_empty_mean(weight):
     """The GPU's path, where the host must not read the weight."""
     x, mask = torch.ones(3, requires_grad=True), torch.full((3,), 2 * weight)
     loss = (x * mask).sum() / mask.sum()
-    with weighting.guarding_weightless(loss, torch.tensor(weight)):
+    with weightless.guarding(loss, torch.tensor(weight)):
         weighting.run_backward(loss, torch.tensor(weight, dtype=torch.float64), {})
     torch.testing.assert_close(x.grad, torch.full((3,), weight / 3))
 

@@ -132,6 +132,9 @@ class Keeper:
                     value = read_all(value)
                 elif isinstance(value, Stored):
                     value = value.read(region, into=live[key] if isinstance(live.get(key), Tensor) else None)
+                    if value.shape == parameter.shape and not parameter.is_contiguous():
+                        # Fused kernels need the parameter's layout, as with channels_last.
+                        value = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
                 elif region is not None:  # a sparse one
                     flat = value.to_dense() if region.by_rows else value.to_dense().view(-1)
                     value = flat[region.span.start : region.span.stop : region.span.step].clone()

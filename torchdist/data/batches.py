@@ -87,13 +87,14 @@ def join(like: Any, parts: Sequence[Any]) -> Any:
     return type(like)(row for part in parts for row in part)
 
 
-def move(batch: Any, device: torch.device) -> Any:
+def move(batch: Any, device: torch.device, is_fresh: bool = False) -> Any:
     if type(batch) is list:  # the usual batch, with no call for what is in place already
         return [
-            item if type(item) is Tensor and item.device == device else move(item, device) for item in batch
+            item if type(item) is Tensor and item.device == device else move(item, device, is_fresh)
+            for item in batch
         ]
     if isinstance(batch, Tensor):
-        return gpu.send_ahead(batch, device)
+        return gpu.send_ahead(batch, device, is_fresh)
     if isinstance(batch, _SCALARS):
         return batch
     if callable(getattr(batch, "to", None)) and not isinstance(batch, Mapping):
@@ -101,4 +102,4 @@ def move(batch: Any, device: torch.device) -> Any:
     contents = trees.fields(batch)
     if contents is None:
         return batch
-    return trees.rebuild(batch, {key: move(item, device) for key, item in contents.items()})
+    return trees.rebuild(batch, {key: move(item, device, is_fresh) for key, item in contents.items()})

@@ -45,7 +45,8 @@ class DistributedLoader(Generic[T]):
             agreement.refuse_distributed_sampler(loader)
         self._loader, self._sharded, self._device = loader, sharded, device
         self._team, self._passes, self._diverge, self._open_source = team, passes, diverge, open_source
-        self._move = move or (lambda batch: batches.move(batch, device))
+        is_fresh = getattr(loader, "pin_memory", False) is True  # a DataLoader pins each batch anew
+        self._move = move or (lambda batch: batches.move(batch, device, is_fresh))
         self._position = Position()
         self._slice: Slice | None = None
         self._whole_batch: list[Any] = [()]  # the latest, where batches are not cut
