@@ -61,7 +61,8 @@ class Language(nn.Module):
 
 def _loader(size: Size, replicas: int) -> DataLoader[tuple[Tensor, ...]]:
     rows = size.rows * replicas
-    return DataLoader(TensorDataset(torch.randint(size.words, (rows * size.steps, size.tokens + 1))), rows)
+    shape, generator = (rows * size.steps, size.tokens + 1), torch.Generator().manual_seed(0)
+    return DataLoader(TensorDataset(torch.randint(size.words, shape, generator=generator)), rows)
 
 
 def _round(loader: Iterable[list[Tensor]], step: Callable[[Tensor], object]) -> Callable[[], None]:
