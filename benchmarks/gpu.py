@@ -47,7 +47,8 @@ class Language(nn.Module):
             for _ in range(size.layers)
         )
         self.norm = nn.LayerNorm(size.width)
-        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(size.tokens))
+        # No buffer, which DDP would broadcast at every step.
+        self.mask = nn.Transformer.generate_square_subsequent_mask(size.tokens, torch.device("cuda"))
 
     def forward(self, tokens: Tensor) -> Tensor:
         """The loss."""
@@ -111,7 +112,7 @@ def _compare(strategy: td.Strategy, size: Size, targets: dict[str, float | None]
     start = Language(size).to(strategy.device)
     peers: nn.Module = copy.deepcopy(start)
     if strategy.world_size > 1:
-        peers = DistributedDataParallel(peers, gradient_as_bucket_view=True, broadcast_buffers=False)
+        peers = DistributedDataParallel(peers, gradient_as_bucket_view=True)
     peer, rows = _peer(peers, size, strategy.device), []
     for case, target in targets.items():
         contenders = {"ours": _ours(strategy, copy.deepcopy(start), size, case), "peer": peer}

@@ -247,7 +247,7 @@ def test_a_failure_at_any_point_loses_no_tensor(gpu, monkeypatch, method, error)
         del buffers
 
 
-@pytest.mark.parametrize("small", [0.75, 0.68, 0.4, 1])
+@pytest.mark.parametrize("small", [0.75, 0.68, 0.39, 1])
 @pytest.mark.parametrize("large", [4, 8])
 def test_a_compaction_that_cannot_help_leaves_every_tensor_whole(gpu, small, large):
     gpu(256)
