@@ -55,10 +55,8 @@ class Team:
 
     def all_gather(self, tensor: Tensor, name: str) -> tuple[Tensor, list[int]]:
         """The concatenation, and each rank's number of rows."""
-        result: tuple[Tensor, list[int]] = self.group._call(operations.all_gather(tensor, self.size, name))[
-            :2
-        ]
-        return result
+        whole, rows, _ = self.group._call(operations.all_gather(tensor, self.size, name))
+        return whole, rows
 
     def all_gather_noting(self, tensor: Tensor, note: int, name: str) -> tuple[Tensor, list[int]]:
         """The concatenation, and each rank's note, which the host has without waiting for a GPU."""
