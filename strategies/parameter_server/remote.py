@@ -67,7 +67,7 @@ class RemoteOptimizer:
         self._key, self._servers, self._copies, self._crew = key, servers, copies, crew
         self._keys: list[dict[int, list[str]]] = []  # for each group, its pieces by server
         self._members: list[list[int]] = []  # the ids of each group's parameters
-        self._source = f"crew {servers.rank // crew.size}"
+        self._source = f"crew {servers.rank // crew.size}"  # journals hold this word
         self._options_only = False
         groups, description = self._groups(optimizer), optimizers.describe(optimizer)
         states: dict[int, dict[str, Entries]] = {server: {} for server in groups}

@@ -15,7 +15,7 @@ from tests.jobs import finish, wait_for
 from tests.parameter_server.test_training import resumable, step
 from tests.strategies import loops
 from tests.strategies.test_same_answer import TOLERANCE, assert_same, oracle
-from torchdist.strategies.parameter_server.server.holdings import Holdings
+from torchdist.strategies.parameter_server.server.holdings import RECORDS, Holdings
 from torchdist.strategies.parameter_server.server.journal import Journal
 
 FORMATS = Path(__file__).parent / "formats"
@@ -302,6 +302,32 @@ def test_journals_of_every_version_open(tmp_path, version):
     assert holdings.weights.read_state("optimizer 0", "0", None)[0]["momentum_buffer"].tolist() == [
         [-1.5, -1.5]
     ]
+
+
+def test_a_journal_with_every_kind_of_record_opens(tmp_path, monkeypatch):
+    """The same records twice, for model 0 and then model 1. The first round is in the snapshot."""
+    applied, apply = set(), Holdings.apply
+    monkeypatch.setattr(
+        Holdings, "apply", lambda self, *record: applied.add(record[0]) or apply(self, *record)
+    )
+    folder = shutil.copytree(FORMATS / "1-every-record", tmp_path / "copy")
+    for holdings in (resumed(folder), resumed(folder)):  # the second from the snapshot that the first wrote
+        weights = holdings.weights
+        for n in (0, 1):
+            assert holdings.variables[f"variable {n}"] == [3, 1] and holdings.notes[f"loader {n}"] == n
+            assert weights.pieces[str(n)].tolist() == [-1, 0]
+            assert weights.pieces[f"table {n}"].tolist() == [[0], [2]]
+            assert weights.read_state(f"optimizer {n}", str(n), None)[0]["momentum_buffer"].tolist() == [2, 2]
+            assert weights.read_shared_state(f"optimizer {n}") == {"count": n}
+            assert holdings.recall([f"crew {n}", "a life", 1]) == {"result": {}}
+            assert holdings.recall(["task", 4 + n, 1, 4]) == {"result": None}
+            assert holdings.meetings[n, 0]["data"] == [n, n]
+        assert (holdings.seen, holdings.done, len(holdings.declared)) == ({0, 1}, {1}, 8)
+        assert holdings.clocks == {0: 11, 1: 11, 2: 3, 3: 3} and holdings.variables["global_step"][0] == 2
+        assert (holdings.coordinator, holdings.tasks_made, holdings.floor) == ("chief 1", 6, 4)
+        assert (list(holdings.tasks), holdings.holders) == ([5], {5: (1, "a life")})
+        assert holdings.inboxes == {0: {1: {"result": 1}}}
+    assert applied == RECORDS.keys()
 
 
 def test_a_torn_journal_loses_only_its_last_record_and_a_damaged_one_is_refused(tmp_path):

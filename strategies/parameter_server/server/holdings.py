@@ -1,5 +1,6 @@
 """All that a server must remember. Only `apply` changes it, so a journal of those calls restores it."""
 
+import operator
 import secrets
 from typing import Any
 
@@ -17,7 +18,23 @@ TASK = "task"
 Tag = list[Any]
 Reply = dict[str, Any]  # has "result" or "fault"
 
-_OF_WEIGHTS = ("make_pieces", "make_table", "make_optimizer", "write", "write_state", "write_shared_state")
+# Journal format 1, which no rename may change. Each name in a snapshot, and the attribute that holds it:
+_SNAPSHOT = {
+    "history": "history", "job": "job", "seen": "seen", "done": "done", "declared": "declared",
+    "notes": "notes", "variables": "variables", "clocks": "clocks", "meetings": "meetings",
+    "latest": "latest", "by_task": "by_task", "floor": "floor", "tasks_made": "tasks_made",
+    "tasks": "tasks", "holders": "holders", "coordinator": "coordinator", "inboxes": "inboxes",
+}  # fmt: skip
+# Each record's name, and the method that applies it. Its arguments are stored under that method's keywords.
+RECORDS = {
+    "resume": "_resume", "join": "_join", "reopen": "_reopen", "finish": "_finish", "declare": "_declare",
+    "note": "_note", "once": "_once", "make_variable": "_make_variable", "set_variable": "_set_variable",
+    "step": "_step", "set_clock": "_set_clock", "hold_meeting": "_hold_meeting", "coordinate": "_coordinate",
+    "schedule": "_schedule", "assign": "_assign", "complete": "_complete", "acknowledge": "_acknowledge",
+    "make_pieces": "weights.make_pieces", "make_table": "weights.make_table", "write": "weights.write",
+    "make_optimizer": "weights.make_optimizer", "write_state": "weights.write_state",
+    "write_shared_state": "weights.write_shared_state",
+}  # fmt: skip
 
 
 class Holdings:
@@ -46,7 +63,7 @@ class Holdings:
         self._make_variable(GLOBAL_STEP, torch.zeros((), dtype=torch.int64, device="cpu"))
 
     def snapshot(self) -> dict[str, Any]:
-        state = {key: value for key, value in vars(self).items() if key[0] != "_"}
+        state = {key: getattr(self, attribute) for key, attribute in _SNAPSHOT.items()}
         return {**state, "weights": self.weights.snapshot()}
 
     def recall(self, tag: Tag) -> Reply | None:
@@ -60,14 +77,12 @@ class Holdings:
         return reply if count == known_count else {"result": None}
 
     def apply(self, change: str, arguments: dict[str, Any]) -> Any:
-        if change in _OF_WEIGHTS:
-            return getattr(self.weights, change)(**arguments)
-        return getattr(self, f"_{change}")(**arguments)
+        return operator.attrgetter(RECORDS[change])(self)(**arguments)
 
     # The changes
 
     def _resume(self, weights: dict[str, Any], **state: Any) -> None:
-        vars(self).update(state)
+        vars(self).update({attribute: state[key] for key, attribute in _SNAPSHOT.items()})
         self.weights.resume(weights)
 
     def _join(self, rank: int, job: dict[str, Any]) -> None:
