@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import torchdist as td
 from benchmarks.harness import Row, interleave, megabytes, show, show_ratios
-from torchdist.collectives.control import hub, links, roster, wire
+from torchdist.collectives.control import groups, links, monitor, wire
 
 SIZES = [("4 KB", 4 << 10, 100, 10.0), ("1 MB", 1 << 20, 40, 5.0), ("64 MB", 64 << 20, 3, 2.0)]
 
@@ -67,8 +67,10 @@ def _liveness(ranks: int, seconds: float = 8.0) -> list[str]:
         send(connection, message)
 
     listener = socket.create_server(("127.0.0.1", 0), backlog=ranks)
-    processes = [roster.Process(rank, "here", os.getpid(), "here", "127.0.0.1") for rank in range(ranks)]
-    ends: list[links.Link] = [links.HubLink(hub.Hub(ranks), listener, "token", links.DEFAULT_SILENCE_LIMIT)]
+    processes = [groups.Process(rank, "here", os.getpid(), "here", "127.0.0.1") for rank in range(ranks)]
+    ends: list[links.Link] = [
+        links.MonitorLink(monitor.Monitor(ranks), listener, "token", links.DEFAULT_SILENCE_LIMIT)
+    ]
     for process in processes[1:]:
         connection = wire.Connection(socket.create_connection(listener.getsockname()))
         connection.send({"type": "hello", "token": "token", "process": vars(process)})
@@ -89,7 +91,7 @@ def _liveness(ranks: int, seconds: float = 8.0) -> list[str]:
 
 
 def _barrier_of_threads(members: int, calls: int = 50) -> str:
-    """All the work of a call that meets at the hub, done by one process."""
+    """All the work of a call that meets at the monitor, done by one process."""
     groups = [td.Group(f"{members} threads", members, rank, transport="gloo") for rank in range(members)]
     threads = [threading.Thread(target=lambda g=g: [g.barrier() for _ in range(calls)]) for g in groups]
     start = time.perf_counter()
@@ -111,4 +113,8 @@ def main() -> None:
         cells.append([transport, f"{waiting:.1%}", f"{growth:.2f} MB over {calls:,} calls"])
     show("Costs", ["transport", "CPU of a waiting rank", "growth in memory, with fresh keys"], cells)
     cells = [[*_liveness(ranks), _barrier_of_threads(ranks)] for ranks in (4, 16, 64)]
-    show("Scale", ["ranks", "liveness messages/s", "liveness bytes/s", "ms for a barrier at the hub"], cells)
+    show(
+        "Scale",
+        ["ranks", "liveness messages/s", "liveness bytes/s", "ms for a barrier at the monitor"],
+        cells,
+    )

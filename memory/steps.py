@@ -22,7 +22,7 @@ _CROWDED = 3  # such steps, after which the copies always go to the host, which 
 _AGAIN = "The step ran out again when it was repeated."
 
 
-class Company:
+class RetryGroup:
     """The replicas that repeat a step together. This one is alone."""
 
     crowded_steps = 0  # that ran out while they kept copies of gradients on the device
@@ -34,7 +34,7 @@ class Company:
         """It returns on all replicas, or raises on all."""
         return step()
 
-    def is_echo(self, error: BaseException) -> bool:
+    def is_secondary(self, error: BaseException) -> bool:
         """Whether this error says that another replica ran out of memory."""
         return False
 
@@ -47,7 +47,7 @@ class Company:
         return objection
 
 
-_alone = Company()
+ALONE = RetryGroup()
 
 
 def is_needed() -> bool:
@@ -62,14 +62,14 @@ def _let_go(error: BaseException | None) -> None:
 
 
 class _Attempts:
-    def __init__(self, company: Company) -> None:
-        self._company, self._recovery, self._repeats = company, Recovery(), 0
+    def __init__(self, group: RetryGroup) -> None:
+        self._group, self._recovery, self._repeats = group, Recovery(), 0
         self._is_cuda = allocator.is_present()
         self._by_operations = False
 
     def _objection(self, error: Exception, failure: Failure | None, had_copies: bool) -> str | None:
         """Recover, on a replica that ran out. The copies' room is the next attempt's."""
-        self._company.crowded_steps += had_copies
+        self._group.crowded_steps += had_copies
         is_hopeless = isinstance(error, ResourceExhaustedError) and self._repeats > 0
         if is_hopeless or self._repeats >= (_MOST_REPEATS if self._is_cuda else 1):
             return _AGAIN
@@ -85,13 +85,13 @@ class _Attempts:
         is_own = is_out_of_memory(error)
         failure = allocator.failure_behind(error) if is_own else None
         _let_go(error)
-        had_company = self._company.halt()
+        had_group = self._group.halt()
         if obstacle := way_back.why_not():
             objection: str | None = f"The step cannot be repeated, since {obstacle}."
         else:
-            way_back.rewind(in_place=not had_company)
+            way_back.rewind(in_place=not had_group)
             objection = self._objection(error, failure, way_back.holds_device_memory) if is_own else None
-        if (objection := self._company.agree(objection)) is None:
+        if (objection := self._group.agree(objection)) is None:
             return
         if not is_own:
             raise ResourceExhaustedError(objection) from error
@@ -100,13 +100,13 @@ class _Attempts:
     def run(self, step: Callable[[], T], inputs: Any) -> T:
         while True:
             allocator.forget_failures()
-            on_host = self._repeats > 0 or self._company.crowded_steps >= _CROWDED
+            on_host = self._repeats > 0 or self._group.crowded_steps >= _CROWDED
             # What XLA has failed to compute cannot be read, copies included.
-            way_back = undo.Undo(self._company.trained, copies=self._is_cuda, on_host=on_host)
+            way_back = undo.Undo(self._group.trained, copies=self._is_cuda, on_host=on_host)
             try:
-                result = self._company.attempt(functools.partial(self._record, step, inputs, way_back))
+                result = self._group.attempt(functools.partial(self._record, step, inputs, way_back))
             except Exception as error:
-                if not (is_out_of_memory(error) or self._company.is_echo(error)):
+                if not (is_out_of_memory(error) or self._group.is_secondary(error)):
                     raise
                 self._recover(error, way_back)
                 self._repeats += 1
@@ -121,14 +121,14 @@ class _Attempts:
             return step()
 
 
-def run_together(company: Company, step: Callable[[], T], inputs: Any) -> T:
+def run_together(group: RetryGroup, step: Callable[[], T], inputs: Any) -> T:
     if allocator.is_present():
         allocator.watch()
-    return _Attempts(company).run(step, inputs)
+    return _Attempts(group).run(step, inputs)
 
 
 def run(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Call `fn` as one step. If it runs out of memory, undo it, recover, and repeat it."""
     if not is_needed():
         return fn(*args, **kwargs)
-    return run_together(_alone, functools.partial(fn, *args, **kwargs), (args, kwargs))
+    return run_together(ALONE, functools.partial(fn, *args, **kwargs), (args, kwargs))

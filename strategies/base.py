@@ -19,17 +19,17 @@ from typing_extensions import Self
 from torchdist import context
 from torchdist.checkpoint.keeper import Keeper
 from torchdist.cluster import Cluster
+from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.control.job import DEFAULT_TIMEOUT
-from torchdist.collectives.team import Team
 from torchdist.collectives.world import World
-from torchdist.data import DistributedLoader, Passes, Slice, sources
+from torchdist.data import DistributedLoader, Slice, SliceTracker, sources
 from torchdist.eager import eager
 from torchdist.embedding.peers import PeerStore
-from torchdist.embedding.shards import Store
+from torchdist.embedding.shards import TableStore
 from torchdist.embedding.tables import whole_tables
 from torchdist.memory import steps, undo
 from torchdist.parameters import parameters_of, uncompiled
-from torchdist.randomness import Divergence
+from torchdist.randomness import RankSeeds
 from torchdist.strategies import settings
 from torchdist.strategies.common import combining, exits, models, tables
 from torchdist.strategies.common import precision as precisions
@@ -41,7 +41,7 @@ from torchdist.strategies.common.skipping import step_unless
 from torchdist.strategies.common.soundness import Soundness
 from torchdist.strategies.common.stepping import StepCounter, wrap_step
 from torchdist.strategies.common.weighting import Count, check_loss
-from torchdist.variables import LocalCell, Variable
+from torchdist.variables import LocalVariableStore, Variable
 
 T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
@@ -79,8 +79,8 @@ class Strategy(ABC):
             )
         self.rank, self.world_size = self.cluster.rank, self.cluster.world_size
         self.num_replicas, self.is_chief = self.world_size, self.rank == 0
-        self._passes = Passes()
-        self._diverge = Divergence(self.rank)
+        self._tracker = SliceTracker()
+        self._seed_ranks = RankSeeds(self.rank)
         self._models = models.Prepared()
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self._scaler: precisions.LossScaler | None = None
@@ -101,7 +101,7 @@ class Strategy(ABC):
             self._world.leave(error)
             raise
         self.group = self._everyone.group
-        self.group._on_tensor_call = self._passes.note_combining
+        self.group._on_tensor_call = self._tracker.note_combining
         self._table_store = self._make_table_store()
         self._steps = StepCounter(self.device)
         self.global_step = Variable._in_cell(self._step_cell(), "global_step", "only_first", self)
@@ -147,10 +147,10 @@ class Strategy(ABC):
         """By rank; equal for ranks that share a host."""
         return self._world.hosts
 
-    def _step_cell(self) -> context.Cell:
+    def _step_cell(self) -> context.VariableStore:
         return self._steps
 
-    def _updating_team(self, label: str) -> Team:
+    def _updating_team(self, label: str) -> Communicator:
         """The replicas whose amounts make one update of a variable."""
         return self._team
 
@@ -160,7 +160,7 @@ class Strategy(ABC):
     def _use_comm_hook(self, model: nn.Module, hook: CommHook) -> None:  # noqa: B027 - optional
         """One replica alone sends no gradients, and so has no use for it."""
 
-    def _make_table_store(self) -> Store:
+    def _make_table_store(self) -> TableStore:
         return PeerStore(self.device)
 
     def _make_keeper(self) -> Keeper:
@@ -269,7 +269,7 @@ class Strategy(ABC):
         With `sharded=True` the loader already yields this replica's own data, and may end early.
         """
         return DistributedLoader(
-            loader, sharded, self._everyone, self._passes, self._diverge, self._open_source, self.device
+            loader, sharded, self._everyone, self._tracker, self._seed_ranks, self._open_source, self.device
         )
 
     def backward(
@@ -290,7 +290,7 @@ class Strategy(ABC):
         check_loss(loss, reduction)
         self._soundness.poll()
         undo.keep_gradients()
-        self._passes.note_trained_on(batch)
+        self._tracker.note_trained_on(batch)
         self._unapplied = True
         if self._scaler is None:
             self._backward(loss, count, reduction, batch, None, autograd_options)
@@ -369,7 +369,7 @@ class Strategy(ABC):
 
     def _slice_for(self, call: str, batch: Any, weighs: bool, trains: bool = False) -> Slice | None:
         self._team.check_allowed(f"{call}()")
-        return None if self.world_size == 1 else self._passes.use(call, batch, weighs, trains)
+        return None if self.world_size == 1 else self._tracker.use(call, batch, weighs, trains)
 
     @eager
     def gather(self, value: Any, *, batch: Any = None) -> Any:
@@ -450,13 +450,15 @@ class Strategy(ABC):
                 f"{call} was given a Variable of another strategy. Make it after get_strategy()."
             )
 
-    def _make_cell(self, value: Tensor, label: str) -> context.Cell:
-        return LocalCell(self._combine(value.to(self.device), "only_first", label, True), self.device)
+    def _make_cell(self, value: Tensor, label: str) -> context.VariableStore:
+        return LocalVariableStore(
+            self._combine(value.to(self.device), "only_first", label, True), self.device
+        )
 
     def _combine(self, amount: Tensor, aggregation: str, label: str, is_update: bool) -> Tensor:
         team = self._updating_team(label) if is_update else self._team
         if aggregation != "only_first":
-            self._passes.note_combining()
+            self._tracker.note_combining()
         if team.size == 1:
             return amount
         return (
@@ -497,7 +499,7 @@ class Strategy(ABC):
         finally:
             self._leave(error)
         if error is None:
-            self._passes.settle(combining=False)
+            self._tracker.settle(combining=False)
 
     def _leave(self, error: BaseException | None) -> None:
         self._world.leave(error)

@@ -8,7 +8,7 @@ from torchdist import context
 from torchdist.cluster import Cluster
 from torchdist.collectives.control.job import DEFAULT_TIMEOUT
 from torchdist.collectives.world import World
-from torchdist.strategies import replicating, settings
+from torchdist.strategies import relaunch, settings
 from torchdist.strategies.base import Strategy
 from torchdist.strategies.mirrored import MirroredStrategy, MultiWorkerMirroredStrategy
 from torchdist.strategies.one_device import DefaultStrategy, OneDeviceStrategy
@@ -88,7 +88,7 @@ def get_strategy(name: str | None = None, **options: Any) -> Strategy:
         return current
     cluster = describe_cluster(options) if kind is None else clusters.resolve()
     if kind is None:
-        replicating.start_replicas(cluster, settings.resolve(("device", "replicas_per_worker"), options))
+        relaunch.start_replicas(cluster, settings.resolve(("device", "replicas_per_worker"), options))
     if kind is None and cluster.servers:
         kind = ParameterServerStrategy
     elif kind is None and detection.address(settings.resolve(("tpu",), options).get("tpu")):

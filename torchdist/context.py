@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-class Cell(Protocol):
+class VariableStore(Protocol):
     """Where a variable's value is kept. Every method is atomic and returns a copy of the value."""
 
     device: torch.device
@@ -23,7 +23,7 @@ class Cell(Protocol):
 
 class StrategyLike(Protocol):
     device: torch.device
-    _team: Any  # a collectives.team.Team of the replicas that step together
+    _team: Any  # a collectives.team.Communicator of the replicas that step together
     _distributes_variables: bool
     _has_replica_local_variables: bool
     _table_store: Any  # an embedding.shards.Store
@@ -31,7 +31,7 @@ class StrategyLike(Protocol):
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
 
-    def _make_cell(self, value: Tensor, label: str) -> Cell:
+    def _make_cell(self, value: Tensor, label: str) -> VariableStore:
         """A cell that starts at the chief's value."""
 
     def _combine(self, amount: Tensor, aggregation: str, label: str, is_update: bool) -> Tensor:

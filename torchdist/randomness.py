@@ -67,7 +67,7 @@ def mix(*numbers: int) -> int:
     return int(np.random.SeedSequence(numbers).generate_state(1, np.uint64)[0] >> 1)
 
 
-class Divergence:
+class RankSeeds:
     """Call it at each batch and backward. The chief keeps the user's stream.
 
     A seed of ours ends in a checksum of itself and the rank, so a restored generator is recognised.

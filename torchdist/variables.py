@@ -16,7 +16,7 @@ AGGREGATIONS = ("sum", "mean", "only_first")
 SYNCHRONIZATIONS = ("on_write", "on_read")
 
 
-class LocalCell:
+class LocalVariableStore:
     """A value in this process."""
 
     placement = "local"
@@ -79,9 +79,9 @@ class Variable:
                 f"aggregation='mean' cannot be kept in {initial.dtype}. Start from a float, such as 0.0."
             )
         self._describe(initial, name, aggregation, synchronization, context.current())
-        self._cell: context.Cell
+        self._cell: context.VariableStore
         if self._strategy is None or synchronization == "on_read":
-            self._cell = LocalCell(
+            self._cell = LocalVariableStore(
                 initial, initial.device if self._strategy is None else self._strategy.device
             )
         else:
@@ -102,7 +102,7 @@ class Variable:
 
     @classmethod
     def _in_cell(
-        cls, cell: context.Cell, name: str, aggregation: str, strategy: context.StrategyLike
+        cls, cell: context.VariableStore, name: str, aggregation: str, strategy: context.StrategyLike
     ) -> "Variable":
         variable = cls.__new__(cls)
         variable._describe(cell.read(), name, aggregation, "on_write", strategy)
@@ -114,7 +114,7 @@ class Variable:
         return {**vars(self), "_strategy": None, "_cell": self._cell.read()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _cell=LocalCell(state["_cell"], state["_cell"].device))
+        vars(self).update(state, _cell=LocalVariableStore(state["_cell"], state["_cell"].device))
 
     def __repr__(self) -> str:
         return f"<{self._label} {self.dtype} {list(self.shape)} {self.aggregation} {self.synchronization}>"

@@ -13,8 +13,8 @@ from torch.nn.modules.batchnorm import (
 )  # the base of every kind; torch's own converter tests for it
 from torch.overrides import TorchFunctionMode
 
-from torchdist.collectives.team import Team
-from torchdist.data import Passes, Slice
+from torchdist.collectives.communicator import Communicator
+from torchdist.data import Slice, SliceTracker
 from torchdist.eager import eager
 from torchdist.strategies.common import models
 from torchdist.strategies.common.combining import Sum
@@ -23,7 +23,9 @@ from torchdist.strategies.common.weighting import is_stand_in
 _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
 
-def _statistics(x: Tensor, dtype: torch.dtype, counts: bool, team: Team) -> tuple[Tensor, Tensor, int]:
+def _statistics(
+    x: Tensor, dtype: torch.dtype, counts: bool, team: Communicator
+) -> tuple[Tensor, Tensor, int]:
     """The global mean, biased variance and number of values of each channel."""
     channels = x.shape[1]
     size = x.numel() // channels if counts and x.numel() else 0
@@ -44,7 +46,7 @@ def _statistics(x: Tensor, dtype: torch.dtype, counts: bool, team: Team) -> tupl
 
 
 def _differentiable(
-    x: Tensor, weight: Tensor, bias: Tensor, total: int, eps: float, counts: bool, team: Team
+    x: Tensor, weight: Tensor, bias: Tensor, total: int, eps: float, counts: bool, team: Communicator
 ) -> Tensor:
     """The same in slow, plain operations, which can be differentiated twice."""
     others, shape = [0, *range(2, x.dim())], [1, -1] + [1] * (x.dim() - 2)
@@ -69,7 +71,7 @@ class _Normalise(torch.autograd.Function):
         total: int,
         eps: float,
         counts: bool,
-        team: Team,
+        team: Communicator,
     ) -> Tensor:
         ctx.save_for_backward(x, weight, bias, mean, variance)
         ctx.settings = total, eps, counts, team
@@ -112,7 +114,7 @@ class _Normalise(torch.autograd.Function):
 class _Intercept(TorchFunctionMode):
     """Replaces F.batch_norm, and so leaves momentum, counters and a subclass's extras to the module."""
 
-    def __init__(self, counts: bool, team: Team) -> None:
+    def __init__(self, counts: bool, team: Communicator) -> None:
         super().__init__()
         self._counts, self._team = counts, team
 
@@ -160,8 +162,8 @@ def plain_forward(layer: nn.Module, forward: Callable[..., Any]) -> Callable[...
 
 
 class GlobalBatchNorm:
-    def __init__(self, team: Team, passes: Passes) -> None:
-        self._team, self._passes = team, passes
+    def __init__(self, team: Communicator, tracker: SliceTracker) -> None:
+        self._team, self._tracker = team, tracker
         self._installed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._known: Slice | None = None  # the slice being computed on, where that is certain
 
@@ -194,7 +196,7 @@ class GlobalBatchNorm:
 
     @eager
     def _recognise(self, inputs: Any) -> Slice | None:
-        before, self._known = self._known, self._passes.find(inputs) or self._known
+        before, self._known = self._known, self._tracker.find(inputs) or self._known
         return before
 
     def _around_model(
@@ -221,7 +223,7 @@ class GlobalBatchNorm:
 
     @eager
     def _globally(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with _Intercept(not is_stand_in(self._known or self._passes.latest), self._team):
+        with _Intercept(not is_stand_in(self._known or self._tracker.latest), self._team):
             return forward(*args, **kwargs)
 
     def _around_instance_norm(self, forward: Callable[..., Any], layer: nn.Module, /, input: Tensor) -> Any:
@@ -236,7 +238,7 @@ class GlobalBatchNorm:
         mine = torch.stack(
             [layer.running_mean, layer.running_var, torch.ones_like(layer.running_var)]
         ).double()
-        weight = 0 if is_stand_in(self._known or self._passes.latest) else rows
+        weight = 0 if is_stand_in(self._known or self._tracker.latest) else rows
         mean, variance, total = self._team.all_reduce(mine * weight, "sum", "instance norm")
         layer.running_mean.data.copy_(mean / total)
         layer.running_var.data.copy_(variance / total)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchdist import gpu, trees
-from torchdist.collectives.team import Team
+from torchdist.collectives.communicator import Communicator
 from torchdist.data import Slice
 from torchdist.strategies.common.soundness import Soundness
 from torchdist.strategies.common.weighting import Count, Weight, is_stand_in, share
@@ -23,7 +23,7 @@ class Sum(torch.autograd.Function):
     """The sum over replicas, which is its own derivative, to any order."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, team: Team, name: str) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, team: Communicator, name: str) -> Tensor:
         ctx.team, ctx.name = team, name
         return team.all_reduce(tensor, "sum", name).clone()  # a Function's output must not be a view
 
@@ -34,7 +34,7 @@ class Sum(torch.autograd.Function):
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, team: Team) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, team: Communicator) -> Tensor:
         whole, counts = team.all_gather(rows, "gather")
         ctx.team, ctx.start, ctx.count = team, sum(counts[: team.rank]), len(rows)
         return whole
@@ -45,7 +45,7 @@ class _Gather(torch.autograd.Function):
         return Sum.apply(gradient, ctx.team, "backward through gather").narrow(0, ctx.start, ctx.count), None
 
 
-def gather(value: Any, part: Slice | None, team: Team) -> Any:
+def gather(value: Any, part: Slice | None, team: Communicator) -> Any:
     kept = slice(0) if is_stand_in(part) else slice(None)
     if isinstance(value, Tensor):
         return _Gather.apply((value if value.dim() else value[None])[kept], team)
@@ -65,7 +65,7 @@ def gather(value: Any, part: Slice | None, team: Team) -> Any:
     return tuple(rows) if isinstance(value, tuple) else rows
 
 
-def broadcast(value: Any, team: Team, device: torch.device) -> Any:
+def broadcast(value: Any, team: Communicator, device: torch.device) -> Any:
     """A tensor from the chief's GPU goes to each rank's own, and one from its CPU stays on the CPU."""
     places = [str(tensor.device) for tensor in trees.tensors(value)]
     result, places = team.broadcast_value((value, places), "broadcast()")
@@ -85,7 +85,7 @@ def reduce(
     op: str,
     count: Count,
     part: Slice | None,
-    team: Team,
+    team: Communicator,
     device: torch.device,
     soundness: Soundness,
 ) -> Any:
@@ -95,7 +95,7 @@ def reduce(
     return reduce_weighted(value, op, weight, team)
 
 
-def reduce_weighted(value: Any, op: str, weight: Weight, team: Team) -> Any:
+def reduce_weighted(value: Any, op: str, weight: Weight, team: Communicator) -> Any:
     if isinstance(value, Tensor):
         return team.all_reduce(
             _contribution(value.detach(), op, weight), "sum" if op == "mean" else op, f"reduce by {op}"

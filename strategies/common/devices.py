@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from torchdist.callsite import warn
-from torchdist.collectives.team import Team
+from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.transports.nccl import SHARED_GPU
 from torchdist.errors import name_ranks
 
@@ -50,7 +50,7 @@ def choose(asked: torch.device | None, local_rank: int, local_size: int, alone: 
     return device
 
 
-def refuse_shared_gpus(device: torch.device, team: Team, can_use_gloo: bool) -> None:
+def refuse_shared_gpus(device: torch.device, team: Communicator, can_use_gloo: bool) -> None:
     """Called by every rank. NCCL would find out only at its first transfer."""
     identity = f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
     everyones = team.gather_values(identity, "get_strategy()'s GPUs")

@@ -3,14 +3,14 @@
 from typing import TYPE_CHECKING, Any
 
 from torchdist.checkpoint.keeper import Keeper
-from torchdist.collectives.team import Team
+from torchdist.collectives.communicator import Communicator
 
 if TYPE_CHECKING:
     from torchdist.strategies.base import Strategy
 
 
 class StrategyKeeper(Keeper):
-    def __init__(self, strategy: "Strategy", team: Team) -> None:
+    def __init__(self, strategy: "Strategy", team: Communicator) -> None:
         super().__init__(team, strategy.device)
         self._strategy = strategy
 

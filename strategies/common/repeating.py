@@ -9,7 +9,7 @@ from torch import Tensor
 from torchdist.collectives.control import job
 from torchdist.errors import CollectiveAbortedError
 from torchdist.memory import undo
-from torchdist.memory.steps import Company
+from torchdist.memory.steps import RetryGroup
 
 if TYPE_CHECKING:
     from torchdist.strategies.base import Strategy
@@ -20,7 +20,7 @@ _NEWS = "is recovering from running out of memory in run()"
 _SIGNS = (_NEWS, "OutOfMemoryError", "ResourceExhaustedError")
 
 
-class Replicas(Company):
+class Replicas(RetryGroup):
     def __init__(self, strategy: "Strategy") -> None:
         self._strategy, self._team = strategy, strategy._team
 
@@ -44,7 +44,7 @@ class Replicas(Company):
             self._team.barrier("optimizer.step() in run()")
         undo.forbid("the optimizer had begun its update")
 
-    def is_echo(self, error: BaseException) -> bool:
+    def is_secondary(self, error: BaseException) -> bool:
         return isinstance(error, CollectiveAbortedError) and any(sign in error.reason for sign in _SIGNS)
 
     def halt(self) -> bool:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchdist.collectives import operations
-from torchdist.collectives.team import Team
+from torchdist.collectives.communicator import Communicator
 from torchdist.embedding.shards import partial_shard_of
 from torchdist.errors import ReplicaMismatchError
 from torchdist.parameters import parameters_of
@@ -48,7 +48,7 @@ def refuse_divergent_modules(model: nn.Module) -> None:
 
 
 def copy_model_from_chief(
-    model: nn.Module, optimizers: Iterable[Optimizer], arguments: str, team: Team
+    model: nn.Module, optimizers: Iterable[Optimizer], arguments: str, team: Communicator
 ) -> None:
     mine = _outline(model, optimizers, arguments)
     checksums = team.gather_values(zlib.crc32(json.dumps(mine).encode()), "prepare()")
@@ -76,7 +76,7 @@ def copy_model_from_chief(
     team.copy_from_chief(writable, "prepare()'s weights")
 
 
-def copy_optimizer_from_chief(optimizer: Optimizer, team: Team) -> None:
+def copy_optimizer_from_chief(optimizer: Optimizer, team: Communicator) -> None:
     """For an optimizer that has state already: perhaps only the chief has loaded it."""
     tables = {place for place, held in enumerate(parameters_of(optimizer)) if partial_shard_of(held)}
     if team.size > 1 and any(team.gather_values(bool(optimizer.state), "prepare()'s optimizer")):

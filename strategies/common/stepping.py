@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchdist import gpu
-from torchdist.variables import LocalCell
+from torchdist.variables import LocalVariableStore
 
 
 def wrap_step(optimizer: Optimizer, around: Callable[[Optimizer, Callable[..., Any], Any], Any]) -> None:
@@ -28,7 +28,7 @@ def wrap_step(optimizer: Optimizer, around: Callable[[Optimizer, Callable[..., A
     vars(optimizer)["step"] = types.MethodType(step, optimizer)
 
 
-class StepCounter(LocalCell):
+class StepCounter(LocalVariableStore):
     """`global_step`'s cell. It counts on the host, so that a step costs no tensor operation."""
 
     def __init__(self, device: torch.device) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchdist.callsite import warn
-from torchdist.embedding.shards import Store, partial_shard_of, shard_of
+from torchdist.embedding.shards import TableStore, partial_shard_of, shard_of
 from torchdist.embedding.tables import Table
 from torchdist.errors import ReplicaMismatchError
 from torchdist.optim.base import RowOptimizer
@@ -19,7 +19,7 @@ _ONLY_LOOKUPS = (
 )
 
 
-def adopt(model: nn.Module, optimizers: Iterable[Optimizer], store: Store) -> bool:
+def adopt(model: nn.Module, optimizers: Iterable[Optimizer], store: TableStore) -> bool:
     """Name and check the model's tables. True if any is spread over several ranks."""
     tables = []
     for name, module in uncompiled(model).named_modules():
@@ -57,7 +57,7 @@ def adopt_optimizer(optimizer: Optimizer) -> None:
             shard.updater = None
 
 
-def _compare(tables: list[Table], optimizers: Iterable[Optimizer], store: Store) -> None:
+def _compare(tables: list[Table], optimizers: Iterable[Optimizer], store: TableStore) -> None:
     loads = [[table._loads, *(bool(each.state.get(table.weight)) for each in optimizers)] for table in tables]
     corners = [table.weight.detach()[:2, :8].reshape(-1).tolist() for table in tables]
     all_loads, all_corners = zip(*store.agree([loads, corners], "prepare()"), strict=True)

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.matching import Payload
 from torchdist.collectives.operations import as_bytes
-from torchdist.collectives.team import Team
-from torchdist.collectives.transports.routes import Routes
+from torchdist.collectives.transports.selection import Transports
 from torchdist.data import Slice
 from torchdist.strategies.common.soundness import Soundness
 
@@ -53,7 +53,7 @@ def _check_counts(are_constant: list[bool], counts: Tensor) -> None:
 def share(
     count: Count,
     part: Slice | None,
-    team: Team,
+    team: Communicator,
     device: torch.device,
     soundness: Soundness,
     loss: Tensor | None = None,
@@ -72,14 +72,14 @@ def share(
         mine = 0.0
     call, of_nothing = ("reduce", math.nan) if loss is None else ("backward", 0.0)
 
-    def divide(payloads: list[Payload], routes: Routes) -> Weight:
+    def divide(payloads: list[Payload], transports: Transports) -> Weight:
         """The GPUs are involved only if some replica's count is on one. Then all check every count."""
         on_host, are_constant = zip(*map(_REPORT.unpack, payloads), strict=True)
         if min(on_host) >= 0:
             return mine / sum(on_host) if any(on_host) else of_nothing
         counts = torch.empty(team.size, dtype=torch.float64, device=device)
         own = counts[team.rank].copy_(mine) if isinstance(mine, Tensor) else counts[team.rank].fill_(mine)
-        routes.to(device).all_gather(list(as_bytes(counts).view(team.size, -1)))
+        transports.to(device).all_gather(list(as_bytes(counts).view(team.size, -1)))
         soundness.check(counts, functools.partial(_check_counts, list(are_constant)), spoils=loss is not None)
         return (own / counts.sum()).nan_to_num(of_nothing)
 

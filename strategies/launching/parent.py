@@ -25,7 +25,7 @@ _EXIT_SECONDS = 30.0
 
 
 class _Failure(NamedTuple):
-    is_echo: bool  # of another replica's failure
+    is_secondary: bool  # of another replica's failure
     when: float
     error: BaseException
 
@@ -62,8 +62,10 @@ class _Child(processes.Process):
         except Exception:
             raised = RuntimeError(trace.strip().splitlines()[-1])
         raised.__cause__ = RemoteTraceback(f"on {self._label}\n{trace.rstrip()}")
-        echo = isinstance(raised, PeerLostError | CollectiveAbortedError) and self.rank not in raised.ranks
-        return _Failure(echo, when, raised)
+        secondary = (
+            isinstance(raised, PeerLostError | CollectiveAbortedError) and self.rank not in raised.ranks
+        )
+        return _Failure(secondary, when, raised)
 
 
 def _wait_for_exit(children: list[_Child], seconds: float) -> None:

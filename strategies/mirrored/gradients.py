@@ -1,4 +1,4 @@
-"""One model's gradients: either the global ones, the same on every replica, or each replica's addend."""
+"""One model's gradients, which are either global (the same on every replica) or local (yet to be summed)."""
 
 import functools
 import json
@@ -11,24 +11,24 @@ import torch
 from torch import Tensor, nn
 
 from torchdist.collectives import bulk
-from torchdist.collectives.team import Team
-from torchdist.collectives.transports.routes import Routes
+from torchdist.collectives.communicator import Communicator
+from torchdist.collectives.transports.selection import Transports
 from torchdist.embedding.shards import shard_of
 from torchdist.strategies.common.comm_hooks import CommHook
-from torchdist.strategies.mirrored import engine
+from torchdist.strategies.mirrored import ddp_reducer
 from torchdist.strategies.mirrored.overlap import Layout, Overlap, lay_out
 from torchdist.strategies.mirrored.sending import BucketQueue
 
-# A gradient's kind is one character. A sparse one's is its number of sparse dimensions.
-# They sort in this order, so the greatest among the ranks' is the kind of their sum.
+# A gradient's layout is one character. A sparse one's is its number of sparse dimensions.
+# They sort in this order, so the greatest among the ranks' is the layout of their sum.
 NONE, DENSE = "-", "d"
 
 
-def _kind(gradient: Tensor | None) -> str:
+def _layout(gradient: Tensor | None) -> str:
     return NONE if gradient is None else str(gradient.sparse_dim()) if gradient.is_sparse else DENSE
 
 
-def merge_kinds(reports: list[str]) -> str:
+def merge_layouts(reports: list[str]) -> str:
     return reports[0] if len(reports) == 1 else "".join(map(max, zip(*reports, strict=True)))
 
 
@@ -39,7 +39,7 @@ def _dense_gradient(parameter: Tensor) -> Tensor:
     return gradient
 
 
-def _sum_sparse(parameter: Tensor, sparse_dims: int, team: Team) -> None:
+def _sum_sparse(parameter: Tensor, sparse_dims: int, team: Communicator) -> None:
     if parameter.grad is None:
         indices = torch.empty((sparse_dims, 0), dtype=torch.int64, device=parameter.device)
         values = parameter.new_empty((0, *parameter.shape[sparse_dims:]))
@@ -52,18 +52,20 @@ def _sum_sparse(parameter: Tensor, sparse_dims: int, team: Team) -> None:
     ).coalesce()
 
 
-def sum_gradients(parameters: Sequence[Tensor], team: Team) -> None:
-    """For parameters that have a gradient of the same kind on every rank."""
-    kinds = [_kind(parameter.grad) for parameter in parameters]
+def sum_gradients(parameters: Sequence[Tensor], team: Communicator) -> None:
+    """For parameters that have a gradient of the same layout on every rank."""
+    layouts = [_layout(parameter.grad) for parameter in parameters]
     dense = [
-        _dense_gradient(parameter) for parameter, kind in zip(parameters, kinds, strict=True) if kind == DENSE
+        _dense_gradient(parameter)
+        for parameter, layout in zip(parameters, layouts, strict=True)
+        if layout == DENSE
     ]
-    checksum = zlib.crc32(json.dumps([kinds, [parameter.shape for parameter in parameters]]).encode())
+    checksum = zlib.crc32(json.dumps([layouts, [parameter.shape for parameter in parameters]]).encode())
     signature = f"a step with {len(parameters)} assigned gradients (checksum {checksum})"
-    team.meet(signature, b"", lambda _, routes: bulk.sum_in_place(dense, routes))
-    for parameter, kind in zip(parameters, kinds, strict=True):
-        if kind != DENSE:
-            _sum_sparse(parameter, int(kind), team)
+    team.meet(signature, b"", lambda _, transports: bulk.sum_in_place(dense, transports))
+    for parameter, layout in zip(parameters, layouts, strict=True):
+        if layout != DENSE:
+            _sum_sparse(parameter, int(layout), team)
 
 
 class ModelGradients:
@@ -77,7 +79,7 @@ class ModelGradients:
         self.hook: CommHook | None = None
         self._queue = queue
         self.parameters: list[Tensor] = list(named.values())
-        self.partial = False  # whether the gradients are addends
+        self.partial = False  # whether the gradients are local gradients
         self.arrivals: list[int] = []  # in the backward pass that is running, or ran last
         self._model, self._on_gradient = weakref.ref(model), on_gradient
         self._summed: list[weakref.ref[Tensor] | None] = [None] * len(named)
@@ -128,7 +130,7 @@ class ModelGradients:
             handle.remove()
         for index, parameter in enumerate(self.parameters):
             if parameter.is_floating_point() or parameter.is_complex():
-                node = engine.accumulator(parameter)
+                node = ddp_reducer.accumulator(parameter)
                 self._hooks.append(
                     (node, node.register_prehook(functools.partial(self._on_gradient, self, index)))
                 )
@@ -160,7 +162,7 @@ class ModelGradients:
                 )
 
     def version(self) -> int:
-        """Grows when an addend is changed in place."""
+        """Grows when a local gradient is changed in place."""
         gradients = [parameter.grad for parameter in self.parameters if self.partial]
         return sum(gradient._version for gradient in gradients if gradient is not None)
 
@@ -181,8 +183,8 @@ class ModelGradients:
         gradient = self.parameters[index].grad
         self._summed[index] = None if gradient is None else weakref.ref(gradient)
 
-    def begin(self, team: Team) -> None:
-        """Turn global gradients into addends: the chief keeps them and the others start from nothing."""
+    def begin(self, team: Communicator) -> None:
+        """Make global gradients local again: the chief keeps them and the others start from nothing."""
         if self.partial:
             return
         self.partial = True
@@ -194,13 +196,13 @@ class ModelGradients:
             elif team.rank != 0:
                 parameter.grad = None
 
-    def kinds(self) -> str:
-        return "".join([_kind(parameter.grad) for parameter in self.parameters])
+    def layouts(self) -> str:
+        return "".join([_layout(parameter.grad) for parameter in self.parameters])
 
     @property
     def overlap(self) -> Overlap | None:
         """None until a pass has shown which gradients there are, and again after a reset."""
-        return None if self._overlap is None or self._overlap.routes.closed else self._overlap
+        return None if self._overlap is None or self._overlap.transports.closed else self._overlap
 
     def can_overlap(self) -> bool:
         return self.overlap is not None and not self._reentrant
@@ -209,7 +211,7 @@ class ModelGradients:
         if self._overlap is not None and self.can_overlap():
             self._overlap.arm()
 
-    # Inside the meeting, where `kinds` is the same on every rank
+    # Inside the meeting, where `layouts` is the same on every rank
 
     def fill_buckets(self) -> Overlap | None:
         self._reentrant |= len(set(self.arrivals)) < len(self.arrivals)
@@ -217,54 +219,56 @@ class ModelGradients:
             self.overlap.fill(self.arrivals)
         return self.overlap
 
-    def add_up_the_rest(self, kinds: str, routes: Routes) -> None:
+    def add_up_the_rest(self, layouts: str, transports: Transports) -> None:
         """Once the buckets are summed: the dense gradients that were in none, which the next pass's hold."""
-        self._unbucketed.update(index for index, kind in enumerate(kinds) if kind not in (NONE, DENSE))
-        dense = {index for index, kind in enumerate(kinds) if kind == DENSE}
+        self._unbucketed.update(index for index, layout in enumerate(layouts) if layout not in (NONE, DENSE))
+        dense = {index for index, layout in enumerate(layouts) if layout == DENSE}
         if self.hook is not None:
-            self._extend_buckets(dense - self._unbucketed, routes)
+            self._extend_buckets(dense - self._unbucketed, transports)
         done = set(() if self.overlap is None else self.overlap.members)
         for index in done:
-            if kinds[index] == NONE:
+            if layouts[index] == NONE:
                 self.parameters[index].grad = None  # unused everywhere, so the optimizer must skip it
-        bulk.sum_in_place([_dense_gradient(self.parameters[index]) for index in sorted(dense - done)], routes)
-        if self.hook is None and routes.is_backend(self.parameters[0].device):
+        bulk.sum_in_place(
+            [_dense_gradient(self.parameters[index]) for index in sorted(dense - done)], transports
+        )
+        if self.hook is None and transports.is_backend(self.parameters[0].device):
             wanted = (dense | done) - self._unbucketed
             if wanted != done:
-                self._replace_buckets([], wanted, routes)
+                self._replace_buckets([], wanted, transports)
 
-    def _extend_buckets(self, wanted: set[int], routes: Routes) -> None:
+    def _extend_buckets(self, wanted: set[int], transports: Transports) -> None:
         """A hook must see every gradient, and its state goes by the buckets' numbers, so those stay."""
         kept = [] if self._overlap is None else self._overlap.layout
         summed = 0 if self.overlap is None else len(kept)
         new = wanted.difference(*kept)
         if new or summed < len(kept):
-            self._replace_buckets(kept, new, routes)
+            self._replace_buckets(kept, new, transports)
             assert self._overlap is not None
             self._overlap.fill(())
             self._queue.finish_from(self._overlap, summed)
 
-    def _replace_buckets(self, kept: Layout, others: set[int], routes: Routes) -> None:
-        layout = kept + lay_out(self.parameters, self._chiefs_order(others, routes), self.hook)
+    def _replace_buckets(self, kept: Layout, others: set[int], transports: Transports) -> None:
+        layout = kept + lay_out(self.parameters, self._chiefs_order(others, transports), self.hook)
         self._close_overlap()
         if layout:
-            self._overlap = Overlap(self.parameters, layout, self.hook, routes, self._queue.launch_full)
+            self._overlap = Overlap(self.parameters, layout, self.hook, transports, self._queue.launch_full)
 
     def use_hook(self, hook: CommHook) -> None:
         self.hook = hook
         self._close_overlap()
 
-    def _chiefs_order(self, indices: set[int], routes: Routes) -> list[int]:
+    def _chiefs_order(self, indices: set[int], transports: Transports) -> list[int]:
         """Buckets fill soonest when laid out in the order in which the gradients arrive."""
         places = {index: place for place, index in enumerate(self.arrivals)}
         order = sorted(indices, key=lambda index: (places.get(index, len(self.arrivals)), -index))
         shared = torch.tensor(order, dtype=torch.int64, device="cpu")
-        bulk.share_in_place([shared], [[len(order)] + [0] * (routes.size - 1)], routes)
+        bulk.share_in_place([shared], [[len(order)] + [0] * (transports.size - 1)], transports)
         return shared.tolist()
 
-    def finish(self, kinds: str, team: Team) -> None:
-        for index, kind in enumerate(kinds):
-            if kind not in (NONE, DENSE):
-                _sum_sparse(self.parameters[index], int(kind), team)
+    def finish(self, layouts: str, team: Communicator) -> None:
+        for index, layout in enumerate(layouts):
+            if layout not in (NONE, DENSE):
+                _sum_sparse(self.parameters[index], int(layout), team)
             self.note_summed(index)
         self.partial = False

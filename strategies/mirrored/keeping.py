@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchdist.checkpoint.pieces import Region
-from torchdist.collectives.team import Team
+from torchdist.collectives.communicator import Communicator
 from torchdist.strategies.base import Strategy
 from torchdist.strategies.common.keeping import StrategyKeeper
 from torchdist.strategies.mirrored.sharding import ShardedState
@@ -15,7 +15,7 @@ from torchdist.strategies.mirrored.sharding import ShardedState
 
 class MirroredKeeper(StrategyKeeper):
     def __init__(
-        self, strategy: Strategy, team: Team, find: Callable[[Optimizer], ShardedState | None]
+        self, strategy: Strategy, team: Communicator, find: Callable[[Optimizer], ShardedState | None]
     ) -> None:
         super().__init__(strategy, team)
         self._find = find

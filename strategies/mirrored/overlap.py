@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchdist.collectives.transports.routes import Routes
+from torchdist.collectives.transports.selection import Transports
 from torchdist.strategies.common.comm_hooks import CommHook
-from torchdist.strategies.mirrored import engine
+from torchdist.strategies.mirrored import ddp_reducer
 
 # DDP's sizes: a small first bucket starts the network early, and large ones keep it efficient.
 _FIRST_BUCKET_BYTES = 1 << 20
@@ -48,20 +48,20 @@ class Overlap:
         parameters: list[Tensor],
         layout: Layout,
         hook: CommHook | None,
-        routes: Routes,
+        transports: Transports,
         on_full: Callable[[], None],
     ) -> None:
-        self.layout, self.hook, self.routes, self._on_full = layout, hook, routes, on_full
+        self.layout, self.hook, self.transports, self._on_full = layout, hook, transports, on_full
         self.members = {
             index: place for place, index in enumerate(index for each in layout for index in each)
         }
         self.full: list[dist.GradBucket] = []  # in this pass
         self.armed = False
         self._ordered = [parameters[index] for index in self.members]
-        self.connection = routes.background(self._ordered[0].device)
+        self.connection = transports.background(self._ordered[0].device)
         self._reducer = self._new_reducer()
 
-    def _new_reducer(self) -> engine.Reducer:
+    def _new_reducer(self) -> ddp_reducer.Reducer:
         places = [[self.members[index] for index in bucket] for bucket in self.layout]
         full, on_full = self.full, self._on_full
 
@@ -69,7 +69,7 @@ class Overlap:
             full.append(bucket)
             on_full()
 
-        return engine.Reducer(self._ordered, places, note)
+        return ddp_reducer.Reducer(self._ordered, places, note)
 
     def zeros_like(self, bucket: int) -> Tensor:
         held = [self._ordered[self.members[index]] for index in self.layout[bucket]]

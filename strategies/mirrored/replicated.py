@@ -24,7 +24,7 @@ from torchdist.strategies.common.replication import (
     refuse_divergent_modules,
 )
 from torchdist.strategies.common.weighting import Count, Weight
-from torchdist.strategies.mirrored.synchroniser import Synchroniser
+from torchdist.strategies.mirrored.synchroniser import AllReduceSync
 
 T = TypeVar("T")
 
@@ -42,7 +42,9 @@ class ReplicatedStrategy(Strategy):
                 "or a CUDA GPU."
             )
         signature = f"get_strategy({self.name!r}, device={device.type!r})"
-        self._uses_backend = self._team.meet(signature, b"", lambda _, routes: routes.is_backend(device))
+        self._uses_backend = self._team.meet(
+            signature, b"", lambda _, transports: transports.is_backend(device)
+        )
         if device.type == "cuda" and transport != "gloo":
             devices.refuse_shared_gpus(device, self._team, can_use_gloo="transport" in self._options)
         self._world.start_default_group(
@@ -51,7 +53,7 @@ class ReplicatedStrategy(Strategy):
         self._gradients = self._make_synchroniser()
         if self._uses_backend:
             self._team.keep_in_order_with(self._gradients.buckets)
-        self._batch_norm = GlobalBatchNorm(self._team, self._passes)
+        self._batch_norm = GlobalBatchNorm(self._team, self._tracker)
         self._unprepared: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._last_weight: Weight = 1 / self._team.size
         self._step_hook = (
@@ -61,8 +63,10 @@ class ReplicatedStrategy(Strategy):
         )
         return device
 
-    def _make_synchroniser(self) -> Synchroniser:
-        return Synchroniser(self._team, self._passes, self._diverge, lambda: self._syncing, self._soundness)
+    def _make_synchroniser(self) -> AllReduceSync:
+        return AllReduceSync(
+            self._team, self._tracker, self._seed_ranks, lambda: self._syncing, self._soundness
+        )
 
     def _replicate(
         self,
@@ -106,7 +110,7 @@ class ReplicatedStrategy(Strategy):
         scale: Tensor | None,
         options: dict[str, Any],
     ) -> None:
-        self._diverge()
+        self._seed_ranks()
         if self._has_sharded_tables:
             tables.check_only_looked_up(loss)
         part = self._slice_for("backward", batch, weighs=count is None and reduction == "mean", trains=True)
@@ -122,7 +126,7 @@ class ReplicatedStrategy(Strategy):
                 with weightless.guarding(loss, weight):
                     weighting.run_backward(loss, weight if scale is None else weight * scale, options)
         if scale is None:  # the loss scaler changes them too
-            self._gradients.note_addends()
+            self._gradients.note_local_gradients()
 
     @eager
     def _settle_gradients(self, parameters: Iterable[Tensor], stepping: Optimizer | None = None) -> bool:
@@ -161,7 +165,7 @@ class ReplicatedStrategy(Strategy):
         parameters = list(parameters_of(optimizer))
         if not any(map(self._trains, parameters)):
             if not self._team.refusing and any(map(self._gradients.is_loose, parameters)):
-                self._passes.warn_once("loose", str(models.stranger(parameters[0])))
+                self._tracker.warn_once("loose", str(models.stranger(parameters[0])))
             return None
         self._team.check_allowed("optimizer.step()")
         self._soundness.poll()

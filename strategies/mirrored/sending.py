@@ -67,7 +67,7 @@ class BucketQueue:
     def _await_hook(self) -> None:
         """Over gloo a hook makes calls from its callbacks, which the next hook's must not overtake."""
         for slot, future in self._hooked[-1:]:
-            slot.overlap.routes.watch.wait_until(future.done)
+            slot.overlap.transports.watchdog.wait_until(future.done)
 
     def _launch_next(self, zeros: bool = False) -> None:
         slot = self._slots[self._launched]

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torchdist.checkpoint.keeper import is_per_element, table_rows, whole_shape
 from torchdist.checkpoint.pieces import Region, Same, Spread
 from torchdist.collectives import bulk
-from torchdist.collectives.team import Team
+from torchdist.collectives.communicator import Communicator
 from torchdist.eager import eager
 from torchdist.embedding.shards import partial_shard_of
 from torchdist.optim.base import RowOptimizer, step_function
@@ -79,7 +79,7 @@ def holding(optimizer: Optimizer, pieces: dict[Tensor, Tensor]) -> Iterator[None
 
 
 class ShardedState:
-    def __init__(self, optimizer: Optimizer, team: Team) -> None:
+    def __init__(self, optimizer: Optimizer, team: Communicator) -> None:
         self._team = team
         self._by_shares = self.cuts_everything = False
         self._keep_own_share(optimizer)
@@ -156,7 +156,9 @@ class ShardedState:
             step()
         signature = f"optimizer.step() on {len(flats)} parameters, {sum(map(sum, counts))} elements"
         self._team.meet(
-            signature, b"", lambda _, routes: bulk.share_in_place(list(flats.values()), counts, routes)
+            signature,
+            b"",
+            lambda _, transports: bulk.share_in_place(list(flats.values()), counts, transports),
         )
         for parameter, flat in flats.items():
             if flat.data_ptr() != parameter.data_ptr():

@@ -12,9 +12,9 @@ from torchdist import cluster as clusters
 from torchdist.checkpoint.keeper import Keeper
 from torchdist.cluster import Cluster
 from torchdist.embedding.peers import PeerStore
-from torchdist.embedding.shards import Store, partial_shard_of
+from torchdist.embedding.shards import TableStore, partial_shard_of
 from torchdist.parameters import parameters_of
-from torchdist.strategies import replicating
+from torchdist.strategies import relaunch
 from torchdist.strategies.base import Strategy
 from torchdist.strategies.common import devices
 from torchdist.strategies.common.comm_hooks import CommHook
@@ -31,7 +31,7 @@ class MultiWorkerMirroredStrategy(ReplicatedStrategy):
 
     def _resolve_cluster(self) -> Cluster:
         cluster = clusters.resolve()
-        replicating.start_replicas(cluster, self._settings)
+        relaunch.start_replicas(cluster, self._settings)
         devices.check_enough_gpus(self._settings.get("device"), cluster.local_world_size or 1)
         return cluster
 
@@ -70,7 +70,7 @@ class MultiWorkerMirroredStrategy(ReplicatedStrategy):
             self._shards[optimizer] = sharding.ShardedState(optimizer, self._team)
         return self._shards[optimizer]
 
-    def _make_table_store(self) -> Store:
+    def _make_table_store(self) -> TableStore:
         return PeerStore(self.device, self._team, self._gradients.table_factor)
 
     def _update_weights(

@@ -17,37 +17,37 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
+from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.matching import Payload
-from torchdist.collectives.team import Team
-from torchdist.collectives.transports.routes import Routes
-from torchdist.data import Passes
+from torchdist.collectives.transports.selection import Transports
+from torchdist.data import SliceTracker
 from torchdist.embedding.shards import partial_shard_of, shard_of
 from torchdist.errors import CollectiveError
 from torchdist.strategies.common import models, weighting
 from torchdist.strategies.common.comm_hooks import CommHook
 from torchdist.strategies.common.soundness import Soundness
-from torchdist.strategies.mirrored import engine
-from torchdist.strategies.mirrored.gradients import ModelGradients, merge_kinds, sum_gradients
+from torchdist.strategies.mirrored import ddp_reducer
+from torchdist.strategies.mirrored.gradients import ModelGradients, merge_layouts, sum_gradients
 from torchdist.strategies.mirrored.overlap import Overlap
 from torchdist.strategies.mirrored.rates import LearningRates, Rates
 from torchdist.strategies.mirrored.sending import BucketQueue
 
-# By their numbers: the kinds of each model's gradients, and each optimizer's learning rates.
+# By their numbers: the layouts of each model's gradients, and each optimizer's learning rates.
 _Report = tuple[dict[int, str], Rates]
 
-_DROPPED = ""  # the kinds of a model that this rank has collected as garbage, and others perhaps not yet
+_DROPPED = ""  # the layouts of a model that this rank has collected as garbage, and others perhaps not yet
 
 
-class Synchroniser:
+class AllReduceSync:
     def __init__(
         self,
-        team: Team,
-        passes: Passes,
-        diverge: Callable[[], None],
+        team: Communicator,
+        tracker: SliceTracker,
+        seed_ranks: Callable[[], None],
         syncing: Callable[[], bool],
         soundness: Soundness,
     ) -> None:
-        self._team, self._passes, self._diverge, self._syncing = team, passes, diverge, syncing
+        self._team, self._tracker, self._seed_ranks, self._syncing = team, tracker, seed_ranks, syncing
         self._models: dict[int, ModelGradients] = {}
         self._owners: dict[int, tuple[ModelGradients, int]] = {}  # by the parameter's id
         self.rates = LearningRates(soundness)
@@ -60,7 +60,7 @@ class Synchroniser:
         self._aside: dict[ModelGradients, list[Tensor | None]] | None = None
         self._loose: set[int] = set()  # ids of parameters that a loss used and no prepared model holds
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # since the last backward pass
-        self._versions: int | None = None  # of the addends, as a pass inside no_sync left them
+        self._versions: int | None = None  # of the local gradients, as a pass inside no_sync left them
         self._suspicious = True  # some module, anywhere, has been given a parameter or a child
         self._registrations = [
             nn.modules.module.register_module_parameter_registration_hook(self._suspect),
@@ -111,14 +111,14 @@ class Synchroniser:
     def is_loose(self, parameter: Tensor) -> bool:
         return id(parameter) in self._loose
 
-    def note_addends(self) -> None:
+    def note_local_gradients(self) -> None:
         self._versions = self._version() if self._pending else None
 
     def _version(self) -> int:
         return sum(gradients.version() for gradients in list(self._models.values()))
 
     def undo_point(self) -> Callable[[], None]:
-        """How to forget later backward passes, once the gradients themselves have been put back."""
+        """How to forget later backward tracker, once the gradients themselves have been put back."""
         by_model = [each.undo_point() for each in list(self._models.values())]
         state = {
             "_pending": self._pending,
@@ -221,17 +221,17 @@ class Synchroniser:
 
     def _note_bare_pass(self) -> None:
         self._pending = True
-        if engine.current_pass() != self._bare_task:
-            self._bare_task = engine.current_pass()
-            engine.after_pass(self._after_bare_backward)
+        if ddp_reducer.current_pass() != self._bare_task:
+            self._bare_task = ddp_reducer.current_pass()
+            ddp_reducer.after_pass(self._after_bare_backward)
 
     def _after_bare_backward(self) -> None:
         self._bare_task = self._versions = None
         self._stepped.clear()
-        self._diverge()
-        part = self._passes.use("backward", None, weighs=False, trains=True) if self._team.size > 1 else None
+        self._seed_ranks()
+        part = self._tracker.use("backward", None, weighs=False, trains=True) if self._team.size > 1 else None
         if part is not None and not part.is_even:
-            self._passes.warn_once(
+            self._tracker.warn_once(
                 "bare",
                 f"loss.backward() weighs all replicas alike, but their slices have {part.sizes[:16]} rows, "
                 "so the gradient is not the global batch's. Use strategy.backward(loss).",
@@ -252,69 +252,69 @@ class Synchroniser:
 
     # The meeting
 
-    def _report(self, kinds: dict[int, str]) -> bytes:
+    def _report(self, layouts: dict[int, str]) -> bytes:
         # A hook may block until every rank has run it, so none may leave its own until the meeting.
         urgent = self.buckets.hooked()
         for number, gradients in list(self._models.items()):
             if (overlap := gradients.overlap) in urgent:
                 gradients.begin(self._team)
-            if gradients.partial and number not in kinds:
-                kinds[number] = gradients.kinds()
+            if gradients.partial and number not in layouts:
+                layouts[number] = gradients.layouts()
                 if overlap is not None and (overlap.armed or overlap in urgent):
                     overlap.fill(gradients.arrivals)  # afterwards, since it gives every member a gradient
         self.buckets.launch_full()
         rates = self.rates.report()
-        if (kinds, rates) != self._reported:  # most steps repeat the last one's
-            self._reported = dict(kinds), rates
+        if (layouts, rates) != self._reported:  # most steps repeat the last one's
+            self._reported = dict(layouts), rates
             self._encoded = json.dumps(self._reported).encode()
         return self._encoded
 
     def _synchronise(self, signature: str) -> None:
-        own_kinds: dict[int, str] = {}
-        add_up = functools.partial(self._add_up, dict(self._models), own_kinds)
+        own_layouts: dict[int, str] = {}
+        add_up = functools.partial(self._add_up, dict(self._models), own_layouts)
         try:
-            while (outcome := self._team.meet(signature, self._report(own_kinds), add_up)) is None:
+            while (outcome := self._team.meet(signature, self._report(own_layouts), add_up)) is None:
                 pass  # some rank had no gradient for a model, and now knows that it takes part
         except BaseException as error:
             self._abandon_buckets(error)
             raise
         plans, fault = outcome
         self._pending = False
-        for gradients, kinds in plans:
-            gradients.finish(kinds, self._team)
+        for gradients, layouts in plans:
+            gradients.finish(layouts, self._team)
         if fault is not None:
             raise fault
 
     def _add_up(
         self,
         known: dict[int, ModelGradients],
-        own_kinds: dict[int, str],
+        own_layouts: dict[int, str],
         payloads: list[Payload],
-        routes: Routes,
+        transports: Transports,
     ) -> tuple[list[tuple[ModelGradients, str]], CollectiveError | None] | None:
         unanimous = payloads.count(self._encoded) == len(payloads)
         reports = [self._reported] if unanimous else [decode_report(payload) for payload in payloads]
-        numbers = sorted({number for kinds, _ in reports for number in kinds})
-        if any(len(kinds) < len(numbers) for kinds, _ in reports):
+        numbers = sorted({number for layouts, _ in reports for number in layouts})
+        if any(len(layouts) < len(numbers) for layouts, _ in reports):
             for number in numbers:
                 if number in self._models:
                     known[number].begin(self._team)
                 else:
-                    own_kinds.setdefault(number, _DROPPED)
+                    own_layouts.setdefault(number, _DROPPED)
             return None
         plans = []
         for number in numbers:
-            everyones = [kinds[number] for kinds, _ in reports]
+            everyones = [layouts[number] for layouts, _ in reports]
             if _DROPPED not in everyones:
-                plans.append((known[number], merge_kinds(everyones)))
+                plans.append((known[number], merge_layouts(everyones)))
             elif number in known:
                 known[number].partial = False
         filled = [gradients.fill_buckets() for gradients, _ in plans]
         self.buckets.finish([overlap for overlap in filled if overlap is not None])
-        for gradients, kinds in plans:
-            gradients.add_up_the_rest(kinds, routes)
+        for gradients, layouts in plans:
+            gradients.add_up_the_rest(layouts, transports)
         self._ever_bucketed.update(number for number in numbers if number in known and known[number].overlap)
-        return plans, self.rates.compare([rates for _, rates in reports], routes)
+        return plans, self.rates.compare([rates for _, rates in reports], transports)
 
     # Before gradients are used
 
@@ -330,8 +330,8 @@ class Synchroniser:
         unsynchronised = self._pending
         if unsynchronised:
             if self._versions is not None and self._version() > self._versions:
-                self._passes.warn_once(
-                    "addends",
+                self._tracker.warn_once(
+                    "local_gradients",
                     "Gradients from inside no_sync were changed in place before they were synchronised, so "
                     "each replica changed only its own part. If that was clipping, use "
                     "strategy.clip_grad_norm_.",
@@ -355,7 +355,7 @@ class Synchroniser:
 
     def _own_weight(self) -> float:
         """Gradients that the loop assigned itself, from torch.autograd.grad say, are each slice's own."""
-        part = self._passes.use("step", None, weighs=True, trains=True) if self._team.size > 1 else None
+        part = self._tracker.use("step", None, weighs=True, trains=True) if self._team.size > 1 else None
         return 1 / self._team.size if part is None else part.share_among(self._team.size)
 
     def _weighted(self, parameter: Tensor, weight: float) -> Tensor:
@@ -371,5 +371,5 @@ class Synchroniser:
 
 
 def decode_report(payload: Payload) -> _Report:
-    kinds, rates = ({int(number): value for number, value in part.items()} for part in json.loads(payload))
-    return kinds, rates
+    layouts, rates = ({int(number): value for number, value in part.items()} for part in json.loads(payload))
+    return layouts, rates

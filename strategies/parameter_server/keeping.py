@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from torchdist.checkpoint.pieces import Same, Spread, Stored
 from torchdist.embedding.shards import shard_of
 from torchdist.strategies.common.keeping import StrategyKeeper
-from torchdist.strategies.parameter_server.cells import RemoteCell
+from torchdist.strategies.parameter_server.variables import RemoteVariableStore
 from torchdist.variables import Variable
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class ServerKeeper(StrategyKeeper):
         owner._copies.refresh(keeping_edits=False)
 
     def load_variable(self, variable: Variable, value: Tensor) -> None:
-        if not isinstance(variable._cell, RemoteCell):
+        if not isinstance(variable._cell, RemoteVariableStore):
             super().load_variable(variable, value)
         elif self._loads and self.team.rank == 0:
             variable._cell.set_alone(value.to(variable.dtype))

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from torchdist.callsite import user_line
 from torchdist.collectives.calls import Operation, OrderingToken
+from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.group import Group, Key, check_timeout
 from torchdist.collectives.operations import as_bytes
-from torchdist.collectives.team import Team
 from torchdist.collectives.transports.base import combine
 from torchdist.memory import undo
 from torchdist.strategies.parameter_server.servers import Servers
@@ -23,7 +23,7 @@ def _to_bytes(data: bytes | bytearray) -> Tensor:
 
 
 class _Relay:
-    """One call's routes, and their transport."""
+    """One call's transports, and their transport."""
 
     def __init__(
         self, servers: Servers, size: int, number: int, signature: str, seconds: float | None
@@ -91,7 +91,7 @@ class _RelayedGroup(Group):
         return result
 
 
-class RelayedTeam(Team):
+class RelayedCommunicator(Communicator):
     def __init__(self, servers: Servers, size: int) -> None:
         super().__init__(_RelayedGroup(servers, size))
 

@@ -13,14 +13,14 @@ from torchdist import gpu
 from torchdist.checkpoint.keeper import is_per_element, whole_shape
 from torchdist.checkpoint.pieces import Region, Same, Spread, Stored
 from torchdist.checkpoint.values import read_all
-from torchdist.collectives.team import Team
+from torchdist.collectives.communicator import Communicator
 from torchdist.embedding.shards import shard_of
 from torchdist.parameters import parameters_of
 from torchdist.strategies.common import models
 from torchdist.strategies.common.soundness import Soundness
 from torchdist.strategies.parameter_server import optimizers, tables
-from torchdist.strategies.parameter_server.addends import Addends
 from torchdist.strategies.parameter_server.copies import Copies
+from torchdist.strategies.parameter_server.gradients import ServerSync
 from torchdist.strategies.parameter_server.optimizers import Group
 from torchdist.strategies.parameter_server.placement import Piece, need_of
 from torchdist.strategies.parameter_server.servers import Servers
@@ -60,7 +60,7 @@ class RemoteOptimizer:
         key: str,
         servers: Servers,
         copies: Copies,
-        crew: Team,
+        crew: Communicator,
         soundness: Soundness,
     ) -> None:
         self._soundness = soundness
@@ -128,23 +128,23 @@ class RemoteOptimizer:
 
     # Stepping
 
-    def _addends(
-        self, optimizer: Optimizer, addend_of: Callable[[Tensor], Tensor | None]
+    def _pushes(
+        self, optimizer: Optimizer, gradient_of: Callable[[Tensor], Tensor | None]
     ) -> dict[int, dict[str, Any]]:
         parameters, downloads = list(parameters_of(optimizer)), gpu.Downloads()
         found: list[tuple[Piece, Any]] = []
         for parameter in parameters:
             if shard_of(parameter):
                 found += tables.cut_gradient(parameter)
-            elif (addend := addend_of(parameter)) is not None:
-                addend = downloads.start(addend.coalesce() if addend.is_sparse else addend)
-                found += [(piece, piece.of(addend)) for piece in self._copies.pieces(parameter)]
+            elif (local := gradient_of(parameter)) is not None:
+                local = downloads.start(local.coalesce() if local.is_sparse else local)
+                found += [(piece, piece.of(local)) for piece in self._copies.pieces(parameter)]
         edits = self._copies.edits(parameters, downloads)
         involved = sorted({0, *edits, *(server for keys in self._keys for server in keys)})
-        addends = {server: {"gradients": {}, "edits": edits.get(server, {})} for server in involved}
+        pushes = {server: {"gradients": {}, "edits": edits.get(server, {})} for server in involved}
         for piece, gradient in found:
-            addends[piece.server]["gradients"][piece.key] = gradient
-        return addends
+            pushes[piece.server]["gradients"][piece.key] = gradient
+        return pushes
 
     def _changed_attributes(self, optimizer: Optimizer) -> dict[str, Any]:
         now, known = optimizers.attributes_of(optimizer), self._attributes
@@ -160,11 +160,11 @@ class RemoteOptimizer:
         if optimizer.state is not self._no_state or self._no_state.was_cleared:
             self._send_loaded_state(optimizer)
 
-    def step(self, optimizer: Optimizer, gradients: Addends) -> None:
+    def step(self, optimizer: Optimizer, gradients: ServerSync) -> None:
         self._send_reset(optimizer)
         attributes = self._changed_attributes(optimizer)
         servers, members, groups = self._servers, self._crew.size, self._groups(optimizer)
-        addends = self._addends(optimizer, gradients.for_step(optimizer))
+        pushes = self._pushes(optimizer, gradients.for_step(optimizer))
         self._soundness.confirm(optimizer)  # free, since the host has just waited for the gradients
         inbox = self._copies.inbox(parameters_of(optimizer))
         with servers.lock:
@@ -173,21 +173,27 @@ class RemoteOptimizer:
             def commit(chosen: dict[int, Any]) -> dict[int, Any]:
                 update = {**which, "optimizer": self._key, "attributes": attributes}
                 arguments = {
-                    server: {**update, "addend": addend, "groups": groups[server], "counts": server == 0}
-                    for server, addend in chosen.items()
+                    server: {
+                        **update,
+                        "push": push,
+                        "groups": groups[server],
+                        "counts": server == 0,
+                    }
+                    for server, push in chosen.items()
                 }
                 return servers.call_each("step", arguments, inbox.targets)
 
             if members == 1:
-                results = commit(addends)
+                results = commit(pushes)
             else:
                 # Nothing is applied until all have met, so a lost or stray replica leaves no half-made step.
                 servers.call_each(
-                    "stage", {server: {**which, "addend": each} for server, each in addends.items()}
+                    "stage",
+                    {server: {**which, "push": each} for server, each in pushes.items()},
                 )
                 gradients.meet(f"optimizer.step() of {self._key}")
-                results = commit(dict.fromkeys(addends))
-                if lost := {server: addends[server] for server, result in results.items() if result is None}:
+                results = commit(dict.fromkeys(pushes))
+                if lost := {server: pushes[server] for server, result in results.items() if result is None}:
                     results |= commit(lost)
         self._copies.receive(inbox, results.values())
         for result in results.values():

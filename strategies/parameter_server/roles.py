@@ -14,8 +14,8 @@ from torchdist.strategies.parameter_server.rpc.base import Caller, Listener
 from torchdist.strategies.parameter_server.rpc.zeromq import ZmqCaller
 from torchdist.strategies.parameter_server.scheduling import without_preempting
 from torchdist.strategies.parameter_server.server import loop
-from torchdist.strategies.parameter_server.server.holdings import Holdings
 from torchdist.strategies.parameter_server.server.journal import Journal
+from torchdist.strategies.parameter_server.server.state import ServerState
 
 CPU = torch.device("cpu")
 
@@ -51,11 +51,9 @@ class Role:
             restarts.note_served(self.store, self._cluster.rank, True)
 
     def _server(self, index: int, device: torch.device) -> loop.Server:
-        holdings, directory = Holdings(device), self._settings.get("snapshot_dir")
-        journal = (
-            Journal(directory, index, max(1, len(self._cluster.servers)), holdings) if directory else None
-        )
-        return loop.Server(index, holdings, journal, self._timeout)
+        state, directory = ServerState(device), self._settings.get("snapshot_dir")
+        journal = Journal(directory, index, max(1, len(self._cluster.servers)), state) if directory else None
+        return loop.Server(index, state, journal, self._timeout)
 
     def _listening(self, index: int) -> contextlib.AbstractContextManager[Listener]:
         cluster = self._cluster

@@ -14,7 +14,7 @@ from torchdist.checkpoint import preemption
 from torchdist.errors import CheckpointError, CollectiveError
 from torchdist.memory import undo
 from torchdist.strategies.parameter_server.rpc.base import Caller, from_fault, placement
-from torchdist.strategies.parameter_server.server.holdings import TASK, Tag
+from torchdist.strategies.parameter_server.server.state import TASK, Tag
 
 _FAREWELL_SECONDS = 2.0
 

@@ -20,34 +20,34 @@ from torchdist import context, trees
 from torchdist.callsite import warn
 from torchdist.checkpoint.keeper import Keeper
 from torchdist.cluster import Cluster, torchrun
+from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.control import stores
 from torchdist.collectives.control.job import this_process
-from torchdist.collectives.team import Team
 from torchdist.collectives.world import World
 from torchdist.data import sources
 from torchdist.eager import eager
-from torchdist.embedding.shards import Store, shard_of
+from torchdist.embedding.shards import TableStore, shard_of
 from torchdist.errors import CollectiveError, Dismissed, quote
 from torchdist.memory import undo
 from torchdist.parameters import parameters_of
-from torchdist.strategies import replicating
+from torchdist.strategies import relaunch
 from torchdist.strategies.base import Strategy
 from torchdist.strategies.common import devices
 from torchdist.strategies.common.weighting import Count
 from torchdist.strategies.mirrored.replicated import ReplicatedStrategy
 from torchdist.strategies.parameter_server import optimizers
-from torchdist.strategies.parameter_server.addends import Addends
-from torchdist.strategies.parameter_server.cells import Cells, RemoteCell
 from torchdist.strategies.parameter_server.copies import Copies
 from torchdist.strategies.parameter_server.data import Alike
+from torchdist.strategies.parameter_server.gradients import ServerSync
 from torchdist.strategies.parameter_server.keeping import ServerKeeper
 from torchdist.strategies.parameter_server.placement import need_of
-from torchdist.strategies.parameter_server.relay import RelayedTeam
+from torchdist.strategies.parameter_server.relay import RelayedCommunicator
 from torchdist.strategies.parameter_server.remote import RemoteOptimizer
 from torchdist.strategies.parameter_server.roles import Role
-from torchdist.strategies.parameter_server.server.holdings import GLOBAL_STEP
+from torchdist.strategies.parameter_server.server.state import GLOBAL_STEP
 from torchdist.strategies.parameter_server.servers import Servers
 from torchdist.strategies.parameter_server.tables import ServerStore
+from torchdist.strategies.parameter_server.variables import RemoteVariableStore, ServerVariables
 from torchdist.variables import Variable
 
 
@@ -66,13 +66,13 @@ class ParameterServerStrategy(ReplicatedStrategy):
     )
     _uses_servers = True
     _takes_comm_hooks = False
-    _gradients: Addends
+    _gradients: ServerSync
 
     # Starting and ending
 
     def _resolve_cluster(self) -> Cluster:
         cluster = clusters.with_servers(clusters.resolve(), self._settings.get("num_ps"))
-        replicating.start_replicas(cluster, self._settings)
+        relaunch.start_replicas(cluster, self._settings)
         self._consistency: str | int = self._settings.get("consistency", "sync")
         by_task = cluster.launcher == "tf_config"
         self._replicas: int = (
@@ -105,12 +105,12 @@ class ParameterServerStrategy(ReplicatedStrategy):
         store = self._role.store and dist.PrefixStore(f"worker {cluster.rank // replicas}", self._role.store)
         return World.join(crew, self._timeout, store)
 
-    def _make_synchroniser(self) -> Addends:
+    def _make_synchroniser(self) -> ServerSync:
         # The loss scaler must judge whole gradients.
-        return Addends(
+        return ServerSync(
             self._team,
-            self._passes,
-            self._diverge,
+            self._tracker,
+            self._seed_ranks,
             lambda: self._syncing and self._scaler is not None,
             self._soundness,
         )
@@ -132,13 +132,15 @@ class ParameterServerStrategy(ReplicatedStrategy):
             self._stop()
             raise
         self._servers, self._copies = servers, Copies(servers, in_step, crew.rank == 0)
-        self._everyone = crew if crew.size == self.world_size else RelayedTeam(servers, self.world_size)
+        self._everyone = (
+            crew if crew.size == self.world_size else RelayedCommunicator(servers, self.world_size)
+        )
         self._worker = (
             crew
             if crew.size == self._replicas
             else self._world.new_team("auto", self._timeout, self._replicas)
         )
-        self._cells = Cells(servers, self._worker, device)
+        self._cells = ServerVariables(servers, self._worker, device)
         self._tables = ServerStore(servers, crew, device, self._gradients.table_factor)
         self._remote: weakref.WeakKeyDictionary[Optimizer, RemoteOptimizer] = weakref.WeakKeyDictionary()
         self._optimizer_numbers, self._loader_numbers, self._tickets = (itertools.count() for _ in range(3))
@@ -147,14 +149,14 @@ class ParameterServerStrategy(ReplicatedStrategy):
         self._before_leaving: list[Callable[[], None]] = []
         return device
 
-    def _make_table_store(self) -> Store:
+    def _make_table_store(self) -> TableStore:
         return self._tables
 
     def _make_keeper(self) -> Keeper:
         return ServerKeeper(self)
 
-    def _step_cell(self) -> RemoteCell:
-        return RemoteCell(self._cells, 0, GLOBAL_STEP)
+    def _step_cell(self) -> RemoteVariableStore:
+        return RemoteVariableStore(self._cells, 0, GLOBAL_STEP)
 
     def _hosts(self) -> list[Any]:
         if self._everyone is self._team:
@@ -260,7 +262,7 @@ class ParameterServerStrategy(ReplicatedStrategy):
         **autograd_options: Any,
     ) -> None:
         self._team.check_allowed("backward()")
-        part = self._passes.latest if batch is None else self._passes.find(batch)
+        part = self._tracker.latest if batch is None else self._tracker.find(batch)
         self._has_rows = (
             (self._has_rows and self._unapplied) or part is None or part.rows_among(self._team.size) > 0
         )
@@ -335,10 +337,10 @@ class ParameterServerStrategy(ReplicatedStrategy):
         self._check_variable(v, "colocate_vars_with")
         return self._cells.beside(v._cell)
 
-    def _make_cell(self, value: Tensor, label: str) -> context.Cell:
+    def _make_cell(self, value: Tensor, label: str) -> context.VariableStore:
         return self._cells.make(value, label)
 
-    def _updating_team(self, label: str) -> Team:
+    def _updating_team(self, label: str) -> Communicator:
         if self._worker.size > 1:
             self._team.check_allowed(label)
         return self._worker

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from torchdist.checkpoint.pieces import Region, Spread, Stored
-from torchdist.collectives.team import Team
+from torchdist.collectives.communicator import Communicator
 from torchdist.embedding.gradients import RowGradient
-from torchdist.embedding.kernels.reference import Terms
+from torchdist.embedding.kernels.reference import SparseRows
 from torchdist.embedding.layout import DISTRIBUTED, Layout
 from torchdist.embedding.lookup import will_run
 from torchdist.embedding.shards import FirstRows, Query, Shard, shard_of
@@ -52,13 +52,13 @@ def _divide(ids: Tensor, shard: Shard) -> list[tuple[Piece, Tensor | slice, Tens
     return [(piece, each, ids[each] // layout.shards) for piece, each in zip(pieces, places, strict=True)]
 
 
-def _summed(weight: Tensor) -> Terms:
+def _summed(weight: Tensor) -> SparseRows:
     gradient = weight.grad
     return (gradient if isinstance(gradient, RowGradient) else RowGradient(weight)).summed()
 
 
-def _terms(ids: Tensor, vectors: Tensor) -> Terms:
-    return Terms(ids, torch.arange(len(ids), device=ids.device), None, vectors)
+def _terms(ids: Tensor, vectors: Tensor) -> SparseRows:
+    return SparseRows(ids, torch.arange(len(ids), device=ids.device), None, vectors)
 
 
 def cut_gradient(weight: Tensor) -> list[tuple[Piece, Tensor]]:
@@ -110,7 +110,7 @@ class ServerStore:
     rank, holds_all = -1, False  # no shard is a worker's
 
     def __init__(
-        self, servers: Servers, crew: Team, device: torch.device, factor: Callable[[], float]
+        self, servers: Servers, crew: Communicator, device: torch.device, factor: Callable[[], float]
     ) -> None:
         self.shards, self.device = servers.count, device
         self._servers, self._crew, self._factor = servers, crew, factor

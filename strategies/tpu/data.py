@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from torchdist import randomness, trees
-from torchdist.collectives.team import Team
-from torchdist.data import Passes, Slice, batches, sources
+from torchdist.collectives.communicator import Communicator
+from torchdist.data import Slice, SliceTracker, batches, sources
 from torchdist.embedding import inputs
 from torchdist.errors import ReplicaMismatchError
 from torchdist.strategies.tpu.runtime import Runtime
 
 
-class WholeBatches(Passes):
+class WholeBatches(SliceTracker):
     """The loop sees whole batches, so it has nothing to combine and no slice to name."""
 
     def warn_once(self, topic: str, message: str) -> None:
@@ -23,7 +23,7 @@ class WholeBatches(Passes):
 class OwnRows(sources.Source):
     """Makes each host's slice look like the whole batch. XLA reads only this host's rows of its tensors."""
 
-    def __init__(self, loader: Any, sharded: bool, team: Team, devices: int) -> None:
+    def __init__(self, loader: Any, sharded: bool, team: Communicator, devices: int) -> None:
         self._team, self._devices = team, devices
         self._inner = sources.open_source(loader, sharded, team)
         super().__init__(self._inner.reader)

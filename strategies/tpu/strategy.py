@@ -20,7 +20,7 @@ from torchdist.cluster import Cluster
 from torchdist.cluster.variables import Variables
 from torchdist.data import DistributedLoader, sources
 from torchdist.eager import eager
-from torchdist.embedding.shards import Store
+from torchdist.embedding.shards import TableStore
 from torchdist.memory import undo
 from torchdist.parameters import uncompiled
 from torchdist.strategies.base import Strategy
@@ -97,14 +97,14 @@ class TPUStrategy(Strategy):
         )
         if self.cluster.launcher != "none":
             self._world.start_default_group(team, "get_strategy()", "gloo", self._timeout)
-        self.num_replicas, self._passes = runtime.devices, data.WholeBatches()
+        self.num_replicas, self._tracker = runtime.devices, data.WholeBatches()
         self._statistics, self._recompilations = RunningStatistics(runtime), Recompilations(runtime)
         self._updates: weakref.WeakKeyDictionary[Optimizer, updates.Updates] = weakref.WeakKeyDictionary()
         self._seeded_from: int | None = None
         self._evaluations: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # since the last launch
         return runtime.device
 
-    def _make_table_store(self) -> Store:
+    def _make_table_store(self) -> TableStore:
         return XlaStore(self._runtime)
 
     def _make_keeper(self) -> Keeper:
@@ -192,8 +192,8 @@ class TPUStrategy(Strategy):
             loader,
             sharded,
             self._team,
-            self._passes,
-            self._diverge,
+            self._tracker,
+            self._seed_ranks,
             self._open_source,
             self.device,
             self._send,

@@ -75,8 +75,8 @@ def test_a_cut_link_is_named_on_both_sides(jobs, hosts):
 def test_a_busy_rank_is_reported_with_its_stack_and_the_job_goes_on(jobs):
     script = """
     import ctypes
-    from torchdist.collectives import member
-    member.STALL_SECONDS = 0.5
+    from torchdist.collectives import driver
+    driver.STALL_SECONDS = 0.5
     strategy = td.get_strategy()
 
     class Rows(torch.utils.data.Dataset):
@@ -90,7 +90,7 @@ def test_a_busy_rank_is_reported_with_its_stack_and_the_job_goes_on(jobs):
 
     for batch in strategy.distribute(torch.utils.data.DataLoader(Rows(), 2)):
         strategy.gather(batch)
-    member.STALL_SECONDS = 60
+    driver.STALL_SECONDS = 60
     for busy in range(2):
         if strategy.rank == busy:
             ctypes.PyDLL(None).sleep(3)  # holds the GIL

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torchdist as td
-from torchdist.collectives import member as member_module
+from torchdist.collectives import driver
 from torchdist.collectives.calls import Operation
 
 
@@ -188,7 +188,7 @@ def test_nothing_is_written_after_a_timeout(members):
 
 
 def test_a_slow_member_is_reported_once_with_its_stack(transport, monkeypatch, caplog):
-    monkeypatch.setattr(member_module, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(driver, "STALL_SECONDS", 0.1)
     groups = [td.Group("slow", 3, rank, transport=transport) for rank in range(3)]
     handles = [group.barrier(async_op=True) for group in groups[:2]]
 

@@ -58,15 +58,15 @@ def test_too_few_gpus_are_refused_before_any_peer_is_awaited(jobs, visible, word
 def test_a_group_of_one_rank_runs_nccl_itself():
     """A real job of one rank needs no transfers, so on a lone GPU only this reaches NCCL."""
 
-    def work(_, routes):
+    def work(_, transports):
         mine = torch.arange(6.0, device="cuda:0")
-        nccl, total = Nccl(dist.HashStore(), 0, 1, mine.device, routes.watch), torch.empty_like(mine)
+        nccl, total = Nccl(dist.HashStore(), 0, 1, mine.device, transports.watchdog), torch.empty_like(mine)
         try:
             nccl.all_reduce(mine, total, "sum")
             nccl.all_gather([total.view(torch.uint8)])
             share = nccl.reduce_scatter(total, [6], "sum")
             nccl.all_to_all(share.view(torch.uint8), total.zero_().view(torch.uint8), [[24]])
-            routes.watch.wait_until(lambda: not nccl.is_behind())
+            transports.watchdog.wait_until(lambda: not nccl.is_behind())
         finally:
             nccl.close()
         return total.tolist()

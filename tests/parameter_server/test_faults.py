@@ -15,8 +15,8 @@ from tests.jobs import finish, wait_for
 from tests.parameter_server.test_training import resumable, step
 from tests.strategies import loops
 from tests.strategies.test_same_answer import TOLERANCE, assert_same, oracle
-from torchdist.strategies.parameter_server.server.holdings import RECORDS, Holdings
 from torchdist.strategies.parameter_server.server.journal import Journal
+from torchdist.strategies.parameter_server.server.state import RECORDS, ServerState
 
 FORMATS = Path(__file__).parent / "formats"
 
@@ -287,46 +287,44 @@ def test_tf_config_tasks_with_two_replicas(jobs):
 
 
 def resumed(folder, servers=1):
-    holdings = Holdings(torch.device("cpu"))
-    Journal(str(folder), 0, servers, holdings).close(finished=False)
-    return holdings
+    state = ServerState(torch.device("cpu"))
+    Journal(str(folder), 0, servers, state).close(finished=False)
+    return state
 
 
 @pytest.mark.parametrize("version", [1])
 def test_journals_of_every_version_open(tmp_path, version):
     """Each has a snapshot after a step of SGD(lr=1, momentum=0.5) on gradients of -1, then another."""
-    holdings = resumed(shutil.copytree(FORMATS / str(version), tmp_path / "copy"))
-    assert holdings.variables["global_step"][0] == 2 and holdings.variables["variable 0"][0] == 7
-    assert holdings.weights.pieces["0"].tolist() == [[2.5, 2.5]]
-    assert holdings.weights.pieces["table 0"].tolist() == [[0], [2.5]]
-    assert holdings.weights.read_state("optimizer 0", "0", None)[0]["momentum_buffer"].tolist() == [
-        [-1.5, -1.5]
-    ]
+    state = resumed(shutil.copytree(FORMATS / str(version), tmp_path / "copy"))
+    assert state.variables["global_step"][0] == 2 and state.variables["variable 0"][0] == 7
+    assert state.weights.pieces["0"].tolist() == [[2.5, 2.5]]
+    assert state.weights.pieces["table 0"].tolist() == [[0], [2.5]]
+    assert state.weights.read_state("optimizer 0", "0", None)[0]["momentum_buffer"].tolist() == [[-1.5, -1.5]]
 
 
 def test_a_journal_with_every_kind_of_record_opens(tmp_path, monkeypatch):
     """The same records twice, for model 0 and then model 1. The first round is in the snapshot."""
-    applied, apply = set(), Holdings.apply
+    applied, apply = set(), ServerState.apply
     monkeypatch.setattr(
-        Holdings, "apply", lambda self, *record: applied.add(record[0]) or apply(self, *record)
+        ServerState, "apply", lambda self, *record: applied.add(record[0]) or apply(self, *record)
     )
     folder = shutil.copytree(FORMATS / "1-every-record", tmp_path / "copy")
-    for holdings in (resumed(folder), resumed(folder)):  # the second from the snapshot that the first wrote
-        weights = holdings.weights
+    for state in (resumed(folder), resumed(folder)):  # the second from the snapshot that the first wrote
+        weights = state.weights
         for n in (0, 1):
-            assert holdings.variables[f"variable {n}"] == [3, 1] and holdings.notes[f"loader {n}"] == n
+            assert state.variables[f"variable {n}"] == [3, 1] and state.notes[f"loader {n}"] == n
             assert weights.pieces[str(n)].tolist() == [-1, 0]
             assert weights.pieces[f"table {n}"].tolist() == [[0], [2]]
             assert weights.read_state(f"optimizer {n}", str(n), None)[0]["momentum_buffer"].tolist() == [2, 2]
             assert weights.read_shared_state(f"optimizer {n}") == {"count": n}
-            assert holdings.recall([f"crew {n}", "a life", 1]) == {"result": {}}
-            assert holdings.recall(["task", 4 + n, 1, 4]) == {"result": None}
-            assert holdings.meetings[n, 0]["data"] == [n, n]
-        assert (holdings.seen, holdings.done, len(holdings.declared)) == ({0, 1}, {1}, 8)
-        assert holdings.clocks == {0: 11, 1: 11, 2: 3, 3: 3} and holdings.variables["global_step"][0] == 2
-        assert (holdings.coordinator, holdings.tasks_made, holdings.floor) == ("chief 1", 6, 4)
-        assert (list(holdings.tasks), holdings.holders) == ([5], {5: (1, "a life")})
-        assert holdings.inboxes == {0: {1: {"result": 1}}}
+            assert state.recall([f"crew {n}", "a life", 1]) == {"result": {}}
+            assert state.recall(["task", 4 + n, 1, 4]) == {"result": None}
+            assert state.meetings[n, 0]["data"] == [n, n]
+        assert (state.seen, state.done, len(state.declared)) == ({0, 1}, {1}, 8)
+        assert state.clocks == {0: 11, 1: 11, 2: 3, 3: 3} and state.variables["global_step"][0] == 2
+        assert (state.coordinator, state.tasks_made, state.floor) == ("chief 1", 6, 4)
+        assert (list(state.tasks), state.holders) == ([5], {5: (1, "a life")})
+        assert state.inboxes == {0: {1: {"result": 1}}}
     assert applied == RECORDS.keys()
 
 

@@ -68,11 +68,11 @@ class Checkpointer:
             raise NotADirectoryError(f"{self._folder.path} is a file. Give the Checkpointer a directory.")
         self._every, self._keep = _count(every, "every"), _count(keep, "keep")
         self._items = [items.item_for(name, held) for name, held in objects.items()]
-        self._loaders = [item.held for item in self._items if isinstance(item, items.Loader)]
+        self._loaders = [item.held for item in self._items if isinstance(item, items.LoaderItem)]
         for item in self._items:
-            if isinstance(item, items.Model):
+            if isinstance(item, items.ModelItem):
                 preemption.watchers[item.held] = weakref.WeakMethod(self.watch)
-        self._items.append(items.Run(".run", None))
+        self._items.append(items.RunItem(".run", None))
         self.steps = 0
         self._stage, self._watch = Stage(), preemption.Watch()
         self._saving: Save | None = None

@@ -46,7 +46,7 @@ class Item:
         self.held.load_state_dict(values.read_all(stored, like))
 
 
-class Values(Item):
+class DictItem(Item):
     kind = "dict"
 
     def state(self, keeper: Keeper) -> Any:
@@ -59,7 +59,7 @@ class Values(Item):
             self.held[key] = value
 
 
-class Model(Item):
+class ModelItem(Item):
     kind = "module"
 
     def __init__(self, name: str, held: Any) -> None:
@@ -89,7 +89,7 @@ class Model(Item):
         keeper.load_module(self.held, stored)
 
 
-class Updater(Item):
+class OptimizerItem(Item):
     kind = "optimizer"
 
     def _outline(self) -> dict[str, Any]:
@@ -112,7 +112,7 @@ class Updater(Item):
         keeper.load_optimizer(self.held, stored["state_dict"])
 
 
-class Kept(Item):
+class VariableItem(Item):
     kind = "variable"
 
     def state(self, keeper: Keeper) -> Any:
@@ -137,7 +137,7 @@ class Kept(Item):
         keeper.load_variable(self.held, stored)
 
 
-class Loader(Item):
+class LoaderItem(Item):
     kind = "loader"
 
     def __init__(self, name: str, held: Any) -> None:
@@ -151,7 +151,7 @@ class Loader(Item):
         self.held._go_to(stored)
 
 
-class Run(Item):
+class RunItem(Item):
     """What every checkpoint holds: the generators, and the strategy's own step count and loss scale."""
 
     kind = "run"
@@ -165,7 +165,7 @@ class Run(Item):
 
 
 _BY_CLASS: dict[type, type[Item]] = {
-    nn.Module: Model, Optimizer: Updater, Variable: Kept, DistributedLoader: Loader
+    nn.Module: ModelItem, Optimizer: OptimizerItem, Variable: VariableItem, DistributedLoader: LoaderItem
 }  # fmt: skip
 
 
@@ -179,7 +179,7 @@ def item_for(name: str, held: Any) -> Item:
         return Item(name, held)
     if isinstance(held, MutableMapping):
         values.Encoder().encode(copy.copy(held), name)  # refuse it now, not hours in
-        return Values(name, held)
+        return DictItem(name, held)
     advice = (
         "Pass the loader that strategy.distribute returned."
         if isinstance(held, DataLoader)

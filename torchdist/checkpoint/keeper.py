@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from torchdist.checkpoint.pieces import Region, Same, Spread, Stored
 from torchdist.checkpoint.values import read_all
-from torchdist.collectives.team import Team
+from torchdist.collectives.communicator import Communicator
 from torchdist.embedding.shards import partial_shard_of, shard_of
 from torchdist.embedding.tables import own_rows
 from torchdist.parameters import parameters_of
@@ -42,7 +42,7 @@ class Keeper:
     writes = True  # False for a worker whose saves the chief makes
     rank_offset = 0  # of the team's first rank in the job
 
-    def __init__(self, team: Team, device: torch.device) -> None:
+    def __init__(self, team: Communicator, device: torch.device) -> None:
         self.team, self.device = team, device
         self.before_closing: list[Callable[[], None]] = []
 

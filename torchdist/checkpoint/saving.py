@@ -14,13 +14,19 @@ from torchdist.checkpoint import manifest
 from torchdist.checkpoint.folder import Entry, Folder
 from torchdist.checkpoint.shares import Share
 from torchdist.checkpoint.tensorfile import Stage
-from torchdist.collectives.team import Team
+from torchdist.collectives.communicator import Communicator
 from torchdist.errors import CheckpointError, quote
 
 
 class Save:
     def __init__(
-        self, folder: Folder, entry: Entry, share: Share, stage: Stage, team: Team, rotate: Callable[[], None]
+        self,
+        folder: Folder,
+        entry: Entry,
+        share: Share,
+        stage: Stage,
+        team: Communicator,
+        rotate: Callable[[], None],
     ) -> None:
         self._folder, self._entry, self._team, self._rotate = folder, entry, team, rotate
         self.fault: str | None = None

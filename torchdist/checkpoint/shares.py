@@ -10,8 +10,8 @@ from torch import Tensor
 from torchdist.checkpoint import manifest, values
 from torchdist.checkpoint.pieces import Region, Same, Spread, everything
 from torchdist.checkpoint.tensorfile import memory_of
+from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.operations import dense
-from torchdist.collectives.team import Team
 
 _WORTH_CUTTING = 1 << 16  # bytes
 
@@ -29,7 +29,7 @@ def _digest(tree: Any, tensors: list[Tensor]) -> str:
 class Share:
     """`states` holds each item's kind and state. Making one is a collective call."""
 
-    def __init__(self, states: dict[str, tuple[str, Any]], team: Team) -> None:
+    def __init__(self, states: dict[str, tuple[str, Any]], team: Communicator) -> None:
         self.tensors: dict[str, Tensor] = {}  # by their names in this rank's file
         self.index: dict[str, Any] = {}
         self.items: dict[str, Any] = {}  # the chief's, or those that differ from the chief's

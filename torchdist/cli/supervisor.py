@@ -23,7 +23,7 @@ from torchdist.strategies.launching import processes
 
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
-_ECHOES = ("PeerLostError", "CollectiveAbortedError")
+_SECONDARY_ERRORS = ("PeerLostError", "CollectiveAbortedError")
 _HEARING_SECONDS = 3.0  # after a failure, for the others to hear of it and exit by themselves
 _SINGLE_RESTARTS = 3
 _PR_SET_PDEATHSIG = 1
@@ -36,9 +36,11 @@ class _Failure(NamedTuple):
     stderr: list[str]
 
     @property
-    def is_echo(self) -> bool:
+    def is_secondary(self) -> bool:
         """Of another process's failure."""
-        return self.code == 1 and any(name in line for name in _ECHOES for line in self.excerpt()[-3:])
+        return self.code == 1 and any(
+            name in line for name in _SECONDARY_ERRORS for line in self.excerpt()[-3:]
+        )
 
     def excerpt(self) -> list[str]:
         starts = [
@@ -102,7 +104,7 @@ class Supervisor:
         }
         try:
             while failures := self._attempt():
-                first = min(failures, key=lambda each: each.is_echo)
+                first = min(failures, key=lambda each: each.is_secondary)
                 was_asked = self._ended_by is not None or (self._was_signalled and first.code == EXIT_CODE)
                 if was_asked or self._restarted >= self._whole_restarts:
                     return self._verdict(first)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchdist.collectives.operations import as_bytes, split_into
-from torchdist.collectives.transports.routes import Routes
+from torchdist.collectives.transports.selection import Transports
 
 _LARGE_BYTES = 256 << 10
 _PACK_BYTES = 4 << 20
@@ -34,8 +34,8 @@ def _packs(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
         yield pack
 
 
-def sum_in_place(tensors: Sequence[Tensor], routes: Routes) -> None:
-    if routes.size == 1:
+def sum_in_place(tensors: Sequence[Tensor], transports: Transports) -> None:
+    if transports.size == 1:
         return
     for pack in _packs(tensors):
         members = [
@@ -43,7 +43,7 @@ def sum_in_place(tensors: Sequence[Tensor], routes: Routes) -> None:
         ]
         parts = [tensor.ravel() for tensor in members]  # views, where the layout allows
         flat = parts[0] if len(parts) == 1 else torch.cat(parts)
-        routes.to(flat.device).all_reduce(flat, flat, "sum")
+        transports.to(flat.device).all_reduce(flat, flat, "sum")
         if len(parts) > 1:
             split_into(flat, parts)
         for tensor, part in zip(members, parts, strict=True):
@@ -51,9 +51,11 @@ def sum_in_place(tensors: Sequence[Tensor], routes: Routes) -> None:
                 tensor.copy_(part.view_as(tensor))
 
 
-def share_in_place(tensors: Sequence[Tensor], shares: Sequence[Sequence[int]], routes: Routes) -> None:
+def share_in_place(
+    tensors: Sequence[Tensor], shares: Sequence[Sequence[int]], transports: Transports
+) -> None:
     """Complete each tensor, of which member `r` holds the next `shares[i][r]` elements in logical order."""
-    if routes.size == 1:
+    if transports.size == 1:
         return
     with torch.no_grad():
         for pack in _packs(tensors):
@@ -64,9 +66,9 @@ def share_in_place(tensors: Sequence[Tensor], shares: Sequence[Sequence[int]], r
             ]
             by_member = list(zip(*cut, strict=True))
             pieces = [parts[0] if len(parts) == 1 else torch.cat(parts) for parts in by_member]
-            routes.to(wholes[0].device).all_gather(pieces)
+            transports.to(wholes[0].device).all_gather(pieces)
             for member, parts in enumerate(by_member):
-                if len(parts) > 1 and member != routes.rank:
+                if len(parts) > 1 and member != transports.rank:
                     split_into(pieces[member], parts)
             for index, whole in zip(pack, wholes, strict=True):
                 if whole is not tensors[index]:

@@ -13,8 +13,8 @@ from torchdist.collectives.matching import Match, Payload
 from torchdist.errors import quote
 
 if TYPE_CHECKING:
-    from torchdist.collectives.member import Member
-    from torchdist.collectives.transports.routes import Routes
+    from torchdist.collectives.driver import CallDriver
+    from torchdist.collectives.transports.selection import Transports
 
 T = TypeVar("T")
 
@@ -27,15 +27,15 @@ class Operation(NamedTuple):
 
     signature: str
     payload: Payload
-    run: Callable[[list[Payload], "Routes"], Any]
+    run: Callable[[list[Payload], "Transports"], Any]
     awaits_nccl: bool = False  # a user's call on GPU tensors, which other calls may overlap
 
 
 class Call:
     number = -1  # until it is submitted; another thread may cancel it sooner
 
-    def __init__(self, member: "Member", operation: Operation, key: str, timeout: float) -> None:
-        self.member, self.key, self.timeout = member, key, timeout
+    def __init__(self, driver: "CallDriver", operation: Operation, key: str, timeout: float) -> None:
+        self.driver, self.key, self.timeout = driver, key, timeout
         self.signature, self.payload, self.run, self.awaits_nccl = operation
         self.where = user_line()
         self.issued = time.monotonic()
@@ -78,7 +78,7 @@ class Handle(Generic[T]):
 
     def wait(self) -> T:
         """The call's result, or its error."""
-        self._call.member.wait(self._call)
+        self._call.driver.wait(self._call)
         result: T = self._call.outcome()
         return result
 
@@ -87,7 +87,7 @@ class Handle(Generic[T]):
 
     def cancel(self) -> bool:
         """Withdraw the call. False if it is too late: every member had joined, so it runs to its end."""
-        return self._call.member.cancel(self._call)
+        return self._call.driver.cancel(self._call)
 
 
 class OrderingToken:
@@ -108,7 +108,7 @@ class OrderingToken:
             if earlier is call:
                 break
             # A group runs its calls in the order matched, so there it is enough to have been matched.
-            if earlier.member.key != call.member.key or earlier.match is None:
+            if earlier.driver.key != call.driver.key or earlier.match is None:
                 return False
         return True
 
@@ -130,7 +130,7 @@ class CancelScope:
         """Cancel the calls in flight, and those made inside from now on. Safe from any thread."""
         self._cancelled = True
         for call in sorted(self._calls.copy(), key=lambda call: -call.issued):
-            call.member.cancel(call)
+            call.driver.cancel(call)
 
     def __enter__(self) -> "CancelScope":
         _open_scopes.set((*_open_scopes.get(), self))

@@ -15,10 +15,10 @@ from torchdist.callsite import user_line
 from torchdist.collectives import operations, ordering
 from torchdist.collectives.calls import Call, Handle, Operation, OrderingToken, join_open_scopes
 from torchdist.collectives.control import job as jobs
+from torchdist.collectives.driver import CallDriver
+from torchdist.collectives.failures import Loss
 from torchdist.collectives.matching import Payload
-from torchdist.collectives.member import Member
-from torchdist.collectives.standing import Loss
-from torchdist.collectives.transports.routes import TRANSPORTS, Routes
+from torchdist.collectives.transports.selection import TRANSPORTS, Transports
 from torchdist.eager import eager
 
 MAX_SIZE = 1_000_000
@@ -82,43 +82,48 @@ class Group:
         self._key, self._transport = _key_text(key), check_transport(transport)
         self._timeout = None if timeout is None else check_timeout(timeout)
         self._where = user_line()
-        self._seat: Member | None = None
+        self._driver: CallDriver | None = None
         self._losses: list[Loss] = []
         self._background: ordering.Background | None = None
         self._on_tensor_call: Callable[[], None] | None = None
         self._refusal: str | None = None  # why no call may be made now
         self._step: int | None = None  # the strategy.run step under way
-        # In `group = Group(...)` the group being replaced is still alive: claim its rank at the first call.
+        # In `group = Group(...)` the old group is still alive, so claim its rank at the first call.
         if not self._replaces_another():
-            self._member()
+            self._current_driver()
 
     def __repr__(self) -> str:
         return f"Group({self._key}, size={self.size}, rank={self.rank})"
 
     def _replaces_another(self) -> bool:
         holder = _holders.get((self._key, self.rank), self)
-        seat = holder._seat
-        return holder is not self and seat is not None and seat.used and seat.epoch == seat.job.epoch
+        driver = holder._driver
+        return (
+            holder is not self
+            and driver is not None
+            and driver.used
+            and driver.generation == driver.job.generation
+        )
 
-    def _member(self) -> Member:
-        job, member = jobs.current(), self._seat
-        if member is not None and member.job is job and member.epoch == job.epoch:
-            return member
+    def _current_driver(self) -> CallDriver:
+        job, driver = jobs.current(), self._driver
+        if driver is not None and driver.job is job and driver.generation == job.generation:
+            return driver
         if self._replaces_another():
             gc.collect()  # a traceback's cycle may be all that holds the old one
         with job.lock:
-            if self._seat is member:
+            if self._driver is driver:
                 job.sweep()
-                if member is not None:
+                if driver is not None:
                     self._finalizer.detach()
                 timeout = self._timeout or job.timeout
-                self._seat = Member(
+                self._driver = CallDriver(
                     job, self._key, self.size, self.rank, self._transport, timeout, self._where, self._losses
                 )
-                self._finalizer: weakref.finalize[Any, Any] = weakref.finalize(self, job.drop, self._seat)
+                self._finalizer: weakref.finalize[Any, Any] = weakref.finalize(self, job.drop, self._driver)
                 _holders[self._key, self.rank] = self
-            assert self._seat is not None
-            return self._seat
+            assert self._driver is not None
+            return self._driver
 
     def _call(
         self,
@@ -132,11 +137,11 @@ class Group:
             raise RuntimeError(f"{operation.signature} needs every rank, but {self._refusal}")
         if order is not None and not isinstance(order, OrderingToken):
             raise TypeError(f"order must be a td.OrderingToken, not {type(order).__name__}.")
-        member = self._member()
-        seconds = member.timeout if timeout is None else check_timeout(timeout)
+        driver = self._current_driver()
+        seconds = driver.timeout if timeout is None else check_timeout(timeout)
         if operation.awaits_nccl or self._background is not None:
-            operation = ordering.in_one_order(operation, member, self._background, async_op)
-        call = Call(member, operation, "" if key is None else _key_text(key), seconds)
+            operation = ordering.in_one_order(operation, driver, self._background, async_op)
+        call = Call(driver, operation, "" if key is None else _key_text(key), seconds)
         call.owner = self
         if self._step is not None and key is None:
             call.step = self._step
@@ -146,10 +151,10 @@ class Group:
         join_open_scopes(call)
         if operation.awaits_nccl:
             ordering.note_in_flight(call)
-        member.submit(call, in_background=async_op)
+        driver.submit(call, in_background=async_op)
         if async_op:
             return Handle(call)
-        member.wait(call)
+        driver.wait(call)
         return call.outcome()
 
     def _check(self, tensor: object, role: str = "input") -> Tensor:
@@ -181,16 +186,16 @@ class Group:
         if stream is None and deliver is None and not (inference and async_op):
             return self._call(operation, async_op, **options)
 
-        def run(payloads: list[Payload], routes: Routes) -> Any:
+        def run(payloads: list[Payload], transports: Transports) -> Any:
             if torch.is_inference_mode_enabled() != inference:
                 with torch.inference_mode(inference):
-                    return run(payloads, routes)
+                    return run(payloads, transports)
             if stream is not None and torch.cuda.current_stream(like.device) != stream:
                 with torch.cuda.stream(stream):
-                    return run(payloads, routes)
-            result = operation.run(payloads, routes)
+                    return run(payloads, transports)
+            result = operation.run(payloads, transports)
             if stream is not None:
-                routes.await_gpu()
+                transports.await_gpu()
             return result if deliver is None else deliver(result)
 
         awaits_nccl = like.is_cuda and self._transport != "gloo" and self.size > 1
@@ -241,7 +246,7 @@ class Group:
     def all_gather(
         self, t: Tensor, *, out: Tensor | None = None, async_op: bool = False, **options: Unpack[_Options]
     ) -> Any:
-        """Join the members' tensors along dimension 0, whose length may differ. Scalars are stacked."""
+        """CallRecord the members' tensors along dimension 0, whose length may differ. Scalars are stacked."""
         deliver = self._into(out, self._check(t), (-1, *t.shape[1:])) or (lambda result: result)
         operation = operations.all_gather(t, self.size)
         return self._tensor_call(operation, t, async_op, options, lambda found: deliver(found[0]))
@@ -307,4 +312,4 @@ class Group:
     @eager
     def barrier(self, *, async_op: bool = False, **options: Unpack[_Options]) -> Any:
         """Wait until every member has made this call."""
-        return self._call(Operation("barrier()", b"", lambda payloads, routes: None), async_op, **options)
+        return self._call(Operation("barrier()", b"", lambda payloads, transports: None), async_op, **options)

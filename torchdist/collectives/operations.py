@@ -18,7 +18,7 @@ from torchdist.collectives.matching import Payload
 from torchdist.collectives.transports.backend import reduces_natively
 from torchdist.collectives.transports.base import combine
 from torchdist.collectives.transports.nccl import Nccl
-from torchdist.collectives.transports.routes import Routes
+from torchdist.collectives.transports.selection import Transports
 
 REDUCE_OPS = ("sum", "mean", "min", "max", "prod")
 INLINE_BYTES = 32 << 10  # for all members together
@@ -89,25 +89,25 @@ def all_reduce(
     _check_op(tensor.dtype, op)
     source, combining = dense(tensor), "sum" if op == "mean" else op
 
-    def run(payloads: list[Payload], routes: Routes) -> Tensor:
+    def run(payloads: list[Payload], transports: Transports) -> Tensor:
         if payloads[0]:
             result = combine(
                 [torch.frombuffer(payload, dtype=source.dtype) for payload in payloads], combining
             )
             result = result if source.dim() == 1 else result.view(source.shape)
         else:
-            if out is not None and routes.is_direct(source.device) and _can_fill(out, tensor):
+            if out is not None and transports.is_direct(source.device) and _can_fill(out, tensor):
                 result = out
             else:
                 result = fresh(source, source.shape)
             if source.numel():
-                routes.to(source.device).all_reduce(source.view(-1), result.view(-1), combining)
+                transports.to(source.device).all_reduce(source.view(-1), result.view(-1), combining)
         return result.div_(size) if op == "mean" else result
 
     return Operation(f"{name}({describe(source)}, op={op})", _inline(source, size), run)
 
 
-def _collect(source: Tensor, rows: list[int], inlined: list[Payload], routes: Routes) -> Tensor:
+def _collect(source: Tensor, rows: list[int], inlined: list[Payload], transports: Transports) -> Tensor:
     """Every member's rows, end to end. `source` is this member's, if it has any."""
     result = fresh(source, (sum(rows), *source.shape[1:]))
     row_bytes = math.prod(source.shape[1:]) * source.element_size()
@@ -116,9 +116,9 @@ def _collect(source: Tensor, rows: list[int], inlined: list[Payload], routes: Ro
             ctypes.memmove(result.data_ptr(), b"".join(inlined), result.nbytes)
         return result
     pieces = list(as_bytes(result).split([count * row_bytes for count in rows]))
-    if rows[routes.rank]:
-        pieces[routes.rank].copy_(as_bytes(source))
-    routes.to(source.device).all_gather(pieces)
+    if rows[transports.rank]:
+        pieces[transports.rank].copy_(as_bytes(source))
+    transports.to(source.device).all_gather(pieces)
     return result
 
 
@@ -126,9 +126,13 @@ def all_gather(tensor: Tensor, size: int, name: str = "all_gather", note: int = 
     """Its result is the concatenation, and each member's number of rows and `note`."""
     source = dense(tensor) if tensor.dim() else dense(tensor).view(1)
 
-    def run(payloads: list[Payload], routes: Routes) -> tuple[Tensor, list[int], list[int]]:
+    def run(payloads: list[Payload], transports: Transports) -> tuple[Tensor, list[int], list[int]]:
         rows, notes = map(list, zip(*map(_COUNTS.unpack_from, payloads), strict=True))
-        return _collect(source, rows, [payload[_COUNTS.size :] for payload in payloads], routes), rows, notes
+        return (
+            _collect(source, rows, [payload[_COUNTS.size :] for payload in payloads], transports),
+            rows,
+            notes,
+        )
 
     payload = _COUNTS.pack(len(source), note) + _inline(source, size)
     return Operation(f"{name}({describe(tensor, any_rows=True)})", payload, run)
@@ -139,21 +143,21 @@ def broadcast(tensor: Tensor, src: int, rank: int, size: int, name: str = "broad
         raise ValueError(f"src must be a rank of the group, from 0 to {size - 1}, not {src!r}.")
     source = (dense(tensor) if rank == src else tensor.detach()).unsqueeze(0)
 
-    def run(payloads: list[Payload], routes: Routes) -> Tensor:
-        return _collect(source, [int(member == src) for member in range(size)], payloads, routes)[0]
+    def run(payloads: list[Payload], transports: Transports) -> Tensor:
+        return _collect(source, [int(member == src) for member in range(size)], payloads, transports)[0]
 
     payload = _inline(source, size) if rank == src else b""
     return Operation(f"{name}({describe(tensor)}, src={src})", payload, run)
 
 
-def exchange(source: Tensor, rows: list[list[int]], routes: Routes) -> list[Tensor]:
+def exchange(source: Tensor, rows: list[list[int]], transports: Transports) -> list[Tensor]:
     """Member `a` sends the next `rows[a][b]` rows of its source to member `b`."""
-    incoming = [row[routes.rank] for row in rows]
+    incoming = [row[transports.rank] for row in rows]
     result = fresh(source, (sum(incoming), *source.shape[1:]))
     row_bytes = math.prod(source.shape[1:]) * source.element_size()
     if row_bytes and any(map(any, rows)):
         sizes = [[count * row_bytes for count in row] for row in rows]
-        routes.to(source.device).all_to_all(as_bytes(source), as_bytes(result), sizes)
+        transports.to(source.device).all_to_all(as_bytes(source), as_bytes(result), sizes)
     return list(result.split(incoming))
 
 
@@ -168,13 +172,13 @@ def reduce_scatter(tensor: Tensor, op: str, size: int) -> Operation:
         raise ValueError("reduce_scatter cuts along dimension 0, which a scalar lacks. Use all_reduce.")
     source = dense(tensor)
 
-    def run(payloads: list[Payload], routes: Routes) -> Tensor:
+    def run(payloads: list[Payload], transports: Transports) -> Tensor:
         rows, combining = share_sizes(len(source), size), "sum" if op == "mean" else op
-        transport = routes.to(source.device) if source.numel() else None
+        transport = transports.to(source.device) if source.numel() else None
         if isinstance(transport, Nccl) and reduces_natively(source, combining):
             result = transport.reduce_scatter(source, rows, combining)
         else:
-            parts = exchange(source, [rows] * size, routes)
+            parts = exchange(source, [rows] * size, transports)
             result = combine(parts, combining, fresh(source, parts[0].shape))
         return result.div_(size) if op == "mean" else result
 
@@ -192,9 +196,9 @@ def all_to_all(tensors: Sequence[Tensor], size: int, name: str = "all_to_all") -
     parts = [dense(tensor).view(1) if scalars else dense(tensor) for tensor in tensors]
     counts = struct.Struct(f"<{size}q")
 
-    def run(payloads: list[Payload], routes: Routes) -> list[Tensor]:
+    def run(payloads: list[Payload], transports: Transports) -> list[Tensor]:
         source = torch.cat(parts, out=fresh(parts[0], (sum(map(len, parts)), *parts[0].shape[1:])))
-        results = exchange(source, [list(counts.unpack(payload)) for payload in payloads], routes)
+        results = exchange(source, [list(counts.unpack(payload)) for payload in payloads], transports)
         return [result[0] for result in results] if scalars else results
 
     return Operation(f"{name}({kinds.pop()})", counts.pack(*map(len, parts)), run)

@@ -3,7 +3,7 @@
 Otherwise two GPUs may each wait in a transfer that the other has queued behind its own. The calls of one
 thread are in order by themselves. Two things are not, and each call's payload reports on both:
 
-- Calls that overlap each other. If any member has one, the hub gives the call a turn.
+- Calls that overlap each other. If any member has one, the monitor gives the call a turn.
 - Background transfers, which are launched without a call. Members that are behind launch them first.
 """
 
@@ -13,9 +13,9 @@ import weakref
 from typing import Any, Protocol
 
 from torchdist.collectives.calls import Call, Operation
+from torchdist.collectives.driver import CallDriver
 from torchdist.collectives.matching import Payload
-from torchdist.collectives.member import Member
-from torchdist.collectives.transports.routes import Routes
+from torchdist.collectives.transports.selection import Transports
 
 # Whether it needs a turn, whether it is asynchronous, and the background's progress.
 _HEADER = struct.Struct("<??II")
@@ -46,21 +46,21 @@ def is_contended() -> bool:
 
 
 def in_one_order(
-    operation: Operation, member: Member, background: Background | None, is_async: bool
+    operation: Operation, driver: CallDriver, background: Background | None, is_async: bool
 ) -> Operation:
     overlaps = is_async or threading.current_thread() is not threading.main_thread()
     needs_turn = (operation.awaits_nccl and overlaps) or is_contended()
     header = _HEADER.pack(needs_turn, is_async, *((0, 0) if background is None else background.progress()))
 
-    def run(payloads: list[Payload], routes: Routes) -> Any:
+    def run(payloads: list[Payload], transports: Transports) -> Any:
         headers = [_HEADER.unpack_from(payload) for payload in payloads]
         try:
             if any(each[0] for each in headers):
-                member.take_turn()
+                driver.take_turn()
             if background is not None and not any(each[1] for each in headers):
                 background.catch_up([each[2:] for each in headers])
-            return operation.run([payload[_HEADER.size :] for payload in payloads], routes)
+            return operation.run([payload[_HEADER.size :] for payload in payloads], transports)
         finally:
-            member.end_turn()
+            driver.end_turn()
 
     return operation._replace(payload=header + operation.payload, run=run)

@@ -21,7 +21,7 @@ def nap_seconds(waited: float) -> float:
     return min(waited / 32, 0.005)
 
 
-class Bell:
+class Wakeup:
     """Any thread or signal handler may ring it; one thread waits.
 
     Not a SimpleQueue, whose `get` waits for ever if the thread loses its core for the whole timeout.

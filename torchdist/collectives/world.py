@@ -11,11 +11,11 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from torchdist.cluster import Cluster
+from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.control.session import Session
 from torchdist.collectives.group import Group
-from torchdist.collectives.team import Team
 from torchdist.collectives.transports.base import off_thread, settings_for_torch
-from torchdist.collectives.transports.routes import Routes
+from torchdist.collectives.transports.selection import Transports
 
 _SIOCGIFADDR = 0x8915
 _lone_numbers = itertools.count()
@@ -56,7 +56,7 @@ class World:
         if self._session is not None:
             try:
                 team = self.new_team("gloo", timeout)
-                self.hosts = team.meet("get_strategy()", b"", lambda _, routes: routes.hosts)
+                self.hosts = team.meet("get_strategy()", b"", lambda _, transports: transports.hosts)
             except BaseException as error:
                 self._session.close(error)
                 raise
@@ -83,26 +83,26 @@ class World:
         """Whether this process is a forked child, which must leave the job alone."""
         return os.getpid() != self._pid
 
-    def new_team(self, transport: str, timeout: float, size: int | None = None) -> Team:
+    def new_team(self, transport: str, timeout: float, size: int | None = None) -> Communicator:
         """Of all ranks, or of each run of `size` consecutive ones."""
         key = f"world {next(self._numbers)}" if self._session else f"alone {self._pid} {next(self._numbers)}"
         run, rank = divmod(self.cluster.rank, size := size or self.cluster.world_size)
-        return Team(Group(f"torchdist {key}.{run}", size, rank, transport=transport, timeout=timeout))
+        return Communicator(Group(f"torchdist {key}.{run}", size, rank, transport=transport, timeout=timeout))
 
-    def start_default_group(self, team: Team, signature: str, backend: str, timeout: float) -> None:
+    def start_default_group(self, team: Communicator, signature: str, backend: str, timeout: float) -> None:
         """Make torch.distributed's default group, for other libraries, unless the user has."""
 
-        def start(_: object, routes: Routes) -> None:
+        def start(_: object, transports: Transports) -> None:
             if dist.is_initialized():
                 return
-            store = dist.PrefixStore("default", routes.store) if self._session else dist.HashStore()
+            store = dist.PrefixStore("default", transports.store) if self._session else dist.HashStore()
             patience = timedelta(seconds=max(timeout, 60))
-            with settings_for_torch(_default_groups_settings(routes.address)):
+            with settings_for_torch(_default_groups_settings(transports.address)):
                 off_thread(
                     lambda: dist.init_process_group(
                         backend, store=store, rank=team.rank, world_size=team.size, timeout=patience
                     ),
-                    routes.watch,
+                    transports.watchdog,
                 )
             self._owns_default_group = True
 

@@ -1,6 +1,6 @@
 """A loader's batches, cut into one slice for each replica."""
 
 from torchdist.data.loader import DistributedLoader
-from torchdist.data.passes import Passes, Slice
+from torchdist.data.slices import Slice, SliceTracker
 
-__all__ = ["DistributedLoader", "Passes", "Slice"]
+__all__ = ["DistributedLoader", "Slice", "SliceTracker"]

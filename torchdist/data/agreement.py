@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subs
 
 from torchdist import trees
 from torchdist.callsite import warn
-from torchdist.collectives.team import Team
+from torchdist.collectives.communicator import Communicator
 from torchdist.errors import ReplicaMismatchError, name_ranks
 
 _SAMPLED_ROWS = 32
@@ -98,7 +98,7 @@ def _check_lengths(lengths: list[tuple[int, int | None]]) -> None:
         )
 
 
-def check_same_length(dataset: Any, team: Team) -> None:
+def check_same_length(dataset: Any, team: Communicator) -> None:
     _check_lengths(list(enumerate(team.gather_values(length_of(dataset), "iter(loader)"))))
 
 
@@ -124,5 +124,5 @@ def compare(summaries: list[tuple[int, list[Any]]]) -> None:
         )
 
 
-def check_same_data(loader: Any, indexed: bool, team: Team) -> None:
+def check_same_data(loader: Any, indexed: bool, team: Communicator) -> None:
     compare(list(enumerate(team.gather_values(summarise(loader, indexed), "distribute()"))))

@@ -7,10 +7,10 @@ import torch
 
 from torchdist import randomness
 from torchdist.callsite import user_line, warn
-from torchdist.collectives.team import Team
+from torchdist.collectives.communicator import Communicator
 from torchdist.data import agreement, batches, sources
-from torchdist.data.passes import Pass, Passes, Slice
 from torchdist.data.position import Epochs, Position, Progress
+from torchdist.data.slices import Pass, Slice, SliceTracker
 from torchdist.eager import eager
 from torchdist.errors import CheckpointMismatchError
 
@@ -26,9 +26,9 @@ class DistributedLoader(Generic[T]):
         self,
         loader: Iterable[T],
         sharded: bool,
-        team: Team,
-        passes: Passes,
-        diverge: Callable[[], None],
+        team: Communicator,
+        tracker: SliceTracker,
+        seed_ranks: Callable[[], None],
         open_source: Callable[[Any, bool], sources.Source],
         device: torch.device,
         move: Callable[[Any], Any] | None = None,
@@ -44,13 +44,18 @@ class DistributedLoader(Generic[T]):
         if not sharded:
             agreement.refuse_distributed_sampler(loader)
         self._loader, self._sharded, self._device = loader, sharded, device
-        self._team, self._passes, self._diverge, self._open_source = team, passes, diverge, open_source
+        self._team, self._tracker, self._seed_ranks, self._open_source = (
+            team,
+            tracker,
+            seed_ranks,
+            open_source,
+        )
         is_fresh = getattr(loader, "pin_memory", False) is True  # a DataLoader pins each batch anew
         self._move = move or (lambda batch: batches.move(batch, device, is_fresh))
         self._position = Position()
         self._slice: Slice | None = None
         self._whole_batch: list[Any] = [()]  # the latest, where batches are not cut
-        self._drawn = 0  # over all passes, which is the place in an iterator that never starts again
+        self._drawn = 0  # over all tracker, which is the place in an iterator that never starts again
         self._opened = None if team.refusing else open_source(loader, sharded)
 
     @property
@@ -100,13 +105,13 @@ class DistributedLoader(Generic[T]):
         """`range(n)`, starting at the restored epoch."""
         return Epochs(n, self._position, self._resume_between_passes)
 
-    # Passes
+    # SliceTracker
 
     @eager
     def __iter__(self) -> Iterator[T]:
         if self._team.refusing:
             return self._alone(iter(self._loader))
-        current = None if self._team.size == 1 else self._passes.begin(self, user_line())
+        current = None if self._team.size == 1 else self._tracker.begin(self, user_line())
         return self._run(current, *self._begin())
 
     def _alone(self, loaded: Iterator[T]) -> Iterator[T]:
@@ -119,11 +124,11 @@ class DistributedLoader(Generic[T]):
 
     def _set_draws(self, state: dict[str, Any]) -> None:
         randomness.restore(state, self._source.generators(), self._device)
-        self._diverge()  # a rank that is new to the run was given the chief's
+        self._seed_ranks()  # a rank that is new to the run was given the chief's
 
     def _begin(self) -> tuple[Iterator[Any], Progress, Any]:
         """The batches of a new pass, its progress, and the bookmark that it has dealt with."""
-        self._diverge()
+        self._seed_ranks()
         position, reader = self._position, self._source.reader
         if (mark := position.bookmark_for_new_pass()) is not None:
             stream, progress = self._resume(mark)
@@ -148,17 +153,17 @@ class DistributedLoader(Generic[T]):
                 yield box.pop()
             exhausted = True
         finally:
-            self._passes.named = None
+            self._tracker.named = None
             if exhausted and position.bookmark and position.in_epochs >= position.bookmark["in_epochs"]:
                 position.bookmark = None
             position.end(progress, exhausted)
             if current is not None:
-                self._passes.end(current, exhausted)
+                self._tracker.end(current, exhausted)
 
     def _next(self, stream: Iterator[Any], current: Pass | None, progress: Progress) -> list[T]:
         if current is not None:
             self._team.check_allowed("A pass that began outside local()")
-            self._diverge()
+            self._seed_ranks()
         loaded: Any = next(stream, _END)
         if loaded is _END:
             return []
@@ -167,7 +172,7 @@ class DistributedLoader(Generic[T]):
             batch = self._move(loaded)
         else:
             batch, self._slice = self._move(loaded[0]), loaded[1]
-            self._passes.advance(current, loaded[1], batch)
+            self._tracker.advance(current, loaded[1], batch)
         progress.batches += 1
         vars(self)["_drawn"] += 1
         if self._position.tracked:
@@ -189,7 +194,7 @@ class DistributedLoader(Generic[T]):
         if position.bookmark is not None:  # the loop has not moved since it was restored
             return position.bookmark
         progress = position.under_way[-1] if position.under_way else None
-        named = None if self._passes.named is None else self._passes.named()
+        named = None if self._tracker.named is None else self._tracker.named()
         if progress is None and position.ended is not None and position.ended.up_to(named):
             progress = position.ended  # a loop that looks ahead is still at work on its last batches
         now = self._draws()

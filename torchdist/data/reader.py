@@ -146,11 +146,11 @@ class Reader:
             loader.generator = generator
         self.launched = loader.persistent_workers
         self._relaunch, self._turn = self.launched and turn != 0, 0
-        return map(lambda parcel: self._unpack(parcel, turn), loaded)  # noqa: C417 - a generator would hold the batch
+        return map(lambda loaded: self._unpack(loaded, turn), loaded)  # noqa: C417 - a generator would hold the batch
 
-    def _unpack(self, parcel: list[Any], turn: int) -> Any:
-        self.workers[(parcel[1] + turn) % self.num_workers] = parcel[2]
-        return parcel[0]
+    def _unpack(self, loaded: list[Any], turn: int) -> Any:
+        self.workers[(loaded[1] + turn) % self.num_workers] = loaded[2]
+        return loaded[0]
 
     def wind_to(self, batches: int, launched: bool, at_start: Workers, now: Workers) -> int:
         """Have the next pass start that far in, if it can. Returns the batches that it skips unloaded."""

@@ -8,12 +8,12 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from torchdist.collectives import codec
+from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.operations import share_sizes
-from torchdist.collectives.team import Team
 from torchdist.data import batches
 from torchdist.data.agreement import check_same_data, check_same_length, length_of
-from torchdist.data.passes import Slice
 from torchdist.data.reader import Reader, is_indexed
+from torchdist.data.slices import Slice
 
 Slices = Iterator[tuple[Any, Slice]]
 
@@ -41,7 +41,7 @@ class Source:
         return sizes
 
 
-def open_source(loader: Any, sharded: bool, team: Team) -> Source:
+def open_source(loader: Any, sharded: bool, team: Communicator) -> Source:
     """For replicas that fetch each batch together."""
     if team.size == 1:
         return Source(Reader(loader))
@@ -82,7 +82,7 @@ def cannot_cut(why: object) -> str:
 class _SliceSampler:
     """Runs the user's batch sampler on the chief, at the moments when the plain loader would."""
 
-    def __init__(self, sampler: Iterable[Any], team: Team) -> None:
+    def __init__(self, sampler: Iterable[Any], team: Communicator) -> None:
         self._sampler, self._team = sampler, team
         self.sizes: deque[list[int]] = deque()  # of the latest pass's batches that are on their way
 
@@ -105,7 +105,7 @@ class _SliceSampler:
 class Indexed(Source):
     """Each replica loads and collates its own rows."""
 
-    def __init__(self, loader: Any, team: Team) -> None:
+    def __init__(self, loader: Any, team: Communicator) -> None:
         super().__init__(Reader(loader, lambda sampler: _SliceSampler(sampler, team)))
         self._team = team
         if team.rank != 0:
@@ -122,7 +122,7 @@ class Indexed(Source):
 class Cut(Source):
     """The chief reads each batch and deals it out, since no other rank can be trusted to read the same."""
 
-    def __init__(self, loader: Iterable[Any], team: Team) -> None:
+    def __init__(self, loader: Iterable[Any], team: Communicator) -> None:
         super().__init__(Reader(loader))
         self._team = team
 
@@ -154,7 +154,7 @@ class Cut(Source):
 class Sharded(Source):
     """Each replica reads its own stream. One that has ended borrows a stand-in until all have."""
 
-    def __init__(self, loader: Iterable[Any], team: Team) -> None:
+    def __init__(self, loader: Iterable[Any], team: Communicator) -> None:
         super().__init__(Reader(loader))
         self._team = team
         self.lengths: list[int | None] = team.gather_values(length_of(loader), "distribute(sharded=True)")

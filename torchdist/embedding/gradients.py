@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from torchdist.embedding import kernels
-from torchdist.embedding.kernels.reference import Terms
+from torchdist.embedding.kernels.reference import SparseRows
 from torchdist.embedding.shards import partial_shard_of, shard_of
 
 _ADVICE = "Clip with strategy.clip_grad_norm_, and scale losses with prepare(..., precision='fp16')."
 
 
-def join_terms(parts: list[Terms]) -> Terms:
+def join_terms(parts: list[SparseRows]) -> SparseRows:
     if len(parts) == 1:
         return parts[0]
     sources, first = [], 0
@@ -27,7 +27,7 @@ def join_terms(parts: list[Terms]) -> Terms:
             [part.vectors.new_ones(len(part.ids)) if part.scales is None else part.scales for part in parts]
         )
     ids, vectors = torch.cat([part.ids for part in parts]), torch.cat([part.vectors for part in parts])
-    return Terms(ids, torch.cat(sources), scales, vectors)
+    return SparseRows(ids, torch.cat(sources), scales, vectors)
 
 
 class RowGradient(Tensor):
@@ -36,7 +36,7 @@ class RowGradient(Tensor):
     It is a tensor only so that every kind of `zero_grad` reaches it.
     """
 
-    parts: list[Terms]
+    parts: list[SparseRows]
     rows: int  # that the ids count through
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -74,20 +74,20 @@ class RowGradient(Tensor):
         """For `memory.run`, which cannot copy it."""
         return functools.partial(setattr, self, "parts", list(self.parts))
 
-    def terms(self) -> Terms:
+    def terms(self) -> SparseRows:
         if not self.parts:
             nothing = torch.empty(0, dtype=torch.int64, device=self.device)
-            return Terms(
+            return SparseRows(
                 nothing, nothing, None, torch.empty(0, self.shape[1], dtype=self.dtype, device=self.device)
             )
         self.parts = [join_terms(self.parts)]
         return self.parts[0]
 
-    def summed(self) -> Terms:
+    def summed(self) -> SparseRows:
         """The same gradient with one vector for each distinct row."""
         terms = self.terms()
         rows, sums = kernels.for_tensor(terms.vectors).sum_terms(terms)
-        self.parts = [Terms(rows, torch.arange(len(rows), device=rows.device), None, sums)]
+        self.parts = [SparseRows(rows, torch.arange(len(rows), device=rows.device), None, sums)]
         return self.parts[0]
 
     def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -131,13 +131,13 @@ def guard(weight: Tensor) -> None:
         weight.grad = Tensor._make_subclass(ShardGradient, weight.grad)
 
 
-def deliver(weight: Tensor, terms: Terms, accumulates: bool) -> Tensor | None:
+def deliver(weight: Tensor, terms: SparseRows, accumulates: bool) -> Tensor | None:
     """Hand a gradient to td.optim, or else return it for autograd in the form that the table asks for."""
     shard = shard_of(weight)
     assert shard is not None
     if shard.padding_row is not None:
         kept = terms.ids != shard.padding_row
-        terms = Terms(
+        terms = SparseRows(
             terms.ids[kept],
             terms.sources[kept],
             None if terms.scales is None else terms.scales[kept],

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from torchdist.collectives.team import Team
+from torchdist.collectives.communicator import Communicator
 from torchdist.embedding import gradients, kernels, routing
-from torchdist.embedding.kernels.reference import Terms
-from torchdist.embedding.parcels import Form, Outbox, unpack
+from torchdist.embedding.kernels.reference import SparseRows
+from torchdist.embedding.packing import Form, SendBuffer, unpack
 from torchdist.embedding.routing import Request
 from torchdist.embedding.shards import Query, shard_of
 
@@ -27,7 +27,7 @@ def raise_complaints(complaints: Sequence[Any]) -> None:
 class Lookup:
     """`team` is None where one rank holds everything."""
 
-    def __init__(self, queries: Sequence[Query], team: Team | None, signature: str) -> None:
+    def __init__(self, queries: Sequence[Query], team: Communicator | None, signature: str) -> None:
         self._team, self._signature = team, signature
         self._rank, self._size = (0, 1) if team is None else (team.rank, team.size)
         self._weights = [query.weight for query in queries]
@@ -57,28 +57,28 @@ class Lookup:
         ]
 
     def _exchange_requests(self) -> None:
-        """A parcel starts with the length of each table's rows, lengths and scales."""
-        tables, parcels = len(self._weights), []
+        """A packed buffer starts with the length of each table's rows, lengths and scales."""
+        tables, packs = len(self._weights), []
         for requests in self._sent:
             fields = [field for table in range(tables) for field in requests.get(table, (None,) * 3)]
             header = torch.tensor(
                 [_ABSENT if field is None else field.shape[0] for field in fields], device=self._device
             )
-            parcels.append([header, *(field for field in fields if field is not None)])
-        parcels[self._rank] = []
-        outbox = Outbox(
-            [[(tensor.dtype, tuple(tensor.shape)) for tensor in parcel] for parcel in parcels],
+            packs.append([header, *(field for field in fields if field is not None)])
+        packs[self._rank] = []
+        buffer = SendBuffer(
+            [[(tensor.dtype, tuple(tensor.shape)) for tensor in packed] for packed in packs],
             self._rank,
             self._device,
         )
-        for targets, parcel in zip(outbox.contents, parcels, strict=True):
-            for target, tensor in zip(targets, parcel, strict=True):
+        for targets, packed in zip(buffer.contents, packs, strict=True):
+            for target, tensor in zip(targets, packed, strict=True):
                 target.copy_(tensor)
-        received, complaints = outbox.send(self._team, self._signature)
+        received, complaints = buffer.send(self._team, self._signature)
         raise_complaints(complaints)
         self._served = [
-            self._read_requests(parcel) if peer != self._rank else self._sent[peer]
-            for peer, parcel in enumerate(received)
+            self._read_requests(packed) if peer != self._rank else self._sent[peer]
+            for peer, packed in enumerate(received)
         ]
         # The caller may reuse its tensors before the gradient needs them.
         self._served[self._rank] = {
@@ -86,12 +86,12 @@ class Lookup:
             for table, request in self._sent[self._rank].items()
         }
 
-    def _read_requests(self, parcel: Tensor) -> dict[int, Request]:
+    def _read_requests(self, packed: Tensor) -> dict[int, Request]:
         header: Form = torch.int64, (3 * len(self._weights),)
-        sizes = unpack(parcel, [header])[0].tolist()
+        sizes = unpack(packed, [header])[0].tolist()
         dtypes = [dtype for weight in self._weights for dtype in (torch.int64, torch.int64, weight.dtype)]
         forms = [(dtype, (size,)) for dtype, size in zip(dtypes, sizes, strict=True) if size != _ABSENT]
-        tensors = iter(unpack(parcel, [header, *forms])[1:])
+        tensors = iter(unpack(packed, [header, *forms])[1:])
         fields: list[Any] = [None if size == _ABSENT else next(tensors) for size in sizes]
         return {
             start // 3: Request(*fields[start : start + 3])
@@ -101,10 +101,10 @@ class Lookup:
 
     def forward(self) -> list[Tensor]:
         self._exchange_requests()
-        outbox = Outbox([self._forms(requests) for requests in self._served], self._rank, self._device)
+        buffer = SendBuffer([self._forms(requests) for requests in self._served], self._rank, self._device)
         outs = [
             dict(zip(requests, contents, strict=True))
-            for requests, contents in zip(self._served, outbox.contents, strict=True)
+            for requests, contents in zip(self._served, buffer.contents, strict=True)
         ]
         for table, weight in enumerate(
             self._weights
@@ -112,7 +112,7 @@ class Lookup:
             for requests, out in zip(self._served, outs, strict=True):
                 if table in requests:
                     kernels.for_tensor(weight).pool(weight.detach(), *requests[table], out[table])
-        received, _ = outbox.send(self._team, f"the reply to {self._signature}")
+        received, _ = buffer.send(self._team, f"the reply to {self._signature}")
         replies = [
             outs[owner]
             if owner == self._rank
@@ -130,16 +130,16 @@ class Lookup:
         """The served vectors' gradients, by rank and table; and the tables that each loss used."""
         used = [table for table, gradient in enumerate(outputs) if gradient is not None]
         sent = [{table: requests[table] for table in used if table in requests} for requests in self._sent]
-        outbox = Outbox([self._forms(requests) for requests in sent], self._rank, self._device)
+        buffer = SendBuffer([self._forms(requests) for requests in sent], self._rank, self._device)
         outs = [
             dict(zip(requests, contents, strict=True))
-            for requests, contents in zip(sent, outbox.contents, strict=True)
+            for requests, contents in zip(sent, buffer.contents, strict=True)
         ]
         for table, gradient in enumerate(outputs):
             if gradient is not None:
                 route = self._routes[table]
                 route.split(gradient, {owner: outs[owner][table] for owner in route.requests})
-        received, uses = outbox.send(self._team, f"backward through {self._signature}", used)
+        received, uses = buffer.send(self._team, f"backward through {self._signature}", used)
         vectors = []
         for peer, (requests, tables) in enumerate(zip(self._served, uses, strict=True)):
             served = {table: requests[table] for table in tables if table in requests}
@@ -150,11 +150,11 @@ class Lookup:
             )
         return vectors, uses
 
-    def _terms(self, request: Request, vectors: Tensor) -> Terms:
+    def _terms(self, request: Request, vectors: Tensor) -> SparseRows:
         count = request.rows.shape[0]
         if request.lengths is None:
-            return Terms(request.rows, torch.arange(count, device=self._device), None, vectors)
-        return Terms(
+            return SparseRows(request.rows, torch.arange(count, device=self._device), None, vectors)
+        return SparseRows(
             request.rows,
             kernels.for_tensor(request.lengths).bag_numbers(request.lengths, count),
             request.scales,
@@ -189,23 +189,23 @@ class Lookup:
         return results
 
     def _scale_gradients(
-        self, scaled: list[int], used: list[int], terms: list[dict[int, Terms]]
+        self, scaled: list[int], used: list[int], terms: list[dict[int, SparseRows]]
     ) -> dict[int, Tensor]:
         """Only a row's owner can take its product with the gradient, which costs one more exchange."""
         owed = [{table: each[table] for table in scaled if table in each} for each in terms]
         forms = [
             [(self._weights[table].dtype, (len(part.ids),)) for table, part in each.items()] for each in owed
         ]
-        outbox = Outbox(forms, self._rank, self._device)
-        for each, outs in zip(owed, outbox.contents, strict=True):
+        buffer = SendBuffer(forms, self._rank, self._device)
+        for each, outs in zip(owed, buffer.contents, strict=True):
             for (table, part), out in zip(each.items(), outs, strict=True):
                 torch.sum(self._weights[table].detach()[part.ids] * part.vectors[part.sources], 1, out=out)
-        received, _ = outbox.send(self._team, f"per_sample_weights' gradient in {self._signature}")
+        received, _ = buffer.send(self._team, f"per_sample_weights' gradient in {self._signature}")
         pieces: dict[int, list[Tensor]] = {table: [] for table in scaled if table in used}
         for owner, sent in enumerate(self._sent):
             tables = [table for table in pieces if table in sent]
             expected = [(self._weights[table].dtype, (len(sent[table].rows),)) for table in tables]
-            found = outbox.contents[owner] if owner == self._rank else unpack(received[owner], expected)
+            found = buffer.contents[owner] if owner == self._rank else unpack(received[owner], expected)
             for table, piece in zip(tables, found, strict=True):
                 pieces[table].append(piece)
         return {table: self._routes[table].restore_order(torch.cat(parts)) for table, parts in pieces.items()}

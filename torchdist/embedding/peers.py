@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchdist.collectives.team import Team
+from torchdist.collectives.communicator import Communicator
 from torchdist.embedding.layout import Layout
 from torchdist.embedding.lookup import Lookup, LookupFunction, raise_complaints
-from torchdist.embedding.parcels import Outbox
+from torchdist.embedding.packing import SendBuffer
 from torchdist.embedding.shards import FirstRows, Query, Shard
 
 
@@ -17,7 +17,7 @@ class PeerStore:
     def __init__(
         self,
         device: torch.device,
-        team: Team | None = None,
+        team: Communicator | None = None,
         gradient_factor: Callable[[], float] = lambda: 1.0,
     ) -> None:
         """The ranks' gradients are summed, and then multiplied by `gradient_factor()`."""
@@ -53,7 +53,9 @@ class PeerStore:
         if isinstance(queries, Exception):
             complaint = type(queries).__name__, str(queries)
             raise_complaints(
-                Outbox([[]] * self.shards, self.rank, self.device).send(self._team, signature, complaint)[1]
+                SendBuffer([[]] * self.shards, self.rank, self.device).send(self._team, signature, complaint)[
+                    1
+                ]
             )
             raise queries
         inputs = [query.weight for query in queries] + [query.scales for query in queries]

@@ -30,7 +30,7 @@ class FirstRows(NamedTuple):
     declaration: str
 
 
-class Store(Protocol):
+class TableStore(Protocol):
     """Where rows are kept and how they are exchanged. Each strategy supplies one."""
 
     rank: int  # of this process's shard, or -1 if it has none
@@ -64,7 +64,7 @@ class Store(Protocol):
 
 @dataclass
 class Shard:
-    store: Store
+    store: TableStore
     layout: Layout
     width: int
     sparse: bool

@@ -19,7 +19,7 @@ from torchdist.eager import eager
 from torchdist.embedding import gradients, initial, inputs, shards
 from torchdist.embedding.layout import DISTRIBUTED, Layout, parse_mode
 from torchdist.embedding.peers import PeerStore
-from torchdist.embedding.shards import FirstRows, Query, Shard, Store
+from torchdist.embedding.shards import FirstRows, Query, Shard, TableStore
 from torchdist.errors import ReplicaMismatchError
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -47,9 +47,9 @@ def own_rows() -> contextlib.AbstractContextManager[None]:
     return _holding("own")
 
 
-def _current_store() -> Store:
+def _current_store() -> TableStore:
     strategy = context.current()
-    store: Store = PeerStore(torch.get_default_device()) if strategy is None else strategy._table_store
+    store: TableStore = PeerStore(torch.get_default_device()) if strategy is None else strategy._table_store
     return store
 
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torchdist.eager import eager
 from torchdist.embedding import kernels
 from torchdist.embedding.gradients import RowGradient
-from torchdist.embedding.kernels.reference import Rule, Step, Terms
+from torchdist.embedding.kernels.reference import Rule, SparseRows, UpdateArgs
 from torchdist.embedding.shards import shard_of
 
 Group = dict[str, Any]
@@ -26,20 +26,20 @@ def step_function(kind: type[Optimizer]) -> Any:
     return step
 
 
-def _terms_of(gradient: Tensor) -> Terms:
+def _terms_of(gradient: Tensor) -> SparseRows:
     if isinstance(gradient, RowGradient):
         return gradient.terms()
     # From before this optimizer was made, or assigned by the loop.
     sparse = (gradient if gradient.is_sparse else gradient.to_sparse(1)).coalesce()
     rows = sparse.indices()[0].contiguous()
-    return Terms(rows, torch.arange(len(rows), device=rows.device), None, sparse.values().contiguous())
+    return SparseRows(rows, torch.arange(len(rows), device=rows.device), None, sparse.values().contiguous())
 
 
 class RowOptimizer(Optimizer):
     _dense: ClassVar[type[Optimizer]]
     _not_for_tables: ClassVar[tuple[str, ...]] = ("differentiable",)
 
-    def _plan(self, group: Group, table: Tensor) -> tuple[Rule, Step, list[Tensor]]:
+    def _plan(self, group: Group, table: Tensor) -> tuple[Rule, UpdateArgs, list[Tensor]]:
         """How to update this table now, and its state."""
         raise NotImplementedError
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchdist.embedding.kernels.reference import Rule, Step
+from torchdist.embedding.kernels.reference import Rule, UpdateArgs
 from torchdist.optim.base import Group, RowOptimizer
 
 
@@ -16,8 +16,8 @@ class SGD(RowOptimizer, torch.optim.SGD):
     _dense = torch.optim.SGD
     _not_for_tables = ("differentiable", "dampening")
 
-    def _plan(self, group: Group, table: Tensor) -> tuple[Rule, Step, list[Tensor]]:
-        step = Step(float(group["lr"]), decay=float(group["weight_decay"]), first=group["momentum"])
+    def _plan(self, group: Group, table: Tensor) -> tuple[Rule, UpdateArgs, list[Tensor]]:
+        step = UpdateArgs(float(group["lr"]), decay=float(group["weight_decay"]), first=group["momentum"])
         if not group["momentum"]:
             return Rule.SGD, step, []
         return (
@@ -49,11 +49,11 @@ class Adagrad(RowOptimizer, torch.optim.Adagrad):
                     self.state[parameter].update(step=step, sum=torch.full_like(parameter, start))
         super()._step_dense()
 
-    def _plan(self, group: Group, table: Tensor) -> tuple[Rule, Step, list[Tensor]]:
+    def _plan(self, group: Group, table: Tensor) -> tuple[Rule, UpdateArgs, list[Tensor]]:
         shape = table.shape[:1] if self._rule == Rule.ROWWISE_ADAGRAD else table.shape
         squares = self._state(table, "sum", shape, group["initial_accumulator_value"])
         rate = float(group["lr"]) / (1 + (self._count_step(table) - 1) * group["lr_decay"])
-        return self._rule, Step(rate, decay=group["weight_decay"], eps=group["eps"]), [squares]
+        return self._rule, UpdateArgs(rate, decay=group["weight_decay"], eps=group["eps"]), [squares]
 
 
 class RowwiseAdagrad(Adagrad):
@@ -68,11 +68,11 @@ class Adam(RowOptimizer, torch.optim.Adam):
     _dense = torch.optim.Adam
     _not_for_tables = ("differentiable", "amsgrad")
 
-    def _plan(self, group: Group, table: Tensor) -> tuple[Rule, Step, list[Tensor]]:
+    def _plan(self, group: Group, table: Tensor) -> tuple[Rule, UpdateArgs, list[Tensor]]:
         moments = [self._state(table, key, table.shape) for key in ("exp_avg", "exp_avg_sq")]
         rate, decay, count = float(group["lr"]), group["weight_decay"], self._count_step(table)
         beta1, beta2 = map(float, group["betas"])
-        step = Step(
+        step = UpdateArgs(
             rate * math.sqrt(1 - beta2**count) / (1 - beta1**count),
             eps=group["eps"],
             first=1 - beta1,

@@ -13,13 +13,13 @@ from torch.distributed import rpc
 
 from torchdist import trees
 from torchdist.cluster import Cluster
-from torchdist.collectives.waiting import Bell
+from torchdist.collectives.waiting import Wakeup
 from torchdist.errors import quote
 from torchdist.strategies.parameter_server.rpc.base import Request, server_lost
 
 _PING_SECONDS = 1.0
 _requests: deque[Request] = deque()
-_arrival = Bell()
+_arrival = Wakeup()
 
 
 def _start(cluster: Cluster, ranks: int, on_one_host: bool, timeout: float) -> None:

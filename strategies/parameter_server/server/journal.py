@@ -13,7 +13,7 @@ import xxhash
 from torchdist.callsite import warn
 from torchdist.errors import CheckpointError, quote
 from torchdist.strategies.parameter_server.rpc import wire
-from torchdist.strategies.parameter_server.server.holdings import Holdings
+from torchdist.strategies.parameter_server.server.state import ServerState
 
 VERSION = 1
 _MAGIC = b"torchdist journal"
@@ -59,11 +59,11 @@ def _read(file: BinaryIO, end: int) -> list[Any] | None:
 
 
 class Journal:
-    def __init__(self, directory: str, server: int, servers: int, holdings: Holdings) -> None:
-        """Brings `holdings` to where the file leaves off."""
+    def __init__(self, directory: str, server: int, servers: int, state: ServerState) -> None:
+        """Brings `state` to where the file leaves off."""
         folder = Path(directory).expanduser().absolute()
         folder.mkdir(parents=True, exist_ok=True)
-        self._path, self._holdings = folder / f"server-{server}-of-{servers}.journal", holdings
+        self._path, self._state = folder / f"server-{server}-of-{servers}.journal", state
         for other in folder.glob("server-*-of-*.journal"):
             if not other.stem.endswith(f"-of-{servers}"):
                 raise CheckpointError(
@@ -98,10 +98,10 @@ class Journal:
             try:
                 if not head.startswith(_MAGIC) or (record := _read(file, end)) is None:
                     raise wire.ProtocolError("it does not start with a snapshot")
-                self._holdings.apply(*record)
+                self._state.apply(*record)
                 while (record := _read(file, end)) is not None:
                     with contextlib.suppress(Exception):  # it failed in the same way when it was new
-                        self._holdings.apply(*record)
+                        self._state.apply(*record)
             except wire.ProtocolError as error:
                 raise CheckpointError(
                     f"{self._path} is damaged at byte {file.tell()}: {error}. Move the snapshot_dir away, "
@@ -113,7 +113,7 @@ class Journal:
         file = draft.open("wb", buffering=0)
         try:
             file.write(_HEAD.pack(_MAGIC, VERSION))
-            _write(file, "resume", self._holdings.snapshot())
+            _write(file, "resume", self._state.snapshot())
             os.fsync(file.fileno())
             draft.replace(self._path)
         except BaseException:

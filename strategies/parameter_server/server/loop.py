@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchdist.strategies.parameter_server.rpc.base import Listener, Request, server_lost, to_fault
-from torchdist.strategies.parameter_server.server.desk import Replied
-from torchdist.strategies.parameter_server.server.holdings import Holdings, Reply
+from torchdist.strategies.parameter_server.server.exchanges import Exchanges
 from torchdist.strategies.parameter_server.server.journal import Journal
-from torchdist.strategies.parameter_server.server.meetings import Meetings
-from torchdist.strategies.parameter_server.server.roster import NotYet, Roster, Sender
+from torchdist.strategies.parameter_server.server.service import Replied
+from torchdist.strategies.parameter_server.server.state import Reply, ServerState
 from torchdist.strategies.parameter_server.server.tasks import Tasks
 from torchdist.strategies.parameter_server.server.training import Membership, Training, Variables
+from torchdist.strategies.parameter_server.server.workers import NotYet, Sender, Workers
 
 _TICK_SECONDS = 0.05
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -43,20 +43,19 @@ class _Pending:
 
 
 class Server:
-    def __init__(self, index: int, holdings: Holdings, journal: Journal | None, timeout: float) -> None:
-        self._index, self._holdings, self._journal = index, holdings, journal
-        self.roster = Roster(holdings, timeout)
+    def __init__(self, index: int, state: ServerState, journal: Journal | None, timeout: float) -> None:
+        self._index, self._state, self._journal = index, state, journal
+        self.workers = Workers(state, timeout)
         self._pending: dict[object, _Pending] = {}
         self._outlasted: dict[int, Any] = {}  # signals, and their handlers before
         self.stopping = False
-        desks = [
-            kind(holdings, self.roster, journal)
-            for kind in (Membership, Variables, Training, Meetings, Tasks)
+        services = [
+            kind(state, self.workers, journal) for kind in (Membership, Variables, Training, Exchanges, Tasks)
         ]
         self._calls: dict[str, Callable[..., Any]] = {
             name: method
-            for desk in desks
-            for name, method in inspect.getmembers(desk, inspect.ismethod)
+            for service in services
+            for name, method in inspect.getmembers(service, inspect.ismethod)
             if name[0] != "_"
         }
 
@@ -70,15 +69,15 @@ class Server:
                 self._answer()
                 if time.monotonic() > next_look:
                     next_look = time.monotonic() + _TICK_SECONDS
-                    self.roster.observe(listener.is_connected)
-                    self.stopping |= self.roster.is_over()
+                    self.workers.observe(listener.is_connected)
+                    self.stopping |= self.workers.is_over()
                 if self._journal is not None:
                     self._journal.tend()
         finally:
             for number, handler in self._outlasted.items():
                 signal.signal(number, handler)
             if self._journal is not None:
-                self._journal.close(self.roster.all_done)
+                self._journal.close(self.workers.all_done)
 
     def _admit(self, request: Request) -> None:
         try:
@@ -93,8 +92,8 @@ class Server:
         except (TypeError, ValueError, OSError, OverflowError):
             request.reply({"fault": to_fault(ValueError("Refused: that is not a call that a server knows."))})
             return
-        self.roster.heard(sender, ranks)
-        if call not in ("join", "leave") and history != self._holdings.history:
+        self.workers.heard(sender, ranks)
+        if call not in ("join", "leave") and history != self._state.history:
             lost = "was restarted, and has lost its state. Pass snapshot_dir, so that a server can resume."
             request.reply({"fault": to_fault(server_lost(self._index, lost))})
             return
@@ -105,7 +104,7 @@ class Server:
         """A scheduler signals every task, and workers that save on it still need their servers."""
 
         def note(number: int, _: object) -> None:
-            self.roster.in_a_hurry = True
+            self.workers.in_a_hurry = True
             print(f"torchdist: signalled; server {self._index} ends when its workers have", file=sys.stderr)
 
         for number in signals:
@@ -121,7 +120,7 @@ class Server:
             for key in (keys[-1], *keys[:-1]):
                 pending = self._pending[key]
                 rank, life = pending.sender
-                is_orphan = self.roster.lives[rank] != life or self.roster.is_gone(rank)
+                is_orphan = self.workers.lives[rank] != life or self.workers.is_gone(rank)
                 if (reply := None if is_orphan else self._attempt(pending)) is not None:
                     try:
                         pending.request.reply(reply, stays=pending.call == "step")  # see Weights.lend
@@ -130,11 +129,11 @@ class Server:
                 if is_orphan or reply is not None:
                     del self._pending[key]
                     progress = True
-            self.roster.waiting = {
+            self.workers.waiting = {
                 each.sender.rank for each in self._pending.values() if each.call != "await_turn"
             }
-            if self._holdings.coordinator is not None:
-                self.roster.waiting.add(0)
+            if self._state.coordinator is not None:
+                self.workers.waiting.add(0)
 
     def _attempt(self, pending: _Pending) -> Reply | None:
         try:

@@ -3,54 +3,54 @@
 from typing import Any
 
 from torchdist.errors import PeerLostError
-from torchdist.strategies.parameter_server.server.desk import Desk
-from torchdist.strategies.parameter_server.server.holdings import Tag
-from torchdist.strategies.parameter_server.server.roster import NotYet, Sender
+from torchdist.strategies.parameter_server.server.service import Service
+from torchdist.strategies.parameter_server.server.state import Tag
+from torchdist.strategies.parameter_server.server.workers import NotYet, Sender
 
 
-class Tasks(Desk):
+class Tasks(Service):
     def coordinate(self, sender: Sender) -> None:
         """What an earlier chief scheduled is dropped, since nobody waits for it."""
-        if self._holdings.coordinator != sender.life:
-            self._change("coordinate", life=sender.life, ranks=self._holdings.job["replicas"])
+        if self._state.coordinator != sender.life:
+            self._change("coordinate", life=sender.life, ranks=self._state.job["replicas"])
 
     def schedule(self, sender: Sender, tag: Tag, task: dict[str, Any]) -> None:
         self._once(tag, "schedule", task=task)
 
     def complete(self, sender: Sender, task: int, outcome: Any) -> None:
-        if task in self._holdings.tasks:
+        if task in self._state.tasks:
             self._change("complete", task=task, outcome=outcome)
 
     def _is_abandoned(self, rank: int, life: str) -> bool:
-        return self._roster.is_out(rank) or self._roster.lives.get(rank, life) != life
+        return self._workers.is_out(rank) or self._workers.lives.get(rank, life) != life
 
     def take(self, sender: Sender) -> dict[str, Any] | None:
         """The oldest task that no living worker holds. None once the chief has finished."""
-        holdings = self._holdings
-        if 0 in holdings.done:
+        state = self._state
+        if 0 in state.done:
             return None
-        number = next((task for task, holder in holdings.holders.items() if holder == sender), None)
-        for task in holdings.tasks if number is None else ():
-            if task not in holdings.holders or self._is_abandoned(*holdings.holders[task]):
+        number = next((task for task, holder in state.holders.items() if holder == sender), None)
+        for task in state.tasks if number is None else ():
+            if task not in state.holders or self._is_abandoned(*state.holders[task]):
                 number = task
                 break
         if number is None:
-            raise self._roster.wait_for([0], "This worker's next function", may_restart=True)
+            raise self._workers.wait_for([0], "This worker's next function", may_restart=True)
         self._change("assign", task=number, rank=sender.rank, life=sender.life)
-        waited = sender.rank in self._roster.waiting
-        return {**holdings.tasks[number], "id": number, "floor": next(iter(holdings.tasks)), "waited": waited}
+        waited = sender.rank in self._workers.waiting
+        return {**state.tasks[number], "id": number, "floor": next(iter(state.tasks)), "waited": waited}
 
     def collect(self, sender: Sender, received: list[int], patience: float) -> dict[int, Any]:
         """Outcomes by ticket."""
-        inbox, roster = self._holdings.inboxes[sender.rank], self._roster
+        inbox, workers = self._state.inboxes[sender.rank], self._workers
         if any(ticket in inbox for ticket in received):
             self._change("acknowledge", rank=sender.rank, tickets=received)
         if inbox:
             return inbox
-        workers = range(self._holdings.job["replicas"], roster.ranks)
-        if all(roster.is_absent(rank, patience) for rank in workers):
+        ranks = range(self._state.job["replicas"], workers.ranks)
+        if all(workers.is_absent(rank, patience) for rank in ranks):
             raise PeerLostError(
                 f"No worker has been there to run the scheduled functions for {patience:g} s. Start some.",
-                workers,
+                ranks,
             )
-        raise NotYet("The scheduled functions", workers)
+        raise NotYet("The scheduled functions", ranks)

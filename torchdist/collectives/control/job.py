@@ -12,15 +12,15 @@ from typing import Protocol
 
 import torch.distributed as dist
 
-from torchdist.collectives.control.hub import Hub
-from torchdist.collectives.control.roster import Process
+from torchdist.collectives.control.groups import Process
+from torchdist.collectives.control.monitor import Monitor
 from torchdist.collectives.control.wire import Message
 from torchdist.errors import CollectiveAbortedError, CollectiveError, PeerLostError
 
 DEFAULT_TIMEOUT = 1800.0
 
 
-class Attendee(Protocol):
+class Participant(Protocol):
     """A group's member, as the job needs it."""
 
     number: int
@@ -44,7 +44,7 @@ def this_process(rank: int, node_rank: int | None = None, address: str = "127.0.
 
 
 class Job:
-    """`reset` starts a new epoch, in which every group forms again from nothing."""
+    """`reset` starts a new generation, in which every group forms again from nothing."""
 
     def __init__(
         self,
@@ -55,29 +55,29 @@ class Job:
         send: Callable[[Message], None],
     ) -> None:
         self.process, self.chief, self.store, self.timeout, self.send = process, chief, store, timeout, send
-        self.epoch = 0
+        self.generation = 0
         self.aborts: dict[int, CollectiveAbortedError] = {}
         self.silent: dict[int, tuple[Process, str]] = {}
-        self.troubled = False  # whether anything has failed in this epoch
+        self.troubled = False  # whether anything has failed in this generation
         self.alone = False  # whether this is the only process
-        self.turns: dict[int, int] = {}  # by member: its call's place in the hub's order of launches
+        self.turns: dict[int, int] = {}  # by member: its call's place in the monitor's order of launches
         self.lock = threading.RLock()
-        self._members: dict[int, Attendee] = {}
+        self._members: dict[int, Participant] = {}
         self._numbers = itertools.count()
-        self._dropped: deque[Attendee] = deque()
+        self._dropped: deque[Participant] = deque()
 
     @classmethod
-    def hosting(cls, hub: Hub, process: Process, store: dist.Store, timeout: float) -> "Job":
-        job = cls(process, process, store, timeout, lambda message: hub.handle(process.rank, message))
-        job.alone = hub.world_size == 1
-        hub.admit(process, job.receive)
+    def hosting(cls, monitor: Monitor, process: Process, store: dist.Store, timeout: float) -> "Job":
+        job = cls(process, process, store, timeout, lambda message: monitor.handle(process.rank, message))
+        job.alone = monitor.world_size == 1
+        monitor.admit(process, job.receive)
         return job
 
-    def enrol(self, member: Attendee) -> None:
+    def enrol(self, member: Participant) -> None:
         member.number = next(self._numbers)
         self._members[member.number] = member
 
-    def drop(self, member: Attendee) -> None:
+    def drop(self, member: Participant) -> None:
         """Safe in a finalizer, which may run in the middle of anything; `sweep` does the work."""
         self._dropped.append(member)
 
@@ -105,7 +105,7 @@ class Job:
             member.wake()
 
     def silence_among(self, processes: list[int] | None) -> PeerLostError | None:
-        """Rank 0 concerns every group, since without its hub no fault could be named."""
+        """Rank 0 concerns every group, since without its monitor no fault could be named."""
         for rank, (process, how) in list(self.silent.items()):
             if processes is None or rank == 0 or rank in processes:
                 culprit = processes.index(rank) if processes and rank in processes else rank
@@ -119,11 +119,16 @@ class Job:
             [rank],
             reason,
         )
-        self.aborts.setdefault(message["epoch"], error)
-        self.troubled |= message["epoch"] == self.epoch
+        self.aborts.setdefault(message["generation"], error)
+        self.troubled |= message["generation"] == self.generation
 
     def abort(self, reason: str) -> None:
-        message = {"type": "abort", "epoch": self.epoch, "reason": reason, "rank": self.process.rank}
+        message = {
+            "type": "abort",
+            "generation": self.generation,
+            "reason": reason,
+            "rank": self.process.rank,
+        }
         self.receive(message)
         self.send(message)
 
@@ -133,15 +138,19 @@ class Job:
             if self.alone and not self.troubled:
                 return
             reason = "td.reset() was called while this call was in flight"
-            self._end_epoch({"type": "reset", "why": why}, CollectiveAbortedError(f"{reason}.", [], reason))
-            self.aborts.pop(self.epoch - 1, None)
+            self._end_generation(
+                {"type": "reset", "why": why}, CollectiveAbortedError(f"{reason}.", [], reason)
+            )
+            self.aborts.pop(self.generation - 1, None)
 
     def leave(self, how: str, finished: bool) -> None:
         with self.lock:
             farewell = {"type": "exit", "how": how, "finished": finished}
-            self._end_epoch(farewell, CollectiveAbortedError("This process is leaving the job.", [], how))
+            self._end_generation(
+                farewell, CollectiveAbortedError("This process is leaving the job.", [], how)
+            )
 
-    def _end_epoch(self, news: Message, error: CollectiveError) -> None:
+    def _end_generation(self, news: Message, error: CollectiveError) -> None:
         # First, while news still reaches them: the peers count on the transfers of every completed call.
         for member in list(self._members.values()):
             member.await_gpu()
@@ -151,8 +160,8 @@ class Job:
         )
         for member in members.values():
             member.close(error)
-        self.epoch += 1
-        self.troubled = self.epoch in self.aborts
+        self.generation += 1
+        self.troubled = self.generation in self.aborts
 
 
 _current: Job | None = None
@@ -168,7 +177,7 @@ def current() -> Job:
             if _current is None:
                 atexit.unregister(_leave_at_exit)
                 atexit.register(_leave_at_exit)
-                _current = Job.hosting(Hub(1), this_process(0), dist.HashStore(), DEFAULT_TIMEOUT)
+                _current = Job.hosting(Monitor(1), this_process(0), dist.HashStore(), DEFAULT_TIMEOUT)
     return _current
 
 

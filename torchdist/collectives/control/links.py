@@ -1,4 +1,4 @@
-"""The sockets between the hub and the other ranks, and the heartbeats on them."""
+"""The sockets between the monitor and the other ranks, and the heartbeats on them."""
 
 import hmac
 import ipaddress
@@ -9,8 +9,8 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from torchdist.collectives.control.hub import KILLED, Hub, silence
-from torchdist.collectives.control.roster import Process
+from torchdist.collectives.control.groups import Process
+from torchdist.collectives.control.monitor import KILLED, Monitor, silence
 from torchdist.collectives.control.wire import MAX_FRAME_BYTES, MAX_GREETING_BYTES, Connection, Message
 
 DEFAULT_SILENCE_LIMIT = 45.0
@@ -46,7 +46,7 @@ class Link(ABC):
             key.fileobj.close()
         self._selector.close()
 
-    def _watch(self, connection: Connection) -> None:
+    def _watchdog(self, connection: Connection) -> None:
         self._connections.add(connection)
         self._selector.register(connection.socket, selectors.EVENT_READ, lambda: self._read(connection))
 
@@ -97,19 +97,19 @@ class Link(ABC):
     def _tick(self) -> None: ...
 
 
-class HubLink(Link):
+class MonitorLink(Link):
     """Rank 0's end: one connection from each other rank."""
 
-    def __init__(self, hub: Hub, listener: socket.socket, token: str, silence_limit: float) -> None:
+    def __init__(self, monitor: Monitor, listener: socket.socket, token: str, silence_limit: float) -> None:
         super().__init__(silence_limit)
-        self._hub, self._listener, self._token = hub, listener, token
+        self._monitor, self._listener, self._token = monitor, listener, token
         self._ranks: dict[Connection, int] = {}
         listener.setblocking(False)
         self._selector.register(listener, selectors.EVENT_READ, self._accept)
 
     def _accept(self) -> None:
         try:
-            self._watch(Connection(self._listener.accept()[0], MAX_GREETING_BYTES))
+            self._watchdog(Connection(self._listener.accept()[0], MAX_GREETING_BYTES))
         except OSError:
             time.sleep(0.01)  # the caller hung up, or descriptors ran out; a real rank tries again
 
@@ -117,47 +117,47 @@ class HubLink(Link):
         try:
             genuine = hmac.compare_digest(message["token"], self._token)
             process = Process(**message["process"])
-            genuine = genuine and 0 < process.rank < self._hub.world_size
+            genuine = genuine and 0 < process.rank < self._monitor.world_size
         except (KeyError, TypeError):
             genuine = False
-        if not genuine or self._hub.knows(process.rank):
+        if not genuine or self._monitor.knows(process.rank):
             raise ConnectionRefusedError("not a new rank of this job")
         address = connection.socket.getsockname()[0].removeprefix("::ffff:")
         if not ipaddress.ip_address(address).is_loopback:
-            self._hub.outward_address = address
+            self._monitor.outward_address = address
         connection.frame_limit = MAX_FRAME_BYTES
         self._ranks[connection] = process.rank
         connection.send({"type": "welcome"})
-        self._hub.admit(process, connection.send)
+        self._monitor.admit(process, connection.send)
 
     def _received(self, connection: Connection, message: Message) -> None:
         rank = self._ranks.get(connection)
         if rank is None:
             self._greet(connection, message)
             return
-        if rank in self._hub.silent:
-            self._hub.set_silent(rank, None)
+        if rank in self._monitor.silent:
+            self._monitor.set_silent(rank, None)
         if message["type"] != "beat":
-            self._hub.handle(rank, message)
+            self._monitor.handle(rank, message)
 
     def _closed(self, connection: Connection) -> None:
         if (rank := self._ranks.pop(connection, None)) is not None:
-            self._hub.lose(rank)
+            self._monitor.lose(rank)
 
     def _check(self, connection: Connection, silent: bool) -> None:
         rank = self._ranks.get(connection)
         if rank is None:
             if time.monotonic() - connection.opened > _GREETING_SECONDS:
                 self._drop(connection)
-        elif silent and rank not in self._hub.silent:
-            self._hub.set_silent(rank, silence(self._silence_limit))
+        elif silent and rank not in self._monitor.silent:
+            self._monitor.set_silent(rank, silence(self._silence_limit))
 
     def _tick(self) -> None:
-        self._hub.tick()
+        self._monitor.tick()
 
 
 class RankLink(Link):
-    """Any other rank's end: one connection to the hub."""
+    """Any other rank's end: one connection to the monitor."""
 
     def __init__(
         self, connection: Connection, chief: Process, deliver: Callable[[Message], None], silence_limit: float
@@ -166,7 +166,7 @@ class RankLink(Link):
         self._chief, self._deliver = chief, deliver
         self._how_it_left = KILLED
         self._silent = False
-        self._watch(connection)
+        self._watchdog(connection)
 
     def _received(self, connection: Connection, message: Message) -> None:
         if message["type"] == "farewell":

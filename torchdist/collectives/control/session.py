@@ -17,13 +17,13 @@ import torch.distributed as dist
 from torchdist.cluster import Cluster
 from torchdist.collectives.control import job as jobs
 from torchdist.collectives.control import stores
-from torchdist.collectives.control.hub import Hub
-from torchdist.collectives.control.links import DEFAULT_SILENCE_LIMIT, HubLink, Link, RankLink
-from torchdist.collectives.control.roster import Process
+from torchdist.collectives.control.groups import Process
+from torchdist.collectives.control.links import DEFAULT_SILENCE_LIMIT, Link, MonitorLink, RankLink
+from torchdist.collectives.control.monitor import Monitor
 from torchdist.collectives.control.wire import Connection, Message
 from torchdist.errors import quote
 
-_HUB_KEY = "torchdist/hub"
+_MONITOR_KEY = "torchdist/monitor"
 _LINGER_SECONDS = 5.0
 
 
@@ -50,7 +50,7 @@ class Session:
     def __init__(self, cluster: Cluster, timeout: float, store: dist.Store | None = None) -> None:
         self._timeout, self._silence_limit = timeout, silence_limit()
         self._deadline = time.monotonic() + timeout
-        self._hub: Hub | None = None
+        self._monitor: Monitor | None = None
         self._link: Link
         self.closed = False
         store = store or stores.open_store(cluster, timeout)
@@ -64,22 +64,22 @@ class Session:
     def _host(self, cluster: Cluster, store: dist.Store) -> jobs.Job:
         process, token = jobs.this_process(0, cluster.node_rank), secrets.token_hex(16)
         listener = _listen(loopback=cluster.on_one_host or cluster.host in ("127.0.0.1", "localhost"))
-        self._hub = Hub(cluster.world_size)
-        self._link = HubLink(self._hub, listener, token, self._silence_limit)
+        self._monitor = Monitor(cluster.world_size)
+        self._link = MonitorLink(self._monitor, listener, token, self._silence_limit)
         host = "127.0.0.1" if listener.getsockname()[0] == "127.0.0.1" else cluster.host or process.host
         notice = {"address": [host, listener.getsockname()[1]], "token": token, "process": vars(process)}
-        store.set(_HUB_KEY, json.dumps(notice))
-        return jobs.Job.hosting(self._hub, process, store, self._timeout)
+        store.set(_MONITOR_KEY, json.dumps(notice))
+        return jobs.Job.hosting(self._monitor, process, store, self._timeout)
 
     def _call(self, cluster: Cluster, store: dist.Store) -> jobs.Job:
-        """The store may still name the hub of an earlier attempt, so keep reading it until one answers."""
+        """The store may still name the monitor of an earlier attempt, so read it until one answers."""
         process, trouble = jobs.this_process(cluster.rank, cluster.node_rank), "it never announced itself"
         while time.monotonic() < self._deadline:
             try:
-                if store.check([_HUB_KEY]):
-                    text = store.get(_HUB_KEY)
+                if store.check([_MONITOR_KEY]):
+                    text = store.get(_MONITOR_KEY)
                     notice = json.loads(text)
-                    connection, early = self._greet(notice, process, lambda: store.get(_HUB_KEY) == text)  # noqa: B023
+                    connection, early = self._greet(notice, process, lambda: store.get(_MONITOR_KEY) == text)  # noqa: B023
                     break
             except (OSError, dist.DistError) as error:
                 trouble = quote(error)
@@ -135,18 +135,20 @@ class Session:
         how = f"raised {quote(error)}" if error else "finished without making this call"
         self.job.leave(how, finished=error is None)
         try:
-            if self._hub is not None:
-                self._linger(self._hub, _LINGER_SECONDS if healthy else 0.0)
+            if self._monitor is not None:
+                self._linger(self._monitor, _LINGER_SECONDS if healthy else 0.0)
         finally:
             self._link.stop()
             jobs.switch(None)
             if sys.excepthook == self._on_uncaught:
                 sys.excepthook = self._next_hook
 
-    def _linger(self, hub: Hub, seconds: float) -> None:
-        """Keep the hub up while the others complete their last calls, or run groups of their own."""
+    def _linger(self, monitor: Monitor, seconds: float) -> None:
+        """Keep the monitor up while the others complete their last calls, or run groups of their own."""
         start = time.monotonic()
-        while len(hub.departures.keys() | hub.silent.keys()) < hub.world_size:
-            if time.monotonic() - start >= (self._timeout if seconds and hub.serves_others() else seconds):
+        while len(monitor.departures.keys() | monitor.silent.keys()) < monitor.world_size:
+            if time.monotonic() - start >= (
+                self._timeout if seconds and monitor.serves_others() else seconds
+            ):
                 return
             time.sleep(0.01)

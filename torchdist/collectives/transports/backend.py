@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchdist.collectives.transports.base import Watch, combine
+from torchdist.collectives.transports.base import Watchdog, combine
 
 # Deadlines are the member's business; the back end's own must never come first.
 NEVER = timedelta(days=20)
@@ -42,8 +42,8 @@ def reduce_options(kind: Any, op: str) -> Any:
 class Backend(ABC):
     """After a failure the back end may still write its tensors, so callers hand it scratch ones."""
 
-    def __init__(self, backend: Any, watch: Watch) -> None:
-        self._backend, self._watch = backend, watch
+    def __init__(self, backend: Any, watchdog: Watchdog) -> None:
+        self._backend, self._watchdog = backend, watchdog
         self.rank: int = backend.rank()
         self.size: int = backend.size()
         self._started: list[dist.Work] = []
@@ -54,7 +54,7 @@ class Backend(ABC):
         try:
             work: dist.Work = getattr(self._backend, collective)(*args, **kwargs)
         except dist.DistError as error:
-            self._watch.explain(error)
+            self._watchdog.explain(error)
         self._last_start = time.monotonic()
         self._started.append(work)
         return work

@@ -23,7 +23,7 @@ COMBINE: dict[str, Callable[..., Tensor]] = {
 }
 
 
-class Watch(Protocol):
+class Watchdog(Protocol):
     """Every wait goes through here, which is why every wait ends."""
 
     completed: int  # calls
@@ -90,7 +90,7 @@ def settings_for_torch(variables: dict[str, str]) -> Iterator[None]:
             os.environ.update(before)
 
 
-def off_thread(function: Callable[[], T], watch: Watch) -> T:
+def off_thread(function: Callable[[], T], watchdog: Watchdog) -> T:
     """Run something that blocks inside torch, while this thread stays free to give up."""
     outcome: list[Any] = []
 
@@ -104,13 +104,13 @@ def off_thread(function: Callable[[], T], watch: Watch) -> T:
     thread.start()
     try:
         while thread.is_alive():
-            watch.check()
+            watchdog.check()
             time.sleep(0.002)
     finally:
         thread.join(0.2)  # it usually notices the same fault; left inside torch, it could crash the exit
     if isinstance(outcome[0], ValueError | torch.OutOfMemoryError):
         raise outcome[0]
     if isinstance(outcome[0], Exception):
-        watch.explain(outcome[0])
+        watchdog.explain(outcome[0])
     result: T = outcome[0]
     return result

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from torchdist.collectives.transports.backend import NEVER, Backend
-from torchdist.collectives.transports.base import Watch, off_thread
+from torchdist.collectives.transports.base import Watchdog, off_thread
 
 _GLANCE = timedelta(milliseconds=50)
 _CONNECT = timedelta(seconds=120)
@@ -46,7 +46,7 @@ class _PatientStore(dist.Store):
 
 
 class Gloo(Backend):
-    def __init__(self, store: dist.Store, rank: int, size: int, address: str, watch: Watch) -> None:
+    def __init__(self, store: dist.Store, rank: int, size: int, address: str, watchdog: Watchdog) -> None:
         self._store = _PatientStore(store)
         kind: Any = dist.ProcessGroupGloo
 
@@ -63,7 +63,7 @@ class Gloo(Backend):
             return backend
 
         try:
-            super().__init__(off_thread(connect, watch), watch)
+            super().__init__(off_thread(connect, watchdog), watchdog)
         except BaseException:
             self._store.called_off = True
             raise
@@ -71,7 +71,7 @@ class Gloo(Backend):
     def finish(self) -> None:
         for work in self._started:
             while not self._glance(work):
-                self._watch.check()
+                self._watchdog.check()
         self._started.clear()
 
     def _glance(self, work: dist.Work) -> bool:
@@ -83,7 +83,7 @@ class Gloo(Backend):
         try:
             return work.wait()
         except RuntimeError as error:
-            self._watch.explain(error)
+            self._watchdog.explain(error)
 
     def _idle(self) -> bool:
         return all(work.is_completed() for work in self._started)

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from torchdist import gpu
 from torchdist.collectives.transports.backend import NEVER, Backend, reduce_options
-from torchdist.collectives.transports.base import Watch, off_thread, settings_for_torch
+from torchdist.collectives.transports.base import Watchdog, off_thread, settings_for_torch
 
 SHARED_GPU = "NCCL needs a GPU for each rank"
 
-# torch's own threads must only watch. Left alone, they answer a fault by killing or stalling the process.
+# torch's own threads must only watchdog. Left alone, they answer a fault by killing or stalling the process.
 _SETTINGS = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_BLOCKING_WAIT": "0",
@@ -50,14 +50,16 @@ class _Transfer(NamedTuple):
 
 
 class Nccl(Backend):
-    def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device, watch: Watch) -> None:
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, device: torch.device, watchdog: Watchdog
+    ) -> None:
         kind: Any = dist.ProcessGroupNCCL
         options = kind.Options()
         options._timeout = NEVER
         with settings_for_torch(_SETTINGS):
-            super().__init__(kind(store, rank, size, options), watch)
+            super().__init__(kind(store, rank, size, options), watchdog)
         self._device = device
-        off_thread(self._connect, watch)
+        off_thread(self._connect, watchdog)
         self._running: deque[_Transfer] = deque()
         self._polling = threading.RLock()
         self._closing = threading.Event()
@@ -87,15 +89,15 @@ class Nccl(Backend):
             for work in self._started:
                 work.wait()  # only makes the current stream wait
         except dist.DistError as error:
-            self._watch.explain(error)
+            self._watchdog.explain(error)
         if self._started and not gpu.is_capturing():  # an event in a CUDA graph cannot be queried
             done = torch.cuda.current_stream(self._device).record_event()
             with self._polling:  # so that the sentry either sees this transfer, or has said that it aborts
                 self._running.append(
-                    _Transfer(self._watch.completed, time.monotonic(), done, self._started[-1])
+                    _Transfer(self._watchdog.completed, time.monotonic(), done, self._started[-1])
                 )
                 if self._aborted:
-                    self._watch.check()
+                    self._watchdog.check()
         self._started.clear()
 
     def all_gather(self, pieces: list[Tensor]) -> None:
@@ -156,17 +158,17 @@ class Nccl(Backend):
         if oldest is None and not self._started:
             return False
         if self._crash is not None:
-            self._watch.give_up("a transfer between GPUs", self._crash)
+            self._watchdog.give_up("a transfer between GPUs", self._crash)
             return True
         # With no transfer to ask, rely on torch's watchdog, which asks ten times a second.
         if (oldest is not None and oldest.has_failed()) or self._backend.get_error().name != "SUCCESS":
-            self._watch.blame(
+            self._watchdog.blame(
                 dist.DistBackendError("NCCL reports an error. Run with NCCL_DEBUG=WARN for more.")
             )
             return True
         if oldest is None:
-            return self._watch.dooms(self._watch.completed, self._last_start)
-        return self._watch.dooms(oldest.call, oldest.since)
+            return self._watchdog.dooms(self._watchdog.completed, self._last_start)
+        return self._watchdog.dooms(oldest.call, oldest.since)
 
     def _stand_guard(self) -> None:
         torch.cuda.set_device(self._device)  # or asking about an event would make a context on the first GPU
@@ -175,7 +177,7 @@ class Nccl(Backend):
             pass
         with self._polling:
             if self._oldest() is not None:
-                self._watch.note_unfinished(self._running[0].call)
+                self._watchdog.note_unfinished(self._running[0].call)
             self._aborted = True
         self._backend.abort()  # unlike shutdown, it cannot wait for a peer
 

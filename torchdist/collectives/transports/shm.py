@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from torchdist.collectives.transports.base import Watch, combine
+from torchdist.collectives.transports.base import Watchdog, combine
 from torchdist.collectives.transports.segment import Segment, fence
 
 _ONE_ROUND_BYTES = 64 << 10  # up to here, a second meeting costs more than reducing everything
@@ -18,8 +18,8 @@ _KEPT_VIEWS = 1024
 
 
 class SharedMemory:
-    def __init__(self, segment: Segment, rank: int, watch: Watch) -> None:
-        self._segment, self._rank, self._watch = segment, rank, watch
+    def __init__(self, segment: Segment, rank: int, watchdog: Watchdog) -> None:
+        self._segment, self._rank, self._watchdog = segment, rank, watchdog
         self._size, self._slot_bytes = segment.members, segment.slot_bytes
         self._addresses = [
             [
@@ -57,7 +57,7 @@ class SharedMemory:
         fence()
         self._segment.arrivals[self._rank] = self._meetings
         if not self._all_arrived():
-            self._watch.wait_until(self._all_arrived)
+            self._watchdog.wait_until(self._all_arrived)
         fence()
 
     def all_reduce(self, source: Tensor, result: Tensor, op: str) -> None:

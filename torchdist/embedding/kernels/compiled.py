@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchdist.embedding.kernels import loops, reference
-from torchdist.embedding.kernels.reference import Rule, Step, Terms
+from torchdist.embedding.kernels.reference import Rule, SparseRows, UpdateArgs
 
 _NO_INDICES = np.empty(0, np.int64)
 
@@ -50,7 +50,7 @@ def add_rows(out: Tensor, places: Tensor, rows: Tensor) -> None:
 sum_terms = functools.partial(reference.sum_terms, group=group, pool=pool)
 
 
-def update(rule: Rule, step: Step, terms: Terms, weight: Tensor, states: Sequence[Tensor]) -> None:
+def update(rule: Rule, step: UpdateArgs, terms: SparseRows, weight: Tensor, states: Sequence[Tensor]) -> None:
     rows = weight.numpy()
     arrays = [state.numpy().reshape(len(rows), -1) for state in states] + [np.empty((0, 0), rows.dtype)] * 2
     gradient = terms.sources.numpy(), _scales(terms.scales, rows), terms.vectors.numpy()

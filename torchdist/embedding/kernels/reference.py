@@ -18,7 +18,7 @@ class Rule(enum.IntEnum):
     ADAM = 5
 
 
-class Step(NamedTuple):
+class UpdateArgs(NamedTuple):
     """The numbers of one update. The gradient is `factor * sum + decay * weight`."""
 
     rate: float
@@ -30,7 +30,7 @@ class Step(NamedTuple):
     second: float = 0.0  # 1 - beta2
 
 
-class Terms(NamedTuple):
+class SparseRows(NamedTuple):
     """A gradient that is not yet summed: row `ids[i]` gets `scales[i] * vectors[sources[i]]`."""
 
     ids: Tensor
@@ -84,7 +84,7 @@ def add_rows(out: Tensor, places: Tensor, rows: Tensor) -> None:
 
 
 def sum_terms(
-    terms: Terms, group: Callable[..., Any] = group, pool: Callable[..., None] = pool
+    terms: SparseRows, group: Callable[..., Any] = group, pool: Callable[..., None] = pool
 ) -> tuple[Tensor, Tensor]:
     """The distinct rows, sorted, and the gradient of each."""
     order, rows, counts = group(terms.ids)
@@ -99,7 +99,7 @@ def sum_terms(
     return rows, sums
 
 
-def update(rule: Rule, step: Step, terms: Terms, weight: Tensor, states: Sequence[Tensor]) -> None:
+def update(rule: Rule, step: UpdateArgs, terms: SparseRows, weight: Tensor, states: Sequence[Tensor]) -> None:
     """Change the rows that have a gradient, and their state, and nothing else."""
     dtype = torch.promote_types(weight.dtype, torch.float32)
     scales = None if terms.scales is None else terms.scales.to(dtype)
@@ -111,7 +111,7 @@ def update(rule: Rule, step: Step, terms: Terms, weight: Tensor, states: Sequenc
 
 
 def update_where(
-    used: Tensor, rule: Rule, step: Step, sums: Tensor, weight: Tensor, states: Sequence[Tensor]
+    used: Tensor, rule: Rule, step: UpdateArgs, sums: Tensor, weight: Tensor, states: Sequence[Tensor]
 ) -> None:
     """The same from a dense gradient and a mask of rows, with no shape that depends on the ids."""
     dtype, new = torch.promote_types(weight.dtype, torch.float32), [state.clone() for state in states]
@@ -120,7 +120,7 @@ def update_where(
         old.copy_(torch.where(used if old.dim() == 1 else used[:, None], changed, old))
 
 
-def _updated(rule: Rule, step: Step, sums: Tensor, values: Tensor, new: list[Tensor]) -> Tensor:
+def _updated(rule: Rule, step: UpdateArgs, sums: Tensor, values: Tensor, new: list[Tensor]) -> Tensor:
     """The rows' new values. `new` holds their state, and is changed in place."""
     change = gradient = step.factor * sums + step.decay * values
     if rule in (Rule.MOMENTUM, Rule.NESTEROV):

@@ -1,4 +1,4 @@
-"""Where members post their calls and learn the verdicts: the hub, or a log in shared memory."""
+"""Where members post their calls and learn the verdicts: the monitor, or a log in shared memory."""
 
 import struct
 from collections import deque
@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Protocol
 
 from torchdist.collectives.control.wire import Message
-from torchdist.collectives.matching import Join, Match, Matcher, Payload
+from torchdist.collectives.matching import CallRecord, Match, Matcher, Payload
 from torchdist.collectives.transports.segment import LOG_BYTES, Segment, fence
 from torchdist.errors import CollectiveMismatchError, from_record
 
@@ -15,22 +15,22 @@ from torchdist.errors import CollectiveMismatchError, from_record
 Verdict = Match | int
 
 
-class Board(Protocol):
+class MatchLog(Protocol):
     """Puts all members' joins and withdrawals in one order. No method blocks; False means "try later"."""
 
-    def post(self, join: Join) -> bool: ...
+    def post(self, record: CallRecord) -> bool: ...
     def withdraw(self, key: str, call: int) -> bool: ...
     def read(self) -> list[Verdict]: ...
     def missing(self, key: str, call: int) -> list[int] | None: ...
 
 
-class HubBoard:
+class MonitorLog:
     def __init__(self, size: int, send: Callable[[Message], None]) -> None:
         self._size, self._send = size, send
         self._verdicts: deque[Verdict] = deque()
 
-    def post(self, join: Join) -> bool:
-        _, call, key, signature, where, blob = join
+    def post(self, record: CallRecord) -> bool:
+        _, call, key, signature, where, blob = record
         self._send(
             {"type": "join", "call": call, "key": key, "signature": signature, "where": where, "blob": blob}
         )
@@ -54,13 +54,13 @@ class HubBoard:
         return [self._verdicts.popleft() for _ in range(len(self._verdicts))]
 
     def missing(self, key: str, call: int) -> list[int] | None:
-        return None  # the hub knows
+        return None  # the monitor knows
 
 
 _RECORD = struct.Struct("<?IQII")  # is a join, rank, call, bytes of text, bytes of payload
 
 
-class SharedBoard:
+class SharedMemoryLog:
     """An append-only ring that every member replays through its own matcher."""
 
     def __init__(self, segment: Segment, rank: int) -> None:
@@ -69,11 +69,11 @@ class SharedBoard:
         self._read_to = 0
         self._oldest_seen = 0  # no member has yet to read anything before this
 
-    def post(self, join: Join) -> bool:
-        text = f"{join.key}\0{join.signature}\0{join.where}".encode(errors="replace")
-        header = _RECORD.pack(True, self._rank, join.call, len(text), len(join.payload))
+    def post(self, record: CallRecord) -> bool:
+        text = f"{record.key}\0{record.signature}\0{record.where}".encode(errors="replace")
+        header = _RECORD.pack(True, self._rank, record.call, len(text), len(record.payload))
         # Joins leave half the ring free, so that each can be withdrawn even if a member never reads.
-        return self._append(header + text + join.payload, LOG_BYTES // 2)
+        return self._append(header + text + record.payload, LOG_BYTES // 2)
 
     def withdraw(self, key: str, call: int) -> bool:
         text = key.encode(errors="replace")
@@ -121,9 +121,13 @@ class SharedBoard:
             end = middle + payload_size
             if is_join:
                 key, signature, where = text.split("\0", 2)
-                if verdict := self._matcher.add(Join(rank, call, key, signature, where, data[middle:end])):
-                    joins, error = verdict
-                    verdicts.append(Match(joins[self._rank].call, [join.payload for join in joins], error))
+                if verdict := self._matcher.add(
+                    CallRecord(rank, call, key, signature, where, data[middle:end])
+                ):
+                    records, error = verdict
+                    verdicts.append(
+                        Match(records[self._rank].call, [record.payload for record in records], error)
+                    )
             elif self._matcher.withdraw(rank, text, call) and rank == self._rank:
                 verdicts.append(call)
         return verdicts

@@ -33,9 +33,9 @@ class Loss:
     reported: bool = False  # whether the user's code has been given an error for it
 
 
-class Standing:
+class PeerFailures:
     def __init__(self, job: Job) -> None:
-        self._job, self._epoch = job, job.epoch
+        self._job, self._generation = job, job.generation
         self.processes: list[int] | None = None  # by rank, once the group has formed
         self._absences: dict[tuple[int, str, bool], _Absence] = {}
         self._doubt: CollectiveError | None = None
@@ -51,7 +51,7 @@ class Standing:
             self._absences[message["rank"], message["type"], step is None] = absence
 
     def abortion(self) -> CollectiveError | None:
-        return self._job.aborts.get(self._epoch)
+        return self._job.aborts.get(self._generation)
 
     def fault(self, completed: int, step: int | None, since: float) -> CollectiveError | None:
         """Why a call issued at `since`, after `completed` others, will never complete."""

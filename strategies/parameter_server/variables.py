@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.operations import describe
-from torchdist.collectives.team import Team
 from torchdist.strategies.parameter_server import roles
-from torchdist.strategies.parameter_server.server.holdings import Tag
+from torchdist.strategies.parameter_server.server.state import Tag
 from torchdist.strategies.parameter_server.servers import Servers
 
 _colocated: ContextVar[int | None] = ContextVar("torchdist_colocated", default=None)
@@ -19,8 +19,8 @@ _colocated: ContextVar[int | None] = ContextVar("torchdist_colocated", default=N
 _in_update = ContextVar("torchdist_in_update", default=False)
 
 
-class RemoteCell:
-    def __init__(self, cells: "Cells", server: int, key: str) -> None:
+class RemoteVariableStore:
+    def __init__(self, cells: "ServerVariables", server: int, key: str) -> None:
         self.server, self._key = server, key
         self._servers, self._worker, self._home = cells.servers, cells.worker, cells.home
         self.placement = self._servers.placement(server)
@@ -84,22 +84,22 @@ class RemoteCell:
                     return result.to(self._home)
 
 
-class Cells:
+class ServerVariables:
     """Places variables round the servers, in the order in which they are made."""
 
-    def __init__(self, servers: Servers, worker: Team, home: torch.device) -> None:
+    def __init__(self, servers: Servers, worker: Communicator, home: torch.device) -> None:
         self.servers, self.worker, self.home = servers, worker, home
         self._made = self._turns = 0
 
     @contextlib.contextmanager
     def beside(self, cell: object) -> Iterator[None]:
-        token = _colocated.set(cell.server if isinstance(cell, RemoteCell) else _colocated.get())
+        token = _colocated.set(cell.server if isinstance(cell, RemoteVariableStore) else _colocated.get())
         try:
             yield
         finally:
             _colocated.reset(token)
 
-    def make(self, value: Tensor, label: str) -> RemoteCell:
+    def make(self, value: Tensor, label: str) -> RemoteVariableStore:
         if value.is_meta:
             raise ValueError(f"{label} cannot start from a tensor on the meta device. Give it values.")
         if (server := _colocated.get()) is None:
@@ -107,4 +107,4 @@ class Cells:
         key, self._made = f"variable {self._made}", self._made + 1
         form = f"{label} of {describe(value.cpu())}"
         self.servers.declare(key, form, "make_variable", {server: {"key": key, "value": value}})
-        return RemoteCell(self, server, key)
+        return RemoteVariableStore(self, server, key)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from torchdist.strategies.parameter_server.server.holdings import Holdings, Reply, Tag
 from torchdist.strategies.parameter_server.server.journal import Journal
-from torchdist.strategies.parameter_server.server.roster import Roster
+from torchdist.strategies.parameter_server.server.state import Reply, ServerState, Tag
+from torchdist.strategies.parameter_server.server.workers import Workers
 
 
 class Replied(Exception):
@@ -20,18 +20,18 @@ def result_of(reply: Reply) -> Any:
     return reply["result"]
 
 
-class Desk:
+class Service:
     """A subclass's public methods are calls that workers can make. Each takes the `Sender` first."""
 
-    def __init__(self, holdings: Holdings, roster: Roster, journal: Journal | None) -> None:
-        self._holdings, self._roster, self._journal = holdings, roster, journal
+    def __init__(self, state: ServerState, workers: Workers, journal: Journal | None) -> None:
+        self._state, self._workers, self._journal = state, workers, journal
 
     def _change(self, change: str, /, **arguments: Any) -> Any:
         if self._journal is not None:
             self._journal.append(change, arguments)
-        return self._holdings.apply(change, arguments)
+        return self._state.apply(change, arguments)
 
     def _once(self, tag: Tag, change: str, /, **arguments: Any) -> Any:
         return result_of(
-            self._holdings.recall(tag) or self._change("once", tag=tag, change=change, arguments=arguments)
+            self._state.recall(tag) or self._change("once", tag=tag, change=change, arguments=arguments)
         )

@@ -1,7 +1,7 @@
-"""Drives one member's calls from issue to result, for one epoch of the job.
+"""Drives one member's calls from issue to result, for one generation of the job.
 
 Whoever holds `_driving` does the work: the caller of a blocking call when it can, which costs no
-thread switch, and otherwise a background thread. Other threads only set flags and ring `_bell`.
+thread switch, and otherwise a background thread. Other threads only set flags and ring `_wakeup`.
 """
 
 import itertools
@@ -16,14 +16,14 @@ from typing import NoReturn
 
 from torchdist import gpu
 from torchdist.collectives import buffers, waiting
-from torchdist.collectives.boards import Board, HubBoard, SharedBoard
 from torchdist.collectives.calls import Call
-from torchdist.collectives.control.inquiry import ANSWER_SECONDS, NO_ANSWER, error_for
 from torchdist.collectives.control.job import Job
+from torchdist.collectives.control.stalls import ANSWER_SECONDS, NO_ANSWER, error_for
 from torchdist.collectives.control.wire import Message
-from torchdist.collectives.matching import Join, Match, Payload
-from torchdist.collectives.standing import Loss, Standing
-from torchdist.collectives.transports.routes import Routes
+from torchdist.collectives.failures import Loss, PeerFailures
+from torchdist.collectives.match_logs import MatchLog, MonitorLog, SharedMemoryLog
+from torchdist.collectives.matching import CallRecord, Match, Payload
+from torchdist.collectives.transports.selection import Transports
 from torchdist.errors import (
     CollectiveAbortedError,
     CollectiveCancelledError,
@@ -44,7 +44,7 @@ _LAST_CHANCE_SECONDS = 2.0  # for a GPU's transfer, once the group has lost a ra
 logger = logging.getLogger("torchdist")
 
 
-class Member:
+class CallDriver:
     number: int
 
     def __init__(
@@ -59,20 +59,20 @@ class Member:
         losses: list[Loss],
     ) -> None:
         """`losses` is the group's list, which outlasts a reset."""
-        self.job, self.epoch, self.key, self.size, self.rank = job, job.epoch, key, size, rank
+        self.job, self.generation, self.key, self.size, self.rank = job, job.generation, key, size, rank
         self.timeout = timeout  # unless a call has its own
         self.completed = 0
         self.used = False
         self.steps = 0  # strategy.run steps begun
         self.failure: CollectiveError | None = None
-        self.routes: Routes | None = None
-        self._standing = Standing(job)
+        self.transports: Transports | None = None
+        self._failures = PeerFailures(job)
         self._losses, self._has_reported = losses, False
         self._unfinished: int | None = None  # the first call whose transfer on the GPU was aborted
         self._transport = transport
         self._formed: Message | None = None
-        self._hub_board = HubBoard(size, self._send)
-        self._board: Board | None = None
+        self._monitor_log = MonitorLog(size, self._send)
+        self._log: MatchLog | None = None
         self._setting_up = self._set_up()
         self._setup_call = -1
         self._spin_seconds = waiting.spin_seconds(size)
@@ -85,13 +85,19 @@ class Member:
         self._next_alarm = 0.0
         self._driving = threading.Lock()
         self._driver: int | None = None
-        self._bell, self._chores = waiting.Bell(), waiting.Bell()
+        self._wakeup, self._chores = waiting.Wakeup(), waiting.Wakeup()
         self._helper_alive = threading.Lock()
         self._caller = threading.get_ident()
         self._closed = False
         job.enrol(self)
-        claim = {"epoch": self.epoch, "key": key, "size": size, "rank": rank, "transport": transport}
-        self._send({"type": "enter", "where": where, **claim})
+        entry = {
+            "generation": self.generation,
+            "key": key,
+            "size": size,
+            "rank": rank,
+            "transport": transport,
+        }
+        self._send({"type": "enter", "where": where, **entry})
 
     def _send(self, message: Message) -> None:
         message["member"] = self.number
@@ -103,7 +109,7 @@ class Member:
         call.number = next(self._numbers)
         self._caller, self.used = threading.get_ident(), True
         # Checked first, or it could match the join that a member left behind when it gave up.
-        if error := self.failure or self._standing.fault(self.completed, call.step, call.issued):
+        if error := self.failure or self._failures.fault(self.completed, call.step, call.issued):
             self.fail(error)
             call.finish(self._report(error))
             return
@@ -139,7 +145,7 @@ class Member:
         """The first failure stands until `reset`, and is what every member hears."""
         if self.failure is None:
             self.failure = error
-            self.job.troubled |= self.epoch == self.job.epoch
+            self.job.troubled |= self.generation == self.job.generation
             if announce:
                 self._send({"type": "fail", "error": to_record(error)})
         self.wake()
@@ -160,14 +166,14 @@ class Member:
                 self.fail(failure, announce=False)
 
     def wake(self) -> None:
-        self._bell.ring()
+        self._wakeup.ring()
 
     def receive(self, message: Message) -> None:
         kind = message["type"]
         if kind in ("match", "withdrawn"):
-            self._hub_board.receive(message)
+            self._monitor_log.receive(message)
         elif kind == "formed":
-            self._formed, self._standing.processes = message, message["processes"]
+            self._formed, self._failures.processes = message, message["processes"]
         elif kind == "turn":
             self.job.turns[self.number] = message["turn"]
         elif kind == "failed":
@@ -177,16 +183,16 @@ class Member:
         elif kind == "report":
             logger.warning("%s", message["text"])
         else:
-            self._standing.receive(message)
+            self._failures.receive(message)
         self.wake()
 
     def _whereabouts(self, with_stack: bool) -> Message:
         frames = sys._current_frames() if with_stack else {}
         frame = frames.get(self._caller) or frames.get(threading.main_thread().ident or 0)
-        in_transfer = self.routes is not None and self.routes.was_behind()
+        in_transfer = self.transports is not None and self.transports.was_behind()
         return {
             "waiting": bool(self._calls),
-            "held_up": self._running is not None or bool(self._unposted and self._board) or in_transfer,
+            "held_up": self._running is not None or bool(self._unposted and self._log) or in_transfer,
             "completed": self.completed,
             "stack": "".join(traceback.format_stack(frame, limit=30)) if frame else "",
         }
@@ -202,16 +208,16 @@ class Member:
 
     def dooms(self, call: int, since: float) -> bool:
         """The transfers of a call that has returned get their chance, since every peer has launched them."""
-        waited, trouble = time.monotonic() - since, self.failure or self._standing.abortion()
-        is_grave = isinstance(trouble, PeerLostError | CollectiveTimeoutError) or self._standing.abortion()
+        waited, trouble = time.monotonic() - since, self.failure or self._failures.abortion()
+        is_grave = isinstance(trouble, PeerLostError | CollectiveTimeoutError) or self._failures.abortion()
         running = self._running
         limit = running.timeout if running is not None and call == self.completed else self.timeout
-        if error := self._standing.absence(call, None, since):
+        if error := self._failures.absence(call, None, since):
             self.fail(error)
         elif trouble and (call >= self.completed or (is_grave and waited > _LAST_CHANCE_SECONDS)):
             self.fail(trouble)
         elif waited > limit:
-            self._ask_hub(self._complaint("a transfer between GPUs", limit))
+            self._ask_monitor(self._complaint("a transfer between GPUs", limit))
         else:
             return False
         return True
@@ -227,11 +233,11 @@ class Member:
     def await_gpu(self) -> None:
         """Until its transfers have completed, or were aborted and are among the group's losses."""
         start = time.monotonic()
-        while self.routes is not None and self.routes.is_behind():
+        while self.transports is not None and self.transports.is_behind():
             time.sleep(waiting.nap_seconds(time.monotonic() - start))
 
     def close(self, error: CollectiveError) -> None:
-        self.failure = self.failure or self._standing.abortion() or error
+        self.failure = self.failure or self._failures.abortion() or error
         self._closed = True
         self.end_turn()
         self.wake()
@@ -240,9 +246,9 @@ class Member:
             try:
                 self._finish_all()
                 self._setting_up.close()
-                self._board = None
-                if self.routes is not None:
-                    self.routes.close()
+                self._log = None
+                if self.transports is not None:
+                    self.transports.close()
                 buffers.release()
             finally:
                 self._driving.release()
@@ -290,7 +296,7 @@ class Member:
         self._driver = threading.get_ident()
         try:
             while self._calls if goal is None else not goal.done:
-                if error := self.failure or self._standing.abortion():
+                if error := self.failure or self._failures.abortion():
                     raise error
                 if not ready():
                     self.wait_until(ready)
@@ -308,12 +314,12 @@ class Member:
             self._running = self._driver = None
 
     def _execute(self, call: Call) -> None:
-        assert call.match is not None and self.routes is not None
+        assert call.match is not None and self.transports is not None
         if call.token is not None:
             call.token._release(call)
         if call.awaits_nccl and threading.current_thread().name == _HELPER:
             gpu.ignore_other_threads_captures()
-        result = call.match.error or call.run(call.match.payloads, self.routes)
+        result = call.match.error or call.run(call.match.payloads, self.transports)
         self.completed += 1
         if self._unfinished is not None:  # the abort came between its last check and now
             self.note_unfinished(self._unfinished)
@@ -331,33 +337,35 @@ class Member:
         """A generator, so that a cancelled call can leave it half done for the next one."""
         while self._formed is None:
             yield
-        self.routes = Routes(self._formed, self.rank, self._transport, self.job.store, self)
-        yield from self.routes.share_memory(self._meet_at_hub)
-        self._spin_seconds = waiting.spin_seconds(self.routes.hosts.count(self.routes.hosts[self.rank]))
-        segment = self.routes.segment
-        self._board = self._hub_board if segment is None else SharedBoard(segment, self.rank)
+        self.transports = Transports(self._formed, self.rank, self._transport, self.job.store, self)
+        yield from self.transports.share_memory(self._meet_at_monitor)
+        self._spin_seconds = waiting.spin_seconds(
+            self.transports.hosts.count(self.transports.hosts[self.rank])
+        )
+        segment = self.transports.segment
+        self._log = self._monitor_log if segment is None else SharedMemoryLog(segment, self.rank)
 
-    def _meet_at_hub(self, payload: Payload) -> Generator[None, None, list[Payload]]:
+    def _meet_at_monitor(self, payload: Payload) -> Generator[None, None, list[Payload]]:
         self._setup_call -= 1
-        self._hub_board.post(Join(self.rank, self._setup_call, "", "set-up", "", payload))
-        while not (verdicts := self._hub_board.read()):
+        self._monitor_log.post(CallRecord(self.rank, self._setup_call, "", "set-up", "", payload))
+        while not (verdicts := self._monitor_log.read()):
             yield
         assert isinstance(verdicts[0], Match)
         return verdicts[0].payloads
 
     def _pump(self) -> None:
-        """Tell the board what is new here, and take its verdicts. Never blocks."""
-        if self._board is None:
+        """Tell the log what is new here, and take its verdicts. Never blocks."""
+        if self._log is None:
             next(self._setting_up, None)
-        board = self._board
+        log = self._log
         while self._unposted:
             call = self._unposted[0]
             if call.cancelled:
                 self._withdrawn(call.number)
             elif not (
-                board
-                and board.post(
-                    Join(self.rank, call.number, call.key, call.signature, call.where, call.payload)
+                log
+                and log.post(
+                    CallRecord(self.rank, call.number, call.key, call.signature, call.where, call.payload)
                 )
             ):
                 break
@@ -367,10 +375,10 @@ class Member:
             if call in self._unposted:
                 self._unposted.remove(call)
                 self._withdrawn(call.number)
-            elif not call.done and call.match is None and board and not board.withdraw(call.key, call.number):
+            elif not call.done and call.match is None and log and not log.withdraw(call.key, call.number):
                 break
             self._to_withdraw.popleft()
-        for verdict in board.read() if board else ():
+        for verdict in log.read() if log else ():
             if isinstance(verdict, int):
                 self._withdrawn(verdict)
             else:
@@ -385,8 +393,8 @@ class Member:
         start = pumped = time.monotonic()
         while not ready():
             now = time.monotonic()
-            # The hub rings the bell. Shared memory and ordering tokens must be polled.
-            polling = self._running or self._matched or isinstance(self._board, SharedBoard)
+            # The monitor wakes this thread. Shared memory and ordering tokens must be polled.
+            polling = self._running or self._matched or isinstance(self._log, SharedMemoryLog)
             if polling and now - start < self._spin_seconds:
                 waiting.yield_core()
                 continue
@@ -400,10 +408,10 @@ class Member:
                 if isinstance(error, CollectiveTimeoutError) or not ready():
                     raise
                 return
-            self._bell.wait(waiting.nap_seconds(now - start) if polling else _GLANCE_SECONDS)
+            self._wakeup.wait(waiting.nap_seconds(now - start) if polling else _GLANCE_SECONDS)
 
     def take_turn(self) -> None:
-        """Wait until the calls that the hub has put before this one, on any group, have launched."""
+        """Wait until the calls that the monitor has put before this one, on any group, have launched."""
         self._send({"type": "turn"})
         turns = self.job.turns
         self.wait_until(lambda: self.number in turns and turns[self.number] == min(turns.copy().values()))
@@ -423,12 +431,12 @@ class Member:
     def blame(self, error: Exception) -> None:
         start, running = time.monotonic(), self._running
         while self.failure is None and time.monotonic() - start < _EXPLANATION_SECONDS:
-            if fault := self._standing.fault(self.completed, running.step if running else None, start):
+            if fault := self._failures.fault(self.completed, running.step if running else None, start):
                 self.fail(fault)
             time.sleep(0.005)
         if self.failure is None:
             what = f"rank {self.rank} lost a connection of group {self.key}"
-            self._ask_hub({**self._complaint(what, 0.0), "broken": quote(error)})
+            self._ask_monitor({**self._complaint(what, 0.0), "broken": quote(error)})
 
     def _judge(self) -> None:
         if self.failure is not None:
@@ -437,14 +445,14 @@ class Member:
         oldest = self._running or next(iter(self._calls.copy().values()), None)
         if oldest is None:
             return
-        if error := self._standing.fault(self.completed, oldest.step, oldest.issued):
+        if error := self._failures.fault(self.completed, oldest.step, oldest.issued):
             raise error
         if now < self._next_alarm:
             return
         self._next_alarm = now + _GLANCE_SECONDS
         for call in self._calls.copy().values():
             if now - call.issued >= call.timeout:
-                raise self._ask_hub(self._complaint_about(call, call.timeout))
+                raise self._ask_monitor(self._complaint_about(call, call.timeout))
             if now - call.issued >= STALL_SECONDS and not call.reported:
                 call.reported = True
                 self._send({**self._complaint_about(call, STALL_SECONDS), "fatal": False})
@@ -456,18 +464,18 @@ class Member:
     def _complaint_about(self, call: Call, seconds: float) -> Message:
         return {
             **self._complaint(call.describe(), seconds),
-            "key": call.key if self._board else "",
-            "call": call.number if self._board else self._setup_call,
-            "missing": self._board.missing(call.key, call.number) if self._board and not call.match else None,
+            "key": call.key if self._log else "",
+            "call": call.number if self._log else self._setup_call,
+            "missing": self._log.missing(call.key, call.number) if self._log and not call.match else None,
         }
 
-    def _ask_hub(self, complaint: Message) -> CollectiveError:
-        """The hub finds the culprit and fails the group. If it does not, its own process is the culprit."""
+    def _ask_monitor(self, complaint: Message) -> CollectiveError:
+        """The monitor finds the culprit and fails the group. If it does not, its own process is at fault."""
         self._send(complaint)
         deadline = time.monotonic() + ANSWER_SECONDS + 0.35
         while self.failure is None and time.monotonic() < deadline:
             time.sleep(0.002)
-        processes = self._standing.processes or []
+        processes = self._failures.processes or []
         culprit = processes.index(0) if 0 in processes else 0
         finding = f"missing rank {culprit} ({self.job.chief.describe(culprit)} {NO_ANSWER})"
         self.fail(error := self.failure or error_for(complaint, [culprit], finding))

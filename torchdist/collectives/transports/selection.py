@@ -13,7 +13,7 @@ from torchdist.collectives.control.wire import Message
 from torchdist.collectives.matching import Payload
 from torchdist.collectives.transports import segment as segments
 from torchdist.collectives.transports.backend import Backend
-from torchdist.collectives.transports.base import Transport, Watch
+from torchdist.collectives.transports.base import Transport, Watchdog
 from torchdist.collectives.transports.gloo import Gloo
 from torchdist.collectives.transports.hierarchy import Hierarchy
 from torchdist.collectives.transports.nccl import Nccl
@@ -21,7 +21,7 @@ from torchdist.collectives.transports.shm import SharedMemory
 
 TRANSPORTS = ("auto", "shm", "gloo", "nccl")
 
-Meeting = Callable[[Payload], Generator[None, None, list[Payload]]]
+Exchange = Callable[[Payload], Generator[None, None, list[Payload]]]
 
 
 class _Alone:
@@ -35,14 +35,16 @@ class _Alone:
         result.copy_(source)
 
 
-class Routes:
+class Transports:
     """Connecting is itself collective, so it happens only inside a call that all have joined."""
 
-    def __init__(self, formed: Message, rank: int, transport: str, store: dist.Store, watch: Watch) -> None:
+    def __init__(
+        self, formed: Message, rank: int, transport: str, store: dist.Store, watchdog: Watchdog
+    ) -> None:
         self.rank, self.size = rank, len(formed["hosts"])
         self.hosts: list[int] = formed["hosts"]
         self.segment: segments.Segment | None = None
-        self._transport, self.watch, self.address = transport, watch, formed["address"]
+        self._transport, self.watchdog, self.address = transport, watchdog, formed["address"]
         self.store = dist.PrefixStore(f"torchdist/{formed['name']}", store)
         self._neighbours = [member for member, host in enumerate(self.hosts) if host == self.hosts[rank]]
         self._leaders = sorted(
@@ -56,7 +58,7 @@ class Routes:
     def on_one_host(self) -> bool:
         return len(self._leaders) == 1
 
-    def share_memory(self, meet: Meeting) -> Generator[None, None, None]:
+    def share_memory(self, meet: Exchange) -> Generator[None, None, None]:
         """Map one segment on each host, or none on any. Yields whenever it would have to wait."""
         if self._transport == "gloo" or len(self._leaders) == self.size:
             return
@@ -92,7 +94,7 @@ class Routes:
         host = (
             _Alone()
             if segment is None
-            else SharedMemory(segment, self._neighbours.index(self.rank), self.watch)
+            else SharedMemory(segment, self._neighbours.index(self.rank), self.watchdog)
         )
         if self.on_one_host:
             self.segment, self._shared = segment, host
@@ -123,7 +125,7 @@ class Routes:
         name = f"{name}/nccl"
         if name not in self._backends:
             self._backends[name] = Nccl(
-                dist.PrefixStore(name, self.store), self.rank, self.size, device, self.watch
+                dist.PrefixStore(name, self.store), self.rank, self.size, device, self.watchdog
             )
         return self._backends[name]
 
@@ -132,7 +134,7 @@ class Routes:
             members = members or list(range(self.size))
             store = dist.PrefixStore(name, self.store)
             self._backends[name] = Gloo(
-                store, members.index(self.rank), len(members), self.address, self.watch
+                store, members.index(self.rank), len(members), self.address, self.watchdog
             )
         return self._backends[name]
 
@@ -144,9 +146,9 @@ class Routes:
 
     def await_gpu(self) -> None:
         """Wait until NCCL has completed what was started, so that the call that met a fault raises it."""
-        self.watch.end_turn()
-        self.watch.wait_until(lambda: not self.is_behind())
-        self.watch.check()
+        self.watchdog.end_turn()
+        self.watchdog.wait_until(lambda: not self.is_behind())
+        self.watchdog.check()
 
     def close(self) -> None:
         self.closed = True

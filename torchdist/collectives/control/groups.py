@@ -1,4 +1,4 @@
-"""The hub's record of one group: who has claimed which rank, and what they wait for."""
+"""The monitor's record of one group: who has claimed which rank, and what they wait for."""
 
 import secrets
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ class Process:
 
 
 @dataclass(eq=False)
-class Claim:
+class Registration:
     """One member's place in a group."""
 
     process: Process
@@ -31,7 +31,7 @@ class Claim:
     size: int
     transport: str
     where: str
-    roster: "Roster"
+    group: "GroupState"
     left: bool = False
     completed: int = 0  # calls, as of leaving
 
@@ -40,11 +40,11 @@ class Claim:
 
 
 @dataclass(eq=False)
-class Roster:
-    epoch: int
+class GroupState:
+    generation: int
     key: str
     size: int
-    claims: dict[int, Claim] = field(default_factory=dict)
+    entries: dict[int, Registration] = field(default_factory=dict)
     formed: bool = False
     failure: CollectiveError | None = None
     reported: int = -1  # completed calls at the last stall report
@@ -54,17 +54,17 @@ class Roster:
     def __post_init__(self) -> None:
         self.matcher = Matcher(self.size)
 
-    def present(self) -> list[Claim]:
-        return [claim for claim in self.claims.values() if not claim.left]
+    def present(self) -> list[Registration]:
+        return [entry for entry in self.entries.values() if not entry.left]
 
     def is_over_for(self, rank: int) -> bool:
         """Whether a new claim on that rank starts the key afresh instead of joining this group."""
-        if rank in self.claims:
-            return self.claims[rank].left
-        return self.formed and any(claim.left for claim in self.claims.values())
+        if rank in self.entries:
+            return self.entries[rank].left
+        return self.formed and any(entry.left for entry in self.entries.values())
 
-    def conflict(self, new: Claim) -> CollectiveMismatchError | None:
-        old = self.claims.get(new.rank) or next(iter(self.claims.values()), None)
+    def conflict(self, new: Registration) -> CollectiveMismatchError | None:
+        old = self.entries.get(new.rank) or next(iter(self.entries.values()), None)
         if old is None:
             return None
         for setting, theirs, ours in (

@@ -2,7 +2,7 @@
 
 import time
 
-from torchdist.collectives.control.roster import Claim, Roster
+from torchdist.collectives.control.groups import GroupState, Registration
 from torchdist.collectives.control.wire import Message
 from torchdist.errors import CollectiveError, CollectiveTimeoutError, PeerLostError, name_ranks
 
@@ -27,24 +27,24 @@ def error_for(complaint: Message, ranks: list[int], finding: str) -> CollectiveE
     )
 
 
-class Inquiry:
+class StallReport:
     """Every member is asked what it is doing, so that one who only waits is never blamed."""
 
-    def __init__(self, roster: Roster, asker: Claim, complaint: Message) -> None:
-        self.roster, self.asker, self.complaint = roster, asker, complaint
+    def __init__(self, group: GroupState, asker: Registration, complaint: Message) -> None:
+        self.group, self.asker, self.complaint = group, asker, complaint
         self.answers: dict[int, Message] = {}
-        self.asked = {claim.rank for claim in roster.present()}
+        self.asked = {entry.rank for entry in group.present()}
         self._deadline = time.monotonic() + ANSWER_SECONDS
         self._missing: list[int] | None = complaint["missing"]
-        if self._missing is None and roster.formed:
-            self._missing = roster.matcher.missing(asker.rank, complaint["key"], complaint["call"])
+        if self._missing is None and group.formed:
+            self._missing = group.matcher.missing(asker.rank, complaint["key"], complaint["call"])
 
     def is_over(self) -> bool:
         return len(self.answers) >= len(self.asked) or time.monotonic() > self._deadline
 
     def _culprits(self) -> list[int]:
-        everyone = range(self.roster.size)
-        if not self.roster.formed:
+        everyone = range(self.group.size)
+        if not self.group.formed:
             return [rank for rank in everyone if not self.answers.get(rank, {}).get("waiting")]
         if self._missing is not None:
             late = [rank for rank in self._missing if not self.answers.get(rank, {}).get("held_up")]
@@ -59,12 +59,12 @@ class Inquiry:
         ]
 
     def _state_of(self, rank: int) -> str:
-        claim = self.roster.claims.get(rank)
-        if claim is None:
-            return f"rank {rank} has not joined group {self.roster.key}"
+        entry = self.group.entries.get(rank)
+        if entry is None:
+            return f"rank {rank} has not joined group {self.group.key}"
         if rank in self.asked and rank not in self.answers:
-            return f"{claim.process.describe(rank)} {NO_ANSWER}"
-        return f"{claim.process.describe(rank)} is alive but has not made the call"
+            return f"{entry.process.describe(rank)} {NO_ANSWER}"
+        return f"{entry.process.describe(rank)} is alive but has not made the call"
 
     def _finding(self, culprits: list[int]) -> str:
         if not culprits:
@@ -75,7 +75,7 @@ class Inquiry:
         culprits = self._culprits()
         return error_for(self.complaint, culprits, self._finding(culprits))
 
-    def report(self) -> str:
+    def describe(self) -> str:
         culprits = self._culprits()
         waiting = {rank for rank, answer in self.answers.items() if answer["waiting"]} - set(culprits)
         lines = [

@@ -13,17 +13,17 @@ from torch import Tensor
 
 from torchdist.collectives import bulk, codec, operations
 from torchdist.collectives.calls import Operation
+from torchdist.collectives.failures import Loss
 from torchdist.collectives.group import Group
 from torchdist.collectives.matching import Payload
 from torchdist.collectives.ordering import Background
-from torchdist.collectives.standing import Loss
-from torchdist.collectives.transports.routes import Routes
+from torchdist.collectives.transports.selection import Transports
 from torchdist.errors import CollectiveMismatchError
 
 T = TypeVar("T")
 
 
-class Team:
+class Communicator:
     def __init__(self, group: Group) -> None:
         self.group, self.rank, self.size = group, group.rank, group.size
 
@@ -40,14 +40,14 @@ class Team:
         if self.group._refusal is not None:
             raise RuntimeError(f"{what} needs every rank, but {self.group._refusal}")
 
-    def meet(self, signature: str, payload: Payload, then: Callable[[list[Payload], Routes], T]) -> T:
-        """Once all have arrived, call `then` with everyone's payload. It may use the routes."""
+    def meet(self, signature: str, payload: Payload, then: Callable[[list[Payload], Transports], T]) -> T:
+        """Once all have arrived, call `then` with everyone's payload. It may use the transports."""
         result: T = self.group._call(Operation(signature, payload, then))
         return result
 
     def barrier(self, signature: str) -> None:
         if self.size > 1:
-            self.meet(signature, b"", lambda payloads, routes: None)
+            self.meet(signature, b"", lambda payloads, transports: None)
 
     def all_reduce(self, tensor: Tensor, op: str, name: str) -> Tensor:
         result: Tensor = self.group._call(operations.all_reduce(tensor, op, self.size, name=name))
@@ -76,16 +76,16 @@ class Team:
     ) -> tuple[list[Tensor], list[Any]]:
         """Send each rank the next `sizes[rank]` bytes, and all of them a short note. Returns what came."""
 
-        def complete(payloads: list[Payload], routes: Routes) -> tuple[list[Tensor], list[Any]]:
+        def complete(payloads: list[Payload], transports: Transports) -> tuple[list[Tensor], list[Any]]:
             everyones, notes = zip(*map(json.loads, payloads), strict=True)
-            return operations.exchange(data, list(everyones), routes), list(notes)
+            return operations.exchange(data, list(everyones), transports), list(notes)
 
         return self.meet(signature, json.dumps([sizes, note]).encode(), complete)
 
     def copy_from_chief(self, tensors: Sequence[Tensor], signature: str) -> None:
         """In place. The caller has checked that the ranks' tensors are alike."""
         shares = [[tensor.numel()] + [0] * (self.size - 1) for tensor in tensors]
-        self.meet(signature, b"", lambda _, routes: bulk.share_in_place(tensors, shares, routes))
+        self.meet(signature, b"", lambda _, transports: bulk.share_in_place(tensors, shares, transports))
 
     def gather_values(self, value: Any, signature: str) -> list[Any]:
         """Every rank's value, by rank."""
@@ -112,13 +112,13 @@ class Team:
     def _share(self, data: bytes, signature: str, senders: int) -> Sequence[Payload | memoryview]:
         inline = len(data) * senders <= operations.INLINE_BYTES
 
-        def complete(payloads: list[Payload], routes: Routes) -> Sequence[Payload | memoryview]:
+        def complete(payloads: list[Payload], transports: Transports) -> Sequence[Payload | memoryview]:
             sizes = [0 if payload[0] == ord("=") else int(payload) for payload in payloads]
             if not any(sizes):
                 return [payload[1:] for payload in payloads]
             pieces = [torch.empty(size, dtype=torch.uint8, device="cpu") for size in sizes]
             pieces[self.rank] = _to_tensor(b"" if inline else data)
-            routes.to(torch.device("cpu")).all_gather(pieces)
+            transports.to(torch.device("cpu")).all_gather(pieces)
             return [
                 _to_memory(piece) if len(piece) else payload[1:]
                 for piece, payload in zip(pieces, payloads, strict=True)
@@ -137,13 +137,13 @@ class Team:
 
     def await_gpu(self) -> None:
         """Until every transfer so far has completed, or is among the losses."""
-        if self.group._seat is not None:
-            self.group._seat.await_gpu()
+        if self.group._driver is not None:
+            self.group._driver.await_gpu()
 
     def undo_point(self) -> Callable[[], None]:
         """How to forget the loss of later calls' transfers, once their results have been thrown away."""
-        seat = self.group._seat
-        start = (-1, 0) if seat is None else (seat.number, seat.completed)
+        driver = self.group._driver
+        start = (-1, 0) if driver is None else (driver.number, driver.completed)
 
         def forget() -> None:
             self.losses[:] = [each for each in self.losses if (each.member, each.call) < start]
@@ -153,9 +153,9 @@ class Team:
     def fail(self, what: str, error: BaseException) -> None:
         """This rank is out of step with the others for good: fail the group until `reset`."""
         if type(error) is CollectiveMismatchError:
-            self.group._member().fail(error)
+            self.group._current_driver().fail(error)
         else:
-            self.group._member().give_up(what, error)
+            self.group._current_driver().give_up(what, error)
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -163,16 +163,16 @@ class Team:
         if self.size == 1 or self.refusing or self.group._step is not None:
             yield
             return
-        member = self.group._member()
-        member.steps += 1
-        self.group._step = member.steps
+        driver = self.group._current_driver()
+        driver.steps += 1
+        self.group._step = driver.steps
         try:
             yield
         except BaseException as error:
             if type(error) is CollectiveMismatchError:
-                member.fail(error)
+                driver.fail(error)
             else:
-                member.give_up(f"step {member.steps} of run()", error, member.steps)
+                driver.give_up(f"step {driver.steps} of run()", error, driver.steps)
             raise
         finally:
             self.group._step = None
@@ -180,8 +180,8 @@ class Team:
     def close(self, why: str) -> None:
         self.refuse(why)
         self.group._finalizer()
-        if self.group._seat is not None:
-            self.group._seat.job.sweep()
+        if self.group._driver is not None:
+            self.group._driver.job.sweep()
 
 
 def _to_tensor(data: bytes) -> Tensor:

@@ -37,7 +37,7 @@ RECORDS = {
 }  # fmt: skip
 
 
-class Holdings:
+class ServerState:
     def __init__(self, device: torch.device) -> None:
         self._device = device  # of the variables
         self.history = secrets.token_hex(8)  # tells workers whether this is the state that they knew

@@ -4,8 +4,8 @@ import functools
 from typing import Any
 
 from torchdist.errors import CollectiveMismatchError, PeerLostError, name_ranks
-from torchdist.strategies.parameter_server.server.desk import Desk
-from torchdist.strategies.parameter_server.server.roster import Sender
+from torchdist.strategies.parameter_server.server.service import Service
+from torchdist.strategies.parameter_server.server.workers import Sender
 
 Number = tuple[int, int]  # of the call, and of the transfer within it
 
@@ -13,7 +13,7 @@ _SET_UP_MEETINGS = 256
 _SET_UP_BYTES = 1 << 20  # of each
 
 
-class Meetings(Desk):
+class Exchanges(Service):
     @functools.cached_property
     def _arrivals(self) -> dict[int, dict[str, Any]]:
         """Each rank's latest."""
@@ -21,7 +21,7 @@ class Meetings(Desk):
 
     def meet(self, sender: Sender, number: Number, signature: str, where: str, data: Any) -> list[Any]:
         """Every rank's data."""
-        held = self._holdings.meetings.get(number)
+        held = self._state.meetings.get(number)
         if held is None or not self._living(held):  # else it is this job's, and not an earlier one's
             self._arrivals[sender.rank] = {
                 "number": number,
@@ -45,17 +45,17 @@ class Meetings(Desk):
         return [
             rank
             for rank, life in enumerate(held["lives"])
-            if self._roster.lives.get(rank) == life and not self._roster.is_gone(rank)
+            if self._workers.lives.get(rank) == life and not self._workers.is_gone(rank)
         ]
 
     def _hold(self, sender: Sender, number: Number, signature: str) -> dict[str, Any]:
-        holdings, roster = self._holdings, self._roster
+        state, workers = self._state, self._workers
         current = {
-            rank: each for rank, each in self._arrivals.items() if each["life"] == roster.lives.get(rank)
+            rank: each for rank, each in self._arrivals.items() if each["life"] == workers.lives.get(rank)
         }
         past = [rank for rank, each in current.items() if each["number"] > number]
         past += [
-            rank for later, held in holdings.meetings.items() if later > number for rank in self._living(held)
+            rank for later, held in state.meetings.items() if later > number for rank in self._living(held)
         ]
         if past:
             raise PeerLostError(
@@ -64,16 +64,16 @@ class Meetings(Desk):
                 set(past),
             )
         here = {rank: each for rank, each in current.items() if each["number"] == number}
-        if missing := [rank for rank in range(roster.ranks) if rank not in here]:
-            raise roster.wait_for(missing, signature)
-        arrivals = [self._arrivals.pop(rank) for rank in range(roster.ranks)]
+        if missing := [rank for rank in range(workers.ranks) if rank not in here]:
+            raise workers.wait_for(missing, signature)
+        arrivals = [self._arrivals.pop(rank) for rank in range(workers.ranks)]
         data = [each["data"] for each in arrivals]
         meeting = {
             "signatures": [each["signature"] for each in arrivals],
             "lives": [each["life"] for each in arrivals],
             "data": data,
-            "is_set_up": not holdings.clocks
-            and len(holdings.meetings) < _SET_UP_MEETINGS
+            "is_set_up": not state.clocks
+            and len(state.meetings) < _SET_UP_MEETINGS
             and sum(map(len, data)) < _SET_UP_BYTES,
         }
         self._change("hold_meeting", number=number, meeting=meeting)

@@ -1,4 +1,4 @@
-"""Leaves each replica's gradient as its addend, for the servers to sum, unless something needs the total."""
+"""Leaves gradients local, for the servers to sum, unless something needs their total."""
 
 import json
 import numbers
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchdist.strategies.mirrored.synchroniser import Synchroniser, decode_report
+from torchdist.strategies.mirrored.synchroniser import AllReduceSync, decode_report
 
 _HARMLESS = {
     "__get__", "__set__", "zero_", "_foreach_zero_", "detach_", "requires_grad_", "size", "dim", "numel",
@@ -19,7 +19,7 @@ _HARMLESS = {
 _SCALINGS = {"mul_", "div_", "__imul__", "__idiv__", "__itruediv__", "_foreach_mul_", "_foreach_div_"}
 
 
-class Addend(Tensor):
+class LocalGradient(Tensor):
     """A gradient's class while it is one replica's part. It allows what is alike for part and whole."""
 
     @classmethod
@@ -52,7 +52,7 @@ def _plain(gradient: Tensor) -> Tensor:
         return gradient.detach()
 
 
-class Addends(Synchroniser):
+class ServerSync(AllReduceSync):
     def _unsummed(self) -> Iterable[Tensor]:
         for gradients in list(self._models.values()) if self._team.size > 1 else ():
             if gradients.partial:
@@ -60,12 +60,12 @@ class Addends(Synchroniser):
 
     def guard(self) -> None:
         for parameter in self._unsummed():
-            parameter.grad.__class__ = Addend
+            parameter.grad.__class__ = LocalGradient
 
     def release(self) -> None:
-        """Before our own code works on the addends. One without a guard was assigned by the loop."""
+        """Before our own code works on the local gradients. One without a guard was assigned by the loop."""
         for parameter in self._unsummed():
-            if type(parameter.grad) is Addend:
+            if type(parameter.grad) is LocalGradient:
                 parameter.grad.__class__ = Tensor  # type: ignore[assignment]
             else:
                 parameter.grad = self._weighted(parameter, self._own_weight())
@@ -86,28 +86,28 @@ class Addends(Synchroniser):
             self.guard()
 
     def for_step(self, optimizer: Optimizer) -> Callable[[Tensor], Tensor | None]:
-        """Gives this replica's addend of a parameter's gradient."""
+        """Gives this replica's local gradient of a parameter's gradient."""
         rewritten = optimizer in self._stepped  # with no backward pass since its last step
         self._stepped.add(optimizer)
 
-        def addend(parameter: Tensor) -> Tensor | None:
+        def local_gradient(parameter: Tensor) -> Tensor | None:
             gradient = parameter.grad
-            if gradient is None or self._team.size == 1 or type(gradient) is Addend:
+            if gradient is None or self._team.size == 1 or type(gradient) is LocalGradient:
                 return None if gradient is None else _plain(gradient)
             gradients, index = self._owners[id(parameter)]
             if gradients.is_summed(index) and not (gradients.partial or rewritten):
                 return gradient.detach() if self._team.rank == 0 else None
             return self._weighted(parameter, self._own_weight())
 
-        return addend
+        return local_gradient
 
     def meet(self, signature: str) -> None:
-        """Once every replica's addend is on the servers."""
+        """Once every replica's local gradient is on the servers."""
         report = json.dumps([{}, self.rates.report()]).encode()
         self._team.meet(
             signature,
             report,
-            lambda payloads, routes: self.rates.compare(
-                [decode_report(each)[1] for each in payloads], routes
+            lambda payloads, transports: self.rates.compare(
+                [decode_report(each)[1] for each in payloads], transports
             ),
         )

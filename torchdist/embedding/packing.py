@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchdist.collectives.buffers import fresh
-from torchdist.collectives.team import Team
+from torchdist.collectives.communicator import Communicator
 
 Form = tuple[torch.dtype, tuple[int, ...]]
 _ALIGNMENT = 64
@@ -18,34 +18,36 @@ def _padded(form: Form) -> int:
     return -(-math.prod(form[1]) * form[0].itemsize // _ALIGNMENT) * _ALIGNMENT
 
 
-def unpack(parcel: Tensor, forms: Sequence[Form]) -> list[Tensor]:
-    """Tensors on the parcel's memory. They are not views, so autograd lets each be changed in place."""
-    storage, start, tensors = parcel.untyped_storage(), int(parcel.storage_offset()), []
+def unpack(packed: Tensor, forms: Sequence[Form]) -> list[Tensor]:
+    """Tensors on the packed buffer's memory. They are not views, so autograd lets each be changed in place."""
+    storage, start, tensors = packed.untyped_storage(), int(packed.storage_offset()), []
     for form in forms:
         dtype, shape = form
         strides = (shape[1], 1) if len(shape) == 2 else (1,)
         tensors.append(
-            parcel.new_empty(0, dtype=dtype).set_(storage, start // dtype.itemsize, shape, strides)
+            packed.new_empty(0, dtype=dtype).set_(storage, start // dtype.itemsize, shape, strides)
         )
         start += _padded(form)
     return tensors
 
 
-class Outbox:
+class SendBuffer:
     """Fill `contents[rank]`, then `send`. This rank's own tensors stay where they are."""
 
     def __init__(self, forms: Sequence[Sequence[Form]], rank: int, device: torch.device) -> None:
         self._sizes = [0 if peer == rank else sum(map(_padded, each)) for peer, each in enumerate(forms)]
         self._buffer = fresh(torch.empty(0, dtype=torch.uint8, device=device), (sum(self._sizes),))
-        parcels = self._buffer.split_with_sizes(self._sizes)
+        packs = self._buffer.split_with_sizes(self._sizes)
         self.contents = [
             [self._buffer.new_empty(shape, dtype=dtype) for dtype, shape in each]
             if peer == rank
-            else unpack(parcels[peer], each)
+            else unpack(packs[peer], each)
             for peer, each in enumerate(forms)
         ]
 
-    def send(self, team: Team | None, signature: str, note: Any = None) -> tuple[list[Tensor], list[Any]]:
+    def send(
+        self, team: Communicator | None, signature: str, note: Any = None
+    ) -> tuple[list[Tensor], list[Any]]:
         """What each rank sent here, and each rank's note."""
         if team is None:
             return [self._buffer], [note]

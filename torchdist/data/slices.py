@@ -63,7 +63,7 @@ class Pass:
     stand_in: Slice | None = None  # the last slice in which some replica held one
 
 
-class Passes:
+class SliceTracker:
     def __init__(self) -> None:
         self._under_way: list[Pass] = []  # the one advanced last is last
         self._fresh: list[Pass] = []  # advanced since the last call that used a slice
