@@ -20,7 +20,7 @@ from torch import Tensor, nn
 import torchdist as td
 from benchmarks.harness import megabytes, show
 from benchmarks.workloads import mlp
-from torchdist.checkpoint.tensorfile import memory_of
+from torchdist.raw import memory_of
 from torchdist.strategies.launching import processes
 
 MODELS = {"512-768-768-10": (512, 768, 768, 10), "1024-2700-2700-10": (1024, 2700, 2700, 10)}

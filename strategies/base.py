@@ -21,6 +21,8 @@ from torchdist.checkpoint.keeper import Keeper
 from torchdist.cluster import Cluster
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.control.job import DEFAULT_TIMEOUT
+from torchdist.collectives.group import group_of
+from torchdist.collectives.mesh import Mesh
 from torchdist.collectives.world import World
 from torchdist.data import DistributedLoader, Slice, SliceTracker, sources
 from torchdist.eager import eager
@@ -46,9 +48,6 @@ from torchdist.variables import LocalVariableStore, Variable
 T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
 Opt = TypeVar("Opt", bound=Optimizer)
-
-_IN_LOCAL = "this code is inside strategy.local(). Move the call out of that block."
-_CLOSED = "the strategy is closed. Close it after the last such call."
 
 
 class Strategy(ABC):
@@ -90,18 +89,16 @@ class Strategy(ABC):
         self._has_sharded_tables = False
         self._closed = False
         self._world = self._join_world()
+        self._mesh = Mesh(self._world, self._settings.get("transport", "auto"), self._timeout)
         try:
-            self.local_rank = self._world.local_rank
-            # The replicas that make each update together, and all of them. Only asynchronous ones differ.
-            self._team = self._world.new_team(self._settings.get("transport", "auto"), self._timeout)
-            self._everyone = self._team
+            self.local_rank, self._team = self._mesh.local_rank, self._mesh.step
             self._soundness = Soundness(self._team)
             self.device = self._start()
         except BaseException as error:
-            self._world.leave(error)
+            self._mesh.close(error)
             raise
-        self.group = self._everyone.group
-        self.group._on_tensor_call = self._tracker.note_combining
+        self._everyone = self._mesh.world
+        self.group = group_of(self._everyone, self._tracker.note_combining)
         self._table_store = self._make_table_store()
         self._steps = StepCounter(self.device)
         self.global_step = Variable._in_cell(self._step_cell(), "global_step", "only_first", self)
@@ -142,10 +139,6 @@ class Strategy(ABC):
 
     def _join_world(self) -> World:
         return World.join(self.cluster, self._timeout)
-
-    def _hosts(self) -> list[Any]:
-        """By rank; equal for ranks that share a host."""
-        return self._world.hosts
 
     def _step_cell(self) -> context.VariableStore:
         return self._steps
@@ -358,7 +351,7 @@ class Strategy(ABC):
         with context.entered(self, cross_replica=False):
             if self._settings.get("defrag", True) and steps.is_needed():
                 return steps.run_together(self._replicas_in_run, step, (args, kwargs))
-            with self._team.step():
+            with self._team.numbered_step():
                 return fn(*args, **kwargs)
 
     def _undo_point(self) -> Callable[[], None]:
@@ -374,13 +367,13 @@ class Strategy(ABC):
     @eager
     def gather(self, value: Any, *, batch: Any = None) -> Any:
         """Every replica's rows, in the global batch's order. Scalars are stacked. Carries gradients."""
-        return combining.gather(value, self._slice_for("gather", batch, weighs=False), self._everyone)
+        return combining.gather(value, self._slice_for("gather", batch, weighs=False), self._mesh.batch)
 
     @eager
     def reduce(self, value: Any, op: str = "mean", *, count: Count = None, batch: Any = None) -> Any:
         """Combine tensors or numbers by "mean" (weighted as in `backward`), "sum", "min" or "max"."""
         part = self._slice_for("reduce", batch, weighs=op == "mean" and count is None)
-        return combining.reduce(value, op, count, part, self._everyone, self.device, self._soundness)
+        return combining.reduce(value, op, count, part, self._mesh.batch, self.device, self._soundness)
 
     @eager
     def broadcast(self, value: T) -> T:
@@ -396,7 +389,7 @@ class Strategy(ABC):
     def chief_first(self, local: bool = False) -> Iterator[None]:
         """The chief (with `local`, each host's first rank) runs the block, and then the others do."""
         self._team.check_allowed("chief_first()")
-        hosts = self._hosts() if local else [0] * self.world_size
+        hosts = self._mesh.hosts() if local else [0] * self.world_size
         first = hosts.index(hosts[self.rank]) == self.rank
         if first:
             try:
@@ -417,13 +410,8 @@ class Strategy(ABC):
     @contextlib.contextmanager
     def local(self) -> Iterator[None]:
         """For code that one rank runs alone: batch norm is local, and loaders yield whole batches."""
-        before = self._team.refuse(_IN_LOCAL)
-        self._everyone.refuse(_IN_LOCAL)
-        try:
+        with self._mesh.alone():
             yield
-        finally:
-            for team in (self._team, self._everyone):
-                team.refuse(_CLOSED if self._closed else before)
 
     # Variables
 
@@ -502,10 +490,8 @@ class Strategy(ABC):
             self._tracker.settle(combining=False)
 
     def _leave(self, error: BaseException | None) -> None:
-        self._world.leave(error)
+        self._mesh.close(error)
         self._stop()
-        self._team.close(_CLOSED)
-        self._everyone.refuse(_CLOSED)
 
     def _finish_work(self, error: BaseException | None) -> None:
         while self._keeper.before_closing:

@@ -33,9 +33,7 @@ class OneDeviceStrategy(Strategy):
     def _start(self) -> torch.device:
         device = devices.choose(self._settings.get("device"), local_rank=0, local_size=1, alone=True)
         if self.cluster.launcher != "none":
-            self._world.start_default_group(
-                self._team, "get_strategy()", devices.backend(device), self._timeout
-            )
+            self._mesh.start_default_group("get_strategy()", devices.backend(device))
         return device
 
     def _prepare(

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchdist.collectives.group import check_timeout, check_transport
+from torchdist.collectives.group import check_transport
+from torchdist.collectives.peers import check_timeout
 
 
 def _device(value: Any) -> torch.device:

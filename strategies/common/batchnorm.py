@@ -35,7 +35,7 @@ def _statistics(
         mine = torch.cat([mean, variance, mean.new_full((1,), size)])[None]
     else:
         mine = x.new_zeros((1, 2 * channels + 1), dtype=dtype)
-    everyones, known_sizes = team.all_gather_noting(mine, size, "batch norm")
+    everyones, known_sizes = team.all_gather(mine, "batch norm", note=size)
     if (total := sum(known_sizes)) <= 1:
         raise ValueError(
             f"Expected more than 1 value per channel when training, but the global batch has {total}."
@@ -203,7 +203,7 @@ class GlobalBatchNorm:
         self, forward: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any
     ) -> Any:
         """A loop that looks ahead feeds the model another slice than the latest."""
-        if self._team.refusing:
+        if self._team.refusal:
             return forward(model, *args, **kwargs)
         before = self._recognise((args, kwargs))
         try:
@@ -217,7 +217,7 @@ class GlobalBatchNorm:
         forward = plain_forward(layer, forward)
         # In eval mode the chief may be alone, so only a slice is normalised globally.
         uses_batch = layer.training or (layer.running_mean is None and self._known is not None)
-        if self._team.refusing or not uses_batch:
+        if self._team.refusal or not uses_batch:
             return forward(layer, *args, **kwargs)
         return self._globally(forward, layer, *args, **kwargs)
 
@@ -228,7 +228,7 @@ class GlobalBatchNorm:
 
     def _around_instance_norm(self, forward: Callable[..., Any], layer: nn.Module, /, input: Tensor) -> Any:
         output = forward(layer, input)
-        if layer.training and not self._team.refusing:
+        if layer.training and not self._team.refusal:
             self._average_statistics(layer, len(input))
         return output
 

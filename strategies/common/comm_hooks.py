@@ -1,4 +1,4 @@
-"""Runs DDP's communication hooks, on a connection whose waits end as all of ours do."""
+"""Runs DDP's communication hooks, on a channel whose waits end as all of ours do."""
 
 import functools
 from collections.abc import Callable
@@ -16,13 +16,13 @@ _COLLECTIVES = ("allreduce", "allgather", "broadcast", "reduce", "gather", "scat
 class _ProcessGroup:
     """What a hook gets in place of the default group. It forwards torch.distributed's collectives."""
 
-    connection: Backend
+    channel: Backend
 
     def rank(self) -> int:
-        return self.connection.rank
+        return self.channel.rank
 
     def size(self) -> int:
-        return self.connection.size
+        return self.channel.size
 
     def __getattr__(self, name: str) -> Callable[..., dist.Work]:
         if not name.replace("_", "").startswith(_COLLECTIVES):
@@ -30,7 +30,7 @@ class _ProcessGroup:
                 f"The group that a comm_hook is given has collectives, rank() and size(), but no {name}. "
                 "Pass comm_hook=(torch.distributed.group.WORLD, hook)."
             )
-        return functools.partial(self.connection.start, name)
+        return functools.partial(self.channel.start, name)
 
 
 class CommHook:
@@ -58,19 +58,19 @@ class CommHook:
                 "precision='fp16' every step would be skipped. Use precision='bf16'."
             )
 
-    def _state_on(self, connection: Backend) -> Any:
+    def _state_on(self, channel: Backend) -> Any:
         """To DDP's hooks, None means the default group."""
         group = _ProcessGroup()
-        group.connection = connection
+        group.channel = channel
         if self._state is None:
             return group
         if isinstance(getattr(self._state, "process_group", ...), _ProcessGroup | None):
             self._state.process_group = group
         return self._state
 
-    def start(self, bucket: dist.GradBucket, connection: Backend) -> torch.futures.Future[Tensor]:
-        bucket.buffer().mul_(connection.size)  # hooks average, where our weighted gradients are to be summed
-        future = self._function(self._state_on(connection), bucket)
+    def start(self, bucket: dist.GradBucket, channel: Backend) -> torch.futures.Future[Tensor]:
+        bucket.buffer().mul_(channel.size)  # hooks average, where our weighted gradients are to be summed
+        future = self._function(self._state_on(channel), bucket)
         if not isinstance(future, torch.Future):
             raise TypeError(
                 f"The comm_hook {self.name} returned {type(future).__name__}. It must return a "

@@ -26,13 +26,13 @@ class Replicas(RetryGroup):
 
     @property
     def _is_alone(self) -> bool:
-        return self._team.size == 1 or self._team.refusing
+        return self._team.size == 1 or bool(self._team.refusal)
 
     def trained(self) -> Iterable[Tensor]:
         return self._strategy._models.parameters()
 
     def attempt(self, step: Callable[[], T]) -> T:
-        with self._team.step():
+        with self._team.numbered_step():
             result = step()
             if not self._is_alone:
                 self._team.barrier("the end of run()")  # so that none goes on while another may yet fail

@@ -73,7 +73,7 @@ def copy_model_from_chief(
         for tensor in tensors
         if tensor.layout == torch.strided and (0 not in tensor.stride() or tensor.numel() <= 1)
     ]
-    team.copy_from_chief(writable, "prepare()'s weights")
+    team.broadcast_in_place(writable, "prepare()'s weights")
 
 
 def copy_optimizer_from_chief(optimizer: Optimizer, team: Communicator) -> None:

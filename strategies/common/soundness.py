@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 
 from torchdist import gpu
 from torchdist.callsite import user_line
-from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.failures import Loss
+from torchdist.collectives.peers import PeerCommunicator
 from torchdist.eager import eager
 from torchdist.errors import from_record, to_record
 
@@ -51,7 +51,7 @@ def _explain(fault: Loss | Exception) -> Exception:
 
 
 class Soundness:
-    def __init__(self, team: Communicator) -> None:
+    def __init__(self, team: PeerCommunicator) -> None:
         self._team = team
         self._checks: deque[_Check] = deque()
         self._failed_checks: list[Exception] = []  # those whose step may have changed the weights

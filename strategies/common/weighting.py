@@ -3,7 +3,6 @@
 import functools
 import math
 import numbers
-import struct
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,16 +11,11 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from torchdist.collectives.communicator import Communicator
-from torchdist.collectives.matching import Payload
-from torchdist.collectives.operations import as_bytes
-from torchdist.collectives.transports.selection import Transports
 from torchdist.data import Slice
 from torchdist.strategies.common.soundness import Soundness
 
 Count = int | float | Tensor | None
 Weight = float | Tensor  # a tensor only on a GPU, where reading it would stall the host
-
-_REPORT = struct.Struct("<d?")  # a count, or -1 if it is on a GPU; whether the loss is a constant
 
 
 def check_loss(loss: object, reduction: str) -> None:
@@ -71,22 +65,12 @@ def share(
     if is_stand_in(part):
         mine = 0.0
     call, of_nothing = ("reduce", math.nan) if loss is None else ("backward", 0.0)
-
-    def divide(payloads: list[Payload], transports: Transports) -> Weight:
-        """The GPUs are involved only if some replica's count is on one. Then all check every count."""
-        on_host, are_constant = zip(*map(_REPORT.unpack, payloads), strict=True)
-        if min(on_host) >= 0:
-            return mine / sum(on_host) if any(on_host) else of_nothing
-        counts = torch.empty(team.size, dtype=torch.float64, device=device)
-        own = counts[team.rank].copy_(mine) if isinstance(mine, Tensor) else counts[team.rank].fill_(mine)
-        transports.to(device).all_gather(list(as_bytes(counts).view(team.size, -1)))
-        soundness.check(counts, functools.partial(_check_counts, list(are_constant)), spoils=loss is not None)
-        return (own / counts.sum()).nan_to_num(of_nothing)
-
-    report = _REPORT.pack(
-        -1 if isinstance(mine, Tensor) else mine, loss is not None and not loss.requires_grad
-    )
-    return team.meet(f"{call}'s count", report, divide)
+    is_constant = loss is not None and not loss.requires_grad
+    counts, are_constant = team.all_gather_number(mine, is_constant, device, f"{call}'s count")
+    if not isinstance(counts, Tensor):
+        return mine / sum(counts) if any(counts) else of_nothing
+    soundness.check(counts, functools.partial(_check_counts, are_constant), spoils=loss is not None)
+    return (counts[team.rank] / counts.sum()).nan_to_num(of_nothing)
 
 
 def nodes(loss: Tensor) -> Iterator[Node]:

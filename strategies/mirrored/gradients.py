@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchdist.collectives import bulk
 from torchdist.collectives.communicator import Communicator
-from torchdist.collectives.transports.selection import Transports
+from torchdist.collectives.transfers import Transfers
 from torchdist.embedding.shards import shard_of
 from torchdist.strategies.common.comm_hooks import CommHook
 from torchdist.strategies.mirrored import ddp_reducer
@@ -62,7 +61,7 @@ def sum_gradients(parameters: Sequence[Tensor], team: Communicator) -> None:
     ]
     checksum = zlib.crc32(json.dumps([layouts, [parameter.shape for parameter in parameters]]).encode())
     signature = f"a step with {len(parameters)} assigned gradients (checksum {checksum})"
-    team.meet(signature, b"", lambda _, transports: bulk.sum_in_place(dense, transports))
+    team.transfer(signature, lambda transfers, _: transfers.all_reduce(dense))
     for parameter, layout in zip(parameters, layouts, strict=True):
         if layout != DENSE:
             _sum_sparse(parameter, int(layout), team)
@@ -202,7 +201,7 @@ class ModelGradients:
     @property
     def overlap(self) -> Overlap | None:
         """None until a pass has shown which gradients there are, and again after a reset."""
-        return None if self._overlap is None or self._overlap.transports.closed else self._overlap
+        return None if self._overlap is None or self._overlap.channel.closed else self._overlap
 
     def can_overlap(self) -> bool:
         return self.overlap is not None and not self._reentrant
@@ -219,51 +218,49 @@ class ModelGradients:
             self.overlap.fill(self.arrivals)
         return self.overlap
 
-    def add_up_the_rest(self, layouts: str, transports: Transports) -> None:
+    def add_up_the_rest(self, layouts: str, transfers: Transfers) -> None:
         """Once the buckets are summed: the dense gradients that were in none, which the next pass's hold."""
         self._unbucketed.update(index for index, layout in enumerate(layouts) if layout not in (NONE, DENSE))
         dense = {index for index, layout in enumerate(layouts) if layout == DENSE}
         if self.hook is not None:
-            self._extend_buckets(dense - self._unbucketed, transports)
+            self._extend_buckets(dense - self._unbucketed, transfers)
         done = set(() if self.overlap is None else self.overlap.members)
         for index in done:
             if layouts[index] == NONE:
                 self.parameters[index].grad = None  # unused everywhere, so the optimizer must skip it
-        bulk.sum_in_place(
-            [_dense_gradient(self.parameters[index]) for index in sorted(dense - done)], transports
-        )
-        if self.hook is None and transports.is_backend(self.parameters[0].device):
+        transfers.all_reduce([_dense_gradient(self.parameters[index]) for index in sorted(dense - done)])
+        if self.hook is None and transfers.has_channel(self.parameters[0].device):
             wanted = (dense | done) - self._unbucketed
             if wanted != done:
-                self._replace_buckets([], wanted, transports)
+                self._replace_buckets([], wanted, transfers)
 
-    def _extend_buckets(self, wanted: set[int], transports: Transports) -> None:
+    def _extend_buckets(self, wanted: set[int], transfers: Transfers) -> None:
         """A hook must see every gradient, and its state goes by the buckets' numbers, so those stay."""
         kept = [] if self._overlap is None else self._overlap.layout
         summed = 0 if self.overlap is None else len(kept)
         new = wanted.difference(*kept)
         if new or summed < len(kept):
-            self._replace_buckets(kept, new, transports)
+            self._replace_buckets(kept, new, transfers)
             assert self._overlap is not None
             self._overlap.fill(())
             self._queue.finish_from(self._overlap, summed)
 
-    def _replace_buckets(self, kept: Layout, others: set[int], transports: Transports) -> None:
-        layout = kept + lay_out(self.parameters, self._chiefs_order(others, transports), self.hook)
+    def _replace_buckets(self, kept: Layout, others: set[int], transfers: Transfers) -> None:
+        layout = kept + lay_out(self.parameters, self._chiefs_order(others, transfers), self.hook)
         self._close_overlap()
         if layout:
-            self._overlap = Overlap(self.parameters, layout, self.hook, transports, self._queue.launch_full)
+            self._overlap = Overlap(self.parameters, layout, self.hook, transfers, self._queue.launch_full)
 
     def use_hook(self, hook: CommHook) -> None:
         self.hook = hook
         self._close_overlap()
 
-    def _chiefs_order(self, indices: set[int], transports: Transports) -> list[int]:
+    def _chiefs_order(self, indices: set[int], transfers: Transfers) -> list[int]:
         """Buckets fill soonest when laid out in the order in which the gradients arrive."""
         places = {index: place for place, index in enumerate(self.arrivals)}
         order = sorted(indices, key=lambda index: (places.get(index, len(self.arrivals)), -index))
         shared = torch.tensor(order, dtype=torch.int64, device="cpu")
-        bulk.share_in_place([shared], [[len(order)] + [0] * (transports.size - 1)], transports)
+        transfers.broadcast([shared])
         return shared.tolist()
 
     def finish(self, layouts: str, team: Communicator) -> None:

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchdist.collectives.transports.selection import Transports
+from torchdist.collectives.transfers import Transfers, plan_buckets
 from torchdist.strategies.common.comm_hooks import CommHook
 from torchdist.strategies.mirrored import ddp_reducer
 
@@ -25,19 +25,9 @@ def bucket_bytes(device: torch.device, hook: CommHook | None) -> int:
 
 def lay_out(parameters: list[Tensor], order: list[int], hook: CommHook | None) -> Layout:
     """`order` is that in which the gradients arrive."""
-    limit = bucket_bytes(parameters[0].device, hook)
-    full: Layout = []
-    filling: dict[torch.dtype, tuple[list[int], int]] = {}
-    for index in order:
-        parameter = parameters[index]
-        bucket, size = filling.pop(parameter.dtype, ([], 0))
-        bucket.append(index)
-        if size + parameter.nbytes >= (limit if full else _FIRST_BUCKET_BYTES):
-            full.append(bucket)
-        else:
-            filling[parameter.dtype] = bucket, size + parameter.nbytes
+    buckets = plan_buckets(parameters, order, bucket_bytes(parameters[0].device, hook), _FIRST_BUCKET_BYTES)
     places = {index: place for place, index in enumerate(order)}
-    return sorted(full + [bucket for bucket, _ in filling.values()], key=lambda bucket: places[bucket[-1]])
+    return sorted(buckets, key=lambda bucket: places[bucket[-1]])
 
 
 class Overlap:
@@ -48,17 +38,17 @@ class Overlap:
         parameters: list[Tensor],
         layout: Layout,
         hook: CommHook | None,
-        transports: Transports,
+        transfers: Transfers,
         on_full: Callable[[], None],
     ) -> None:
-        self.layout, self.hook, self.transports, self._on_full = layout, hook, transports, on_full
+        self.layout, self.hook, self._on_full = layout, hook, on_full
         self.members = {
             index: place for place, index in enumerate(index for each in layout for index in each)
         }
         self.full: list[dist.GradBucket] = []  # in this pass
         self.armed = False
         self._ordered = [parameters[index] for index in self.members]
-        self.connection = transports.background(self._ordered[0].device)
+        self.channel = transfers.channel(self._ordered[0].device)
         self._reducer = self._new_reducer()
 
     def _new_reducer(self) -> ddp_reducer.Reducer:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchdist.collectives.operations import as_bytes
-from torchdist.collectives.transports.selection import Transports
+from torchdist.collectives.transfers import Transfers
 from torchdist.errors import ReplicaMismatchError
 from torchdist.strategies.common.soundness import Soundness
 
@@ -61,18 +60,18 @@ class LearningRates:
             for number, rates in self._reported.items()
         }
 
-    def compare(self, reports: list[Rates], transports: Transports) -> ReplicaMismatchError | None:
-        """Inside a meeting. Rates on a GPU are exchanged there, and judged when they reach the host."""
+    def compare(self, reports: list[Rates], transfers: Transfers) -> ReplicaMismatchError | None:
+        """Rates on a GPU are exchanged there, and judged when they reach the host."""
         on_gpu: list[Tensor] = []
         for number, chiefs in reports[0].items():
             if error := _drift([theirs.get(number, chiefs) for theirs in reports]):
                 return error
-            if None in chiefs and transports.size > 1 and all(number in theirs for theirs in reports):
+            if None in chiefs and transfers.size > 1 and all(number in theirs for theirs in reports):
                 on_gpu += [
                     rate.detach().double().view(1) for rate in self._reported[number] if _is_on_gpu(rate)
                 ]
         if on_gpu:
-            everyones = torch.cat(on_gpu).repeat(transports.size, 1)
-            transports.to(everyones.device).all_gather([as_bytes(row) for row in everyones])
+            everyones = torch.cat(on_gpu).repeat(transfers.size, 1)
+            transfers.all_gather([everyones], [[everyones.shape[1]] * transfers.size])
             self._soundness.check(everyones, _refuse_drift, spoils=True)
         return None

@@ -31,8 +31,8 @@ T = TypeVar("T")
 
 class ReplicatedStrategy(Strategy):
     def _start(self) -> torch.device:
-        hosts, transport = self._world.hosts, self._settings.get("transport", "auto")
-        local_size = self.cluster.local_world_size or hosts.count(hosts[self._team.rank])
+        transport = self._settings.get("transport", "auto")
+        local_size = self.cluster.local_world_size or self._mesh.local_size
         device = devices.choose(
             self._settings.get("device"), self.local_rank, local_size, self.world_size == 1
         )
@@ -42,17 +42,15 @@ class ReplicatedStrategy(Strategy):
                 "or a CUDA GPU."
             )
         signature = f"get_strategy({self.name!r}, device={device.type!r})"
-        self._uses_backend = self._team.meet(
-            signature, b"", lambda _, transports: transports.is_backend(device)
+        self._uses_backend = self._team.transfer(
+            signature, lambda transfers, _: transfers.has_channel(device)
         )
         if device.type == "cuda" and transport != "gloo":
             devices.refuse_shared_gpus(device, self._team, can_use_gloo="transport" in self._options)
-        self._world.start_default_group(
-            self._team, signature, devices.backend(device, transport), self._timeout
-        )
+        self._mesh.start_default_group(signature, devices.backend(device, transport))
         self._gradients = self._make_synchroniser()
         if self._uses_backend:
-            self._team.keep_in_order_with(self._gradients.buckets)
+            self._team.background = self._gradients.buckets
         self._batch_norm = GlobalBatchNorm(self._team, self._tracker)
         self._unprepared: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._last_weight: Weight = 1 / self._team.size
@@ -164,7 +162,7 @@ class ReplicatedStrategy(Strategy):
             return None
         parameters = list(parameters_of(optimizer))
         if not any(map(self._trains, parameters)):
-            if not self._team.refusing and any(map(self._gradients.is_loose, parameters)):
+            if not self._team.refusal and any(map(self._gradients.is_loose, parameters)):
                 self._tracker.warn_once("loose", str(models.stranger(parameters[0])))
             return None
         self._team.check_allowed("optimizer.step()")
@@ -179,13 +177,13 @@ class ReplicatedStrategy(Strategy):
 
     def _whole_state(self, obj: Any) -> dict[str, Any]:
         state = super()._whole_state(obj)
-        if isinstance(obj, nn.Module) and self._team.size > 1 and not self._team.refusing:
+        if isinstance(obj, nn.Module) and self._team.size > 1 and not self._team.refusal:
             # Without sync_batchnorm each replica keeps statistics of its own. As in DDP, the chief's count.
             names = [name for name in self._batch_norm.unsynchronised_buffers(obj) if name in state]
             if names:
                 state = copy.copy(state)
                 state.update({name: state[name].clone() for name in names})
-                self._team.copy_from_chief(
+                self._team.broadcast_in_place(
                     [state[name] for name in names], f"state_dict({len(names)} buffers)"
                 )
         return state

@@ -1,4 +1,4 @@
-"""Sends every model's buckets over one connection, in an order that all ranks share."""
+"""Sends every model's buckets over one channel, in an order that all ranks share."""
 
 import contextlib
 from typing import NamedTuple
@@ -67,17 +67,17 @@ class BucketQueue:
     def _await_hook(self) -> None:
         """Over gloo a hook makes calls from its callbacks, which the next hook's must not overtake."""
         for slot, future in self._hooked[-1:]:
-            slot.overlap.transports.watchdog.wait_until(future.done)
+            slot.overlap.channel.watchdog.wait_until(future.done)
 
     def _launch_next(self, zeros: bool = False) -> None:
         slot = self._slots[self._launched]
         overlap, self._launched = slot.overlap, self._launched + 1
         if zeros:
-            overlap.connection.start_all_reduce(overlap.zeros_like(slot.number))
+            overlap.channel.start_all_reduce(overlap.zeros_like(slot.number))
         elif overlap.hook is None:
-            overlap.connection.start_all_reduce(slot.buffer())
+            overlap.channel.start_all_reduce(slot.buffer())
         else:
-            self._hooked.append((slot, overlap.hook.start(overlap.full[slot.number], overlap.connection)))
+            self._hooked.append((slot, overlap.hook.start(overlap.full[slot.number], overlap.channel)))
 
     def _launch_until(self, count: int) -> None:
         while self._launched < count:
@@ -138,13 +138,13 @@ class BucketQueue:
         self._slots = _slots([each for each in dict.fromkeys(early + overlaps) if each in overlaps])
         self._launch_until(len(self._slots))
         self._await_hook()
-        connections = dict.fromkeys(overlap.connection for overlap in overlaps)
-        for connection in connections:
-            connection.finish()
+        channels = dict.fromkeys(overlap.channel for overlap in overlaps)
+        for channel in channels:
+            channel.finish()
         for slot, is_duplicate in self._again.items():
-            slot.overlap.connection.start_all_reduce(slot.buffer().zero_() if is_duplicate else slot.buffer())
-        for connection in connections:
-            connection.finish()
+            slot.overlap.channel.start_all_reduce(slot.buffer().zero_() if is_duplicate else slot.buffer())
+        for channel in channels:
+            channel.finish()
         for slot, future in self._hooked:
             result = future.wait()
             result = result if isinstance(result, Tensor) else result[0]

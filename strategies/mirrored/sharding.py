@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 
 from torchdist.checkpoint.keeper import is_per_element, table_rows, whole_shape
 from torchdist.checkpoint.pieces import Region, Same, Spread
-from torchdist.collectives import bulk
 from torchdist.collectives.communicator import Communicator
 from torchdist.eager import eager
 from torchdist.embedding.shards import partial_shard_of
@@ -155,10 +154,8 @@ class ShardedState:
         with holding(optimizer, pieces):
             step()
         signature = f"optimizer.step() on {len(flats)} parameters, {sum(map(sum, counts))} elements"
-        self._team.meet(
-            signature,
-            b"",
-            lambda _, transports: bulk.share_in_place(list(flats.values()), counts, transports),
+        self._team.transfer(
+            signature, lambda transfers, _: transfers.all_gather(list(flats.values()), counts)
         )
         for parameter, flat in flats.items():
             if flat.data_ptr() != parameter.data_ptr():

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.matching import Payload
-from torchdist.collectives.transports.selection import Transports
+from torchdist.collectives.transfers import Transfers
 from torchdist.data import SliceTracker
 from torchdist.embedding.shards import partial_shard_of, shard_of
 from torchdist.errors import CollectiveError
@@ -273,7 +273,7 @@ class AllReduceSync:
         own_layouts: dict[int, str] = {}
         add_up = functools.partial(self._add_up, dict(self._models), own_layouts)
         try:
-            while (outcome := self._team.meet(signature, self._report(own_layouts), add_up)) is None:
+            while (outcome := self._team.transfer(signature, add_up, self._report(own_layouts))) is None:
                 pass  # some rank had no gradient for a model, and now knows that it takes part
         except BaseException as error:
             self._abandon_buckets(error)
@@ -289,11 +289,10 @@ class AllReduceSync:
         self,
         known: dict[int, ModelGradients],
         own_layouts: dict[int, str],
-        payloads: list[Payload],
-        transports: Transports,
+        transfers: Transfers,
+        differing: list[Payload] | None,
     ) -> tuple[list[tuple[ModelGradients, str]], CollectiveError | None] | None:
-        unanimous = payloads.count(self._encoded) == len(payloads)
-        reports = [self._reported] if unanimous else [decode_report(payload) for payload in payloads]
+        reports = [self._reported] if differing is None else list(map(decode_report, differing))
         numbers = sorted({number for layouts, _ in reports for number in layouts})
         if any(len(layouts) < len(numbers) for layouts, _ in reports):
             for number in numbers:
@@ -312,9 +311,9 @@ class AllReduceSync:
         filled = [gradients.fill_buckets() for gradients, _ in plans]
         self.buckets.finish([overlap for overlap in filled if overlap is not None])
         for gradients, layouts in plans:
-            gradients.add_up_the_rest(layouts, transports)
+            gradients.add_up_the_rest(layouts, transfers)
         self._ever_bucketed.update(number for number in numbers if number in known and known[number].overlap)
-        return plans, self.rates.compare([rates for _, rates in reports], transports)
+        return plans, self.rates.compare([rates for _, rates in reports], transfers)
 
     # Before gradients are used
 

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchdist import gpu
-from torchdist.checkpoint.tensorfile import memory_of
 from torchdist.collectives.operations import describe
 from torchdist.embedding.shards import shard_of
+from torchdist.raw import memory_of
 from torchdist.strategies.parameter_server.placement import Need, Piece, Planner
 from torchdist.strategies.parameter_server.servers import Servers
 

@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchdist.collectives.matching import Payload
+from torchdist.collectives.transfers import Transfers
+from torchdist.errors import CollectiveError
 from torchdist.strategies.mirrored.synchroniser import AllReduceSync, decode_report
 
 _HARMLESS = {
@@ -103,11 +106,11 @@ class ServerSync(AllReduceSync):
 
     def meet(self, signature: str) -> None:
         """Once every replica's local gradient is on the servers."""
-        report = json.dumps([{}, self.rates.report()]).encode()
-        self._team.meet(
-            signature,
-            report,
-            lambda payloads, transports: self.rates.compare(
-                [decode_report(each)[1] for each in payloads], transports
-            ),
-        )
+        mine = self.rates.report()
+
+        def compare(transfers: Transfers, differing: list[Payload] | None) -> CollectiveError | None:
+            return self.rates.compare(
+                [decode_report(each)[1] for each in differing or ()] or [mine], transfers
+            )
+
+        self._team.transfer(signature, compare, json.dumps([{}, mine]).encode())

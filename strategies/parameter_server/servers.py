@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torchdist.callsite import user_line
 from torchdist.checkpoint import preemption
 from torchdist.errors import CheckpointError, CollectiveError
 from torchdist.memory import undo
@@ -98,6 +99,13 @@ class Servers:
                 }
                 for server, each in arguments.items()
             },
+        )
+
+    def share(self, number: tuple[int, int], signature: str, seconds: float | None, data: Tensor) -> Any:
+        """Every rank's bytes, by way of the first server. `Relayed` makes collectives of it."""
+        undo.forbid("it had made a call with the other workers")
+        return self.call(
+            0, "all_gather", seconds, number=number, signature=signature, where=user_line(), data=data
         )
 
     def tag(self, source: str) -> Tag:

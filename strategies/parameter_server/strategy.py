@@ -22,7 +22,7 @@ from torchdist.checkpoint.keeper import Keeper
 from torchdist.cluster import Cluster, torchrun
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.control import stores
-from torchdist.collectives.control.job import this_process
+from torchdist.collectives.relayed import Relayed
 from torchdist.collectives.world import World
 from torchdist.data import sources
 from torchdist.eager import eager
@@ -41,7 +41,6 @@ from torchdist.strategies.parameter_server.data import Alike
 from torchdist.strategies.parameter_server.gradients import ServerSync
 from torchdist.strategies.parameter_server.keeping import ServerKeeper
 from torchdist.strategies.parameter_server.placement import need_of
-from torchdist.strategies.parameter_server.relay import RelayedCommunicator
 from torchdist.strategies.parameter_server.remote import RemoteOptimizer
 from torchdist.strategies.parameter_server.roles import Role
 from torchdist.strategies.parameter_server.server.state import GLOBAL_STEP
@@ -132,14 +131,9 @@ class ParameterServerStrategy(ReplicatedStrategy):
             self._stop()
             raise
         self._servers, self._copies = servers, Copies(servers, in_step, crew.rank == 0)
-        self._everyone = (
-            crew if crew.size == self.world_size else RelayedCommunicator(servers, self.world_size)
-        )
-        self._worker = (
-            crew
-            if crew.size == self._replicas
-            else self._world.new_team("auto", self._timeout, self._replicas)
-        )
+        if crew.size < self.world_size:
+            self._mesh.world = self._mesh.batch = Relayed(self.world_size, self.rank, servers.share)
+        self._worker = self._mesh.split(self._replicas)
         self._cells = ServerVariables(servers, self._worker, device)
         self._tables = ServerStore(servers, crew, device, self._gradients.table_factor)
         self._remote: weakref.WeakKeyDictionary[Optimizer, RemoteOptimizer] = weakref.WeakKeyDictionary()
@@ -157,13 +151,6 @@ class ParameterServerStrategy(ReplicatedStrategy):
 
     def _step_cell(self) -> RemoteVariableStore:
         return RemoteVariableStore(self._cells, 0, GLOBAL_STEP)
-
-    def _hosts(self) -> list[Any]:
-        if self._everyone is self._team:
-            return super()._hosts()
-        return self._everyone.gather_values(
-            this_process(0, self.cluster.node_rank).machine, "chief_first(local=True)"
-        )
 
     def _uncaught(self) -> BaseException | None:
         """The servers wait for a worker that has failed to start again."""
@@ -188,8 +175,6 @@ class ParameterServerStrategy(ReplicatedStrategy):
             self._servers.leave(f"raised {quote(error)}" if error is not None and failed else None)
         finally:
             self._servers.close()
-            if self._worker is not self._team:
-                self._worker.close("the strategy is closed.")
             super()._leave(error)
             self._role.close(waits=not failed)
 
@@ -325,7 +310,7 @@ class ParameterServerStrategy(ReplicatedStrategy):
         return state
 
     def _meet_if_allowed(self, signature: str) -> None:
-        if not self._team.refusing:
+        if not self._team.refusal:
             self._team.barrier(signature)
 
     def _to_device(self, value: Any) -> Any:
@@ -341,6 +326,4 @@ class ParameterServerStrategy(ReplicatedStrategy):
         return self._cells.make(value, label)
 
     def _updating_team(self, label: str) -> Communicator:
-        if self._worker.size > 1:
-            self._team.check_allowed(label)
         return self._worker

@@ -18,6 +18,7 @@ from torchdist import context, randomness
 from torchdist.checkpoint.keeper import Keeper
 from torchdist.cluster import Cluster
 from torchdist.cluster.variables import Variables
+from torchdist.collectives.relayed import Alone
 from torchdist.data import DistributedLoader, sources
 from torchdist.eager import eager
 from torchdist.embedding.shards import TableStore
@@ -36,24 +37,6 @@ from torchdist.strategies.tpu.runtime import Runtime
 from torchdist.strategies.tpu.tables import XlaStore
 
 T = TypeVar("T")
-
-
-class _Whole:
-    """Stands for the team in `gather` and `reduce`: whatever comes from a batch is global already."""
-
-    rank, size = 0, 1
-
-    def all_reduce(self, tensor: Tensor, op: str, name: str) -> Tensor:
-        return tensor.clone()
-
-    def all_gather(self, tensor: Tensor, name: str) -> tuple[Tensor, list[int]]:
-        return tensor.clone(), [len(tensor)]
-
-    def gather_values(self, value: Any, signature: str) -> list[Any]:
-        return [value]
-
-
-_WHOLE: Any = _Whole()
 
 
 def _hold_in_place(model: nn.Module, _: object) -> None:
@@ -96,7 +79,7 @@ class TPUStrategy(Strategy):
             [each for own in team.gather_values(runtime.own_devices(), "get_strategy('tpu')") for each in own]
         )
         if self.cluster.launcher != "none":
-            self._world.start_default_group(team, "get_strategy()", "gloo", self._timeout)
+            self._mesh.start_default_group("get_strategy()", "gloo")
         self.num_replicas, self._tracker = runtime.devices, data.WholeBatches()
         self._statistics, self._recompilations = RunningStatistics(runtime), Recompilations(runtime)
         self._updates: weakref.WeakKeyDictionary[Optimizer, updates.Updates] = weakref.WeakKeyDictionary()
@@ -244,12 +227,12 @@ class TPUStrategy(Strategy):
     @eager
     def gather(self, value: Any, *, batch: Any = None) -> Any:
         self._team.check_allowed("gather()")
-        return combining.gather(value, None, _WHOLE)
+        return combining.gather(value, None, Alone())
 
     @eager
     def reduce(self, value: Any, op: str = "mean", *, count: Count = None, batch: Any = None) -> Any:
         self._team.check_allowed("reduce()")
-        return combining.reduce(value, op, None, None, _WHOLE, self.device, self._soundness)
+        return combining.reduce(value, op, None, None, Alone(), self.device, self._soundness)
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """Printing a tensor runs a program, which every host must."""

@@ -17,8 +17,8 @@ def soon(function, *args):
     return timer
 
 
-def never_ends(payloads, routes):
-    routes.watch.wait_until(lambda: False)
+def never_ends(payloads, transports):
+    transports.watchdog.wait_until(lambda: False)
 
 
 def recover(seat, group):

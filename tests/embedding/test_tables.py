@@ -102,13 +102,13 @@ def test_a_collection_makes_one_exchange_each_way_with_few_vectors():
         }
         collection, sent, exchange = td.EmbeddingCollection(tables), [], strategy._team.exchange
         strategy._team.exchange = lambda data, *rest: (sent.append(data.nbytes), exchange(data, *rest))[1]
-        before = strategy.group._driver.completed
+        before = strategy._mesh.step._driver.completed
         inputs = {name: torch.arange(4).repeat(500) for name in tables} | {
             "bags": torch.arange(100).view(2, 50)
         }
         sum(vectors.sum() for vectors in collection(inputs).values()).backward()
         assert torch.equal(tables["ids0"].weight.grad[:2], torch.full((2, 16), 500.0))  # the replicas' mean
-        return strategy.group._driver.completed - before, len(sent), sent[1:]
+        return strategy._mesh.step._driver.completed - before, len(sent), sent[1:]
 
     # Ids out, vectors back, gradients out, and the meeting that ends every backward pass.
     # The peer gets 2 distinct rows of each table, and 2 pooled bags.

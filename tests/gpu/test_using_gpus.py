@@ -18,6 +18,7 @@ from tests.jobs import finish
 from tests.strategies import loops
 from tests.strategies.plain import Plain
 from tests.strategies.test_same_answer import TOLERANCE, assert_same
+from torchdist.collectives.calls import Operation
 from torchdist.collectives.transports.nccl import Nccl
 
 pytestmark = gpus(1)
@@ -71,7 +72,7 @@ def test_a_group_of_one_rank_runs_nccl_itself():
             nccl.close()
         return total.tolist()
 
-    assert td.get_strategy(device="cuda:0")._team.meet("a test", b"", work) == list(range(6))
+    assert td.get_strategy(device="cuda:0")._mesh.step.call(Operation("a test", b"", work)) == list(range(6))
 
 
 @pytest.mark.parametrize("setup", TWO_RANKS)

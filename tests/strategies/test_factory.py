@@ -37,7 +37,7 @@ TRAIN = f"""
     with strategy.chief_first(local=True):
         first = not os.path.exists(marker := f"host{{os.environ.get('GROUP_RANK')}}")
         open(marker, "w").close()
-    route = type(strategy.group._driver.transports.to(strategy.device)).__name__
+    route = type(strategy._mesh.step._driver.transports.to(strategy.device)).__name__
     facts = [strategy.name, route, strategy.world_size, int(total), strategy.gather(strategy.local_rank)]
     torch.save([facts, first, results], f"{{strategy.rank}}.pt")
     strategy.print("the chief speaks")

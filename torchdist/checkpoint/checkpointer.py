@@ -24,9 +24,7 @@ from torchdist.checkpoint.manifest import Checkpoint, Damaged
 from torchdist.checkpoint.saving import Save
 from torchdist.checkpoint.shares import Share
 from torchdist.checkpoint.tensorfile import Stage
-from torchdist.cluster import Cluster
-from torchdist.collectives.control.job import DEFAULT_TIMEOUT
-from torchdist.collectives.world import World
+from torchdist.collectives.relayed import Alone
 from torchdist.eager import eager
 from torchdist.errors import CheckpointError, CheckpointMismatchError, name_ranks, quote
 
@@ -34,6 +32,7 @@ T = TypeVar("T")
 
 _VISIBLE_WITHIN = 5.0  # seconds, for a network file system to show a new file
 _LONGEST_ACCUMULATION = 1024  # calls of step()
+_SIGNALLED, _FAILED = 1, 2  # flags
 _FAULTS: dict[str, type[Exception]] = {
     kind.__name__: kind for kind in (Damaged, CheckpointMismatchError, CheckpointError)
 }
@@ -87,8 +86,7 @@ class Checkpointer:
         if (strategy := context.current()) is not None:
             keeper: Keeper = strategy._keeper
             return keeper
-        team = World(Cluster(), DEFAULT_TIMEOUT).new_team("gloo", DEFAULT_TIMEOUT)
-        return Keeper(team, torch.device("cuda" if torch.cuda.is_initialized() else "cpu"))
+        return Keeper(Alone(), torch.device("cuda" if torch.cuda.is_initialized() else "cpu"))
 
     def _together(self, call: str, work: Callable[[], T]) -> T:
         """Do it on every rank. If it fails on one, all raise."""
@@ -240,7 +238,7 @@ class Checkpointer:
         if saving is not None:
             with contextlib.suppress(ValueError):
                 self._keeper.before_closing.remove(saving.finish_alone)
-            if self._keeper.team.refusing:
+            if self._keeper.team.refusal:
                 self._saving = saving
                 saving.finish_alone()
             else:
@@ -261,14 +259,11 @@ class Checkpointer:
             self._leave_if_stopping()
 
     def _hear_news(self, call: str) -> None:
-        """One meeting tells every rank of a signal or a failed write on any."""
-        news = b"s" * self._watch.signalled + b"f" * (
-            self._saving is not None and self._saving.fault is not None
-        )
-        if self._keeper.team.size > 1:
-            news = self._keeper.team.meet(call, news, lambda payloads, _: b"".join(payloads))
-        self._stopping |= b"s" in news
-        if b"f" in news:
+        """One call tells every rank of a signal or a failed write on any."""
+        has_failed = self._saving is not None and self._saving.fault is not None
+        news = self._keeper.team.agree(call, _SIGNALLED * self._watch.signalled | _FAILED * has_failed)
+        self._stopping |= bool(news & _SIGNALLED)
+        if news & _FAILED:
             self.wait()
 
     def _is_accumulating(self) -> bool:
@@ -301,7 +296,7 @@ class Checkpointer:
         """Inside, a signal to any rank makes all save at the next `step()`, and exit with code 75."""
         with self._watch.catching(preemption.parse(signals)):
             yield self
-            if self._watch.depth == 1 and not self._keeper.team.refusing:
+            if self._watch.depth == 1 and not self._keeper.team.refusal:
                 self._hear_news("the end of checkpointer.watch()")
                 if self._stopping or self._due:
                     self._due = False

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchdist.collectives.operations import as_bytes
+from torchdist.raw import as_bytes
 
 _CHUNK_BYTES = 8 << 20
 

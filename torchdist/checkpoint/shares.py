@@ -9,9 +9,8 @@ from torch import Tensor
 
 from torchdist.checkpoint import manifest, values
 from torchdist.checkpoint.pieces import Region, Same, Spread, everything
-from torchdist.checkpoint.tensorfile import memory_of
 from torchdist.collectives.communicator import Communicator
-from torchdist.collectives.operations import dense
+from torchdist.raw import dense, memory_of
 
 _WORTH_CUTTING = 1 << 16  # bytes
 

@@ -4,7 +4,6 @@ The library can do neither, and a save must neither hold the GIL nor allocate it
 """
 
 import contextlib
-import ctypes
 import json
 import mmap
 import os
@@ -16,6 +15,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from torchdist.raw import memory_of
+
 _LENGTH = struct.Struct("<Q")
 _CHUNK = 4 << 20
 CODES = {
@@ -24,11 +25,6 @@ CODES = {
     torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8", torch.bool: "BOOL",
     torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2",
 }  # fmt: skip
-
-
-def memory_of(tensor: Tensor) -> memoryview:
-    """Of a contiguous tensor on the CPU. `numpy()` would pin its storage's size for good."""
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
 class Stage:

@@ -35,7 +35,7 @@ def _check(args: argparse.Namespace) -> int:
             "launcher": strategy.cluster.launcher,
             "strategy": strategy.name,
             "world_size": strategy.world_size,
-            "hosts": len(set(strategy._world.hosts)),
+            "hosts": len(set(strategy._mesh.hosts())),
             "device": strategy.device.type,
             "latency_us": round(_seconds(strategy, 1, 101) * 1e6),
             "bandwidth_mb_per_s": round(_LARGE_BYTES / _seconds(strategy, _LARGE_BYTES // 4, 7) / 1e6),

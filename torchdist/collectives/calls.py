@@ -5,16 +5,13 @@ import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from torchdist.callsite import user_line
 from torchdist.collectives.control import job as jobs
 from torchdist.collectives.matching import Match, Payload
+from torchdist.collectives.transports.selection import Transports
 from torchdist.errors import quote
-
-if TYPE_CHECKING:
-    from torchdist.collectives.driver import CallDriver
-    from torchdist.collectives.transports.selection import Transports
 
 T = TypeVar("T")
 
@@ -27,14 +24,24 @@ class Operation(NamedTuple):
 
     signature: str
     payload: Payload
-    run: Callable[[list[Payload], "Transports"], Any]
+    run: Callable[[list[Payload], Transports], Any]
     awaits_nccl: bool = False  # a user's call on GPU tensors, which other calls may overlap
+
+
+class Driver(Protocol):
+    """A `CallDriver`, as its calls need it."""
+
+    key: str
+
+    def wait(self, call: "Call") -> None: ...
+
+    def cancel(self, call: "Call") -> bool: ...
 
 
 class Call:
     number = -1  # until it is submitted; another thread may cancel it sooner
 
-    def __init__(self, driver: "CallDriver", operation: Operation, key: str, timeout: float) -> None:
+    def __init__(self, driver: Driver, operation: Operation, key: str, timeout: float) -> None:
         self.driver, self.key, self.timeout = driver, key, timeout
         self.signature, self.payload, self.run, self.awaits_nccl = operation
         self.where = user_line()
@@ -52,12 +59,29 @@ class Call:
     def describe(self) -> str:
         return f"{self.signature}{f' with key {self.key}' if self.key else ''} at {self.where}"
 
+    def order_by(self, token: "OrderingToken") -> None:
+        self.token, token._unstarted[self] = token, None
+
+    def may_start(self) -> bool:
+        """Whether the calls that come before it on its token have started."""
+        for earlier in [] if self.token is None else list(self.token._unstarted):
+            if earlier is self:
+                break
+            # A group runs its calls in the order matched, so there it is enough to have been matched.
+            if earlier.driver.key != self.driver.key or earlier.match is None:
+                return False
+        return True
+
+    def release_token(self) -> None:
+        assert self.token is not None
+        self.token._unstarted.pop(self, None)
+
     def finish(self, result: Any) -> None:
         if self.done:
             return
         self.result, self.done = result, True
         if self.token is not None:
-            self.token._release(self)
+            self.release_token()
         for scope in self.scopes:
             scope._calls.discard(self)
         self.owner = self.match = None
@@ -95,22 +119,6 @@ class OrderingToken:
 
     def __init__(self) -> None:
         self._unstarted: dict[Call, None] = {}
-
-    def _enlist(self, call: Call) -> None:
-        call.token = self
-        self._unstarted[call] = None
-
-    def _release(self, call: Call) -> None:
-        self._unstarted.pop(call, None)
-
-    def _admits(self, call: Call) -> bool:
-        for earlier in list(self._unstarted):
-            if earlier is call:
-                break
-            # A group runs its calls in the order matched, so there it is enough to have been matched.
-            if earlier.driver.key != call.driver.key or earlier.match is None:
-                return False
-        return True
 
 
 _open_scopes: ContextVar[tuple["CancelScope", ...]] = ContextVar("torchdist_cancel_scopes", default=())

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchdist import trees
 from torchdist.collectives.matching import Payload
-from torchdist.collectives.operations import dense
+from torchdist.raw import dense
 
 _LENGTH = struct.Struct("<Q")
 _PLAIN = {type(None), bool, int, float, str}

@@ -1,97 +1,134 @@
-"""A group as the rest of torchdist uses it: calls are named after what the user called.
+"""The collectives that the rest of torchdist uses. `td.Group` is the public face of the same object.
 
+Each call has a name, which is what the user called: it must match on every rank, and errors quote it.
 Unlike the public calls, these never make the host wait for a GPU.
 """
 
-import contextlib
+import functools
 import json
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict, TypeVar
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from torchdist.collectives import bulk, codec, operations
-from torchdist.collectives.calls import Operation
-from torchdist.collectives.failures import Loss
-from torchdist.collectives.group import Group
+from torchdist.collectives import codec, operations
+from torchdist.collectives.calls import Operation, OrderingToken
 from torchdist.collectives.matching import Payload
-from torchdist.collectives.ordering import Background
+from torchdist.collectives.transfers import Transfers
 from torchdist.collectives.transports.selection import Transports
-from torchdist.errors import CollectiveMismatchError
+from torchdist.raw import from_bytes, memory_of
 
 T = TypeVar("T")
+Key = str | int
 
 
-class Communicator:
-    def __init__(self, group: Group) -> None:
-        self.group, self.rank, self.size = group, group.rank, group.size
+class Options(TypedDict, total=False):
+    """What every call of a `td.Group` takes."""
 
-    @property
-    def refusing(self) -> bool:
-        return self.group._refusal is not None
+    key: Key | None
+    timeout: float | None
+    order: OrderingToken | None
 
-    def refuse(self, why: str | None) -> str | None:
-        """Make every call raise, or with None allow them again. Returns the setting before."""
-        before, self.group._refusal = self.group._refusal, why
-        return before
+
+class Communicator(ABC):
+    """Some ranks that make the same calls in the same order. A subclass supplies `call`."""
+
+    transport = "auto"
+
+    def __init__(self, key: Key, size: int, rank: int) -> None:
+        self.key, self.size, self.rank = key, size, rank
+        self.refusal: str | None = None  # why no call may be made now, as inside strategy.local()
+
+    @abstractmethod
+    def call(self, operation: Operation, async_op: bool = False, **options: Unpack[Options]) -> Any:
+        """Run it once every rank has made the same call. With `async_op` it returns a `Handle`."""
 
     def check_allowed(self, what: str) -> None:
-        if self.group._refusal is not None:
-            raise RuntimeError(f"{what} needs every rank, but {self.group._refusal}")
+        if self.refusal is not None:
+            raise RuntimeError(f"{what} needs every rank, but {self.refusal}")
 
-    def meet(self, signature: str, payload: Payload, then: Callable[[list[Payload], Transports], T]) -> T:
-        """Once all have arrived, call `then` with everyone's payload. It may use the transports."""
-        result: T = self.group._call(Operation(signature, payload, then))
+    # Agreeing
+
+    def barrier(self, name: str) -> None:
+        if self.size > 1:
+            self.call(Operation(name, b"", lambda payloads, transports: None))
+
+    def agree(self, name: str, flags: int) -> int:
+        """A barrier that returns the bitwise or of the ranks' flags, which fit in one byte."""
+        if self.size > 1:
+            everyones = self.call(Operation(name, bytes([flags]), lambda payloads, _: b"".join(payloads)))
+            flags = functools.reduce(operator.or_, everyones)
+        return flags
+
+    def transfer(
+        self, name: str, work: Callable[[Transfers, list[Payload] | None], T], report: bytes = b""
+    ) -> T:
+        """One call in which `work` makes any number of transfers, with no further check of the ranks.
+
+        It is given every rank's report only if they differ, so the usual step needs nothing from each rank.
+        """
+
+        def run(payloads: list[Payload], transports: Transports) -> T:
+            return work(Transfers(transports), None if payloads.count(report) == self.size else payloads)
+
+        result: T = self.call(Operation(name, report, run))
         return result
 
-    def barrier(self, signature: str) -> None:
-        if self.size > 1:
-            self.meet(signature, b"", lambda payloads, transports: None)
+    # Tensors
 
     def all_reduce(self, tensor: Tensor, op: str, name: str) -> Tensor:
-        result: Tensor = self.group._call(operations.all_reduce(tensor, op, self.size, name=name))
+        result: Tensor = self.call(operations.all_reduce(tensor, op, self.size, name=name))
         return result
 
-    def all_gather(self, tensor: Tensor, name: str) -> tuple[Tensor, list[int]]:
-        """The concatenation, and each rank's number of rows."""
-        whole, rows, _ = self.group._call(operations.all_gather(tensor, self.size, name))
-        return whole, rows
+    def all_gather(self, tensor: Tensor, name: str, note: int | None = None) -> tuple[Tensor, list[int]]:
+        """The concatenation, and each rank's `note` (by default its rows), which needs no wait for a GPU."""
+        result: tuple[Tensor, list[int]] = self.call(operations.all_gather(tensor, self.size, name, note))
+        return result
 
-    def all_gather_noting(self, tensor: Tensor, note: int, name: str) -> tuple[Tensor, list[int]]:
-        """The concatenation, and each rank's note, which the host has without waiting for a GPU."""
-        whole, _, notes = self.group._call(operations.all_gather(tensor, self.size, name, note))
-        return whole, notes
+    def all_gather_number(
+        self, number: float | Tensor, flag: bool, device: torch.device, name: str
+    ) -> tuple[list[float] | Tensor, list[bool]]:
+        """Every rank's number and flag. The numbers are on the device if any rank's was a tensor."""
+        result: tuple[Any, list[bool]] = self.call(operations.all_gather_number(number, flag, device, name))
+        return result
 
     def broadcast(self, tensor: Tensor, name: str) -> Tensor:
-        result: Tensor = self.group._call(operations.broadcast(tensor, 0, self.rank, self.size, name))
+        result: Tensor = self.call(operations.broadcast(tensor, 0, self.rank, self.size, name))
         return result
 
+    def broadcast_in_place(self, tensors: Sequence[Tensor], name: str) -> None:
+        """From rank 0. The caller has checked that the ranks' tensors are alike."""
+        self.transfer(name, lambda transfers, _: transfers.broadcast(tensors))
+
     def all_to_all(self, tensors: Sequence[Tensor], name: str) -> list[Tensor]:
-        result: list[Tensor] = self.group._call(operations.all_to_all(tensors, self.size, name))
+        result: list[Tensor] = self.call(operations.all_to_all(tensors, self.size, name))
         return result
 
     def exchange(
-        self, data: Tensor, sizes: list[int], note: Any, signature: str
+        self, data: Tensor, sizes: list[int], note: Any, name: str
     ) -> tuple[list[Tensor], list[Any]]:
         """Send each rank the next `sizes[rank]` bytes, and all of them a short note. Returns what came."""
 
-        def complete(payloads: list[Payload], transports: Transports) -> tuple[list[Tensor], list[Any]]:
+        def run(payloads: list[Payload], transports: Transports) -> tuple[list[Tensor], list[Any]]:
             everyones, notes = zip(*map(json.loads, payloads), strict=True)
             return operations.exchange(data, list(everyones), transports), list(notes)
 
-        return self.meet(signature, json.dumps([sizes, note]).encode(), complete)
+        result: tuple[list[Tensor], list[Any]] = self.call(
+            Operation(name, json.dumps([sizes, note]).encode(), run)
+        )
+        return result
 
-    def copy_from_chief(self, tensors: Sequence[Tensor], signature: str) -> None:
-        """In place. The caller has checked that the ranks' tensors are alike."""
-        shares = [[tensor.numel()] + [0] * (self.size - 1) for tensor in tensors]
-        self.meet(signature, b"", lambda _, transports: bulk.share_in_place(tensors, shares, transports))
+    # Python values
 
-    def gather_values(self, value: Any, signature: str) -> list[Any]:
+    def gather_values(self, value: Any, name: str) -> list[Any]:
         """Every rank's value, by rank."""
-        return [codec.decode(data) for data in self._share(codec.encode(value), signature, self.size)]
+        return [codec.decode(data) for data in self._share(codec.encode(value), name, self.size)]
 
-    def broadcast_value(self, value: Any, signature: str, source: int = 0) -> Any:
+    def broadcast_value(self, value: Any, name: str, source: int = 0) -> Any:
         """The source's value. If that cannot be sent, every rank raises the TypeError."""
         data = b""
         if self.rank == source:
@@ -99,17 +136,17 @@ class Communicator:
                 data = codec.encode([value, None])
             except TypeError as error:
                 data = codec.encode([None, str(error)])
-        value, complaint = codec.decode(self._share(data, signature, 1)[source])
+        value, complaint = codec.decode(self._share(data, name, 1)[source])
         if complaint is not None:
             raise TypeError(complaint)
         return value
 
-    def scatter_bytes(self, messages: Sequence[bytes], signature: str) -> memoryview:
+    def scatter_bytes(self, messages: Sequence[bytes], name: str) -> memoryview:
         """The chief's message for this rank. The others pass nothing."""
-        tensors = [_to_tensor(data) for data in messages or [b""] * self.size]
-        return _to_memory(self.all_to_all(tensors, signature)[0])
+        tensors = [from_bytes(data) for data in messages or [b""] * self.size]
+        return memory_of(self.all_to_all(tensors, name)[0])
 
-    def _share(self, data: bytes, signature: str, senders: int) -> Sequence[Payload | memoryview]:
+    def _share(self, data: bytes, name: str, senders: int) -> Sequence[Payload | memoryview]:
         inline = len(data) * senders <= operations.INLINE_BYTES
 
         def complete(payloads: list[Payload], transports: Transports) -> Sequence[Payload | memoryview]:
@@ -117,80 +154,16 @@ class Communicator:
             if not any(sizes):
                 return [payload[1:] for payload in payloads]
             pieces = [torch.empty(size, dtype=torch.uint8, device="cpu") for size in sizes]
-            pieces[self.rank] = _to_tensor(b"" if inline else data)
+            pieces[self.rank] = from_bytes(b"" if inline else data)
             transports.to(torch.device("cpu")).all_gather(pieces)
             return [
-                _to_memory(piece) if len(piece) else payload[1:]
+                memory_of(piece) if len(piece) else payload[1:]
                 for piece, payload in zip(pieces, payloads, strict=True)
             ]
 
-        return self.meet(signature, b"=" + data if inline else b"%d" % len(data), complete)
+        payload = b"=" + data if inline else b"%d" % len(data)
+        result: Sequence[Payload | memoryview] = self.call(Operation(name, payload, complete))
+        return result
 
-    def keep_in_order_with(self, background: Background) -> None:
-        """Have each later call wait until all ranks have launched the same of these transfers."""
-        self.group._background = background
-
-    @property
-    def losses(self) -> list[Loss]:
-        """Transfers on a GPU that were aborted after their calls had returned. A reset keeps them."""
-        return self.group._losses
-
-    def await_gpu(self) -> None:
-        """Until every transfer so far has completed, or is among the losses."""
-        if self.group._driver is not None:
-            self.group._driver.await_gpu()
-
-    def undo_point(self) -> Callable[[], None]:
-        """How to forget the loss of later calls' transfers, once their results have been thrown away."""
-        driver = self.group._driver
-        start = (-1, 0) if driver is None else (driver.number, driver.completed)
-
-        def forget() -> None:
-            self.losses[:] = [each for each in self.losses if (each.member, each.call) < start]
-
-        return forget
-
-    def fail(self, what: str, error: BaseException) -> None:
-        """This rank is out of step with the others for good: fail the group until `reset`."""
-        if type(error) is CollectiveMismatchError:
-            self.group._current_driver().fail(error)
-        else:
-            self.group._current_driver().give_up(what, error)
-
-    @contextlib.contextmanager
-    def step(self) -> Iterator[None]:
-        """Number the calls made inside, so that they can only match the same step's on other ranks."""
-        if self.size == 1 or self.refusing or self.group._step is not None:
-            yield
-            return
-        driver = self.group._current_driver()
-        driver.steps += 1
-        self.group._step = driver.steps
-        try:
-            yield
-        except BaseException as error:
-            if type(error) is CollectiveMismatchError:
-                driver.fail(error)
-            else:
-                driver.give_up(f"step {driver.steps} of run()", error, driver.steps)
-            raise
-        finally:
-            self.group._step = None
-
-    def close(self, why: str) -> None:
-        self.refuse(why)
-        self.group._finalizer()
-        if self.group._driver is not None:
-            self.group._driver.job.sweep()
-
-
-def _to_tensor(data: bytes) -> Tensor:
-    return (
-        torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        if data
-        else torch.empty(0, dtype=torch.uint8, device="cpu")
-    )
-
-
-def _to_memory(tensor: Tensor) -> memoryview:
-    return tensor.numpy().data
+    def fail(self, what: str, error: BaseException) -> None:  # noqa: B027 - optional
+        """This rank is out of step with the others for good. If it can, it fails their calls now."""

@@ -286,11 +286,9 @@ class CallDriver:
     def _drive(self, goal: Call | None) -> None:
         def ready() -> bool:
             self._pump()
-            if self._matched:
-                token = self._matched[0].token
-                if token is None or token._admits(self._matched[0]):
-                    self._running = self._matched.popleft()
-                    return True
+            if self._matched and (self._matched[0].token is None or self._matched[0].may_start()):
+                self._running = self._matched.popleft()
+                return True
             return not self._calls if goal is None else goal.done
 
         self._driver = threading.get_ident()
@@ -316,7 +314,7 @@ class CallDriver:
     def _execute(self, call: Call) -> None:
         assert call.match is not None and self.transports is not None
         if call.token is not None:
-            call.token._release(call)
+            call.release_token()
         if call.awaits_nccl and threading.current_thread().name == _HELPER:
             gpu.ignore_other_threads_captures()
         result = call.match.error or call.run(call.match.payloads, self.transports)

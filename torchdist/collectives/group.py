@@ -1,43 +1,23 @@
 """The public face of a group: checks the arguments and hands each call to the member."""
 
-import gc
 import numbers
-import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import Unpack
 
-from torchdist.callsite import user_line
-from torchdist.collectives import operations, ordering
-from torchdist.collectives.calls import Call, Handle, Operation, OrderingToken, join_open_scopes
-from torchdist.collectives.control import job as jobs
-from torchdist.collectives.driver import CallDriver
-from torchdist.collectives.failures import Loss
+from torchdist.collectives import operations
+from torchdist.collectives.calls import Operation
+from torchdist.collectives.communicator import Communicator, Key, Options
 from torchdist.collectives.matching import Payload
+from torchdist.collectives.peers import PeerCommunicator, check_timeout, key_text
 from torchdist.collectives.transports.selection import TRANSPORTS, Transports
 from torchdist.eager import eager
 
 MAX_SIZE = 1_000_000
-MAX_KEY_LENGTH = 1024
-MAX_TIMEOUT = 14 * 86400.0
-
-Key = str | int
-
-
-class _Options(TypedDict, total=False):
-    key: Key | None
-    timeout: float | None
-    order: OrderingToken | None
-
-
-def check_timeout(timeout: object) -> float:
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
-        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    return min(float(timeout), MAX_TIMEOUT)
 
 
 def check_transport(transport: object) -> str:
@@ -50,19 +30,6 @@ def check_transport(transport: object) -> str:
 
 def _is_whole(number: object) -> bool:
     return isinstance(number, numbers.Integral)
-
-
-def _key_text(key: object) -> str:
-    if not isinstance(key, str | numbers.Integral):
-        raise TypeError(f"A key must be a string or an integer, not {type(key).__name__}.")
-    text = repr(str(key)) if isinstance(key, str) else str(int(key))
-    if len(text) > MAX_KEY_LENGTH + 2:
-        raise ValueError(f"A key may have {MAX_KEY_LENGTH} characters at most. Use a shorter one.")
-    return text
-
-
-# The Group that holds each (key, rank) in this process.
-_holders: "weakref.WeakValueDictionary[tuple[str, int], Group]" = weakref.WeakValueDictionary()
 
 
 class Group:
@@ -78,84 +45,19 @@ class Group:
             raise ValueError(f"size must be a whole number from 1 to {MAX_SIZE}, not {size!r}.")
         if not _is_whole(rank) or not 0 <= rank < size:
             raise ValueError(f"rank must be a whole number from 0 to {size - 1}, not {rank!r}.")
-        self.key, self.size, self.rank = key, int(size), int(rank)
-        self._key, self._transport = _key_text(key), check_transport(transport)
-        self._timeout = None if timeout is None else check_timeout(timeout)
-        self._where = user_line()
-        self._driver: CallDriver | None = None
-        self._losses: list[Loss] = []
-        self._background: ordering.Background | None = None
-        self._on_tensor_call: Callable[[], None] | None = None
-        self._refusal: str | None = None  # why no call may be made now
-        self._step: int | None = None  # the strategy.run step under way
-        # In `group = Group(...)` the old group is still alive, so claim its rank at the first call.
-        if not self._replaces_another():
-            self._current_driver()
+        seconds = None if timeout is None else check_timeout(timeout)
+        self._wrap(PeerCommunicator(key, int(size), int(rank), check_transport(transport), seconds), None)
 
-    def __repr__(self) -> str:
-        return f"Group({self._key}, size={self.size}, rank={self.rank})"
-
-    def _replaces_another(self) -> bool:
-        holder = _holders.get((self._key, self.rank), self)
-        driver = holder._driver
-        return (
-            holder is not self
-            and driver is not None
-            and driver.used
-            and driver.generation == driver.job.generation
+    def _wrap(self, communicator: Communicator, on_tensor_call: Callable[[], None] | None) -> None:
+        self.key, self.size, self.rank = communicator.key, communicator.size, communicator.rank
+        self._call, self._transport, self._on_tensor_call = (
+            communicator.call,
+            communicator.transport,
+            on_tensor_call,
         )
 
-    def _current_driver(self) -> CallDriver:
-        job, driver = jobs.current(), self._driver
-        if driver is not None and driver.job is job and driver.generation == job.generation:
-            return driver
-        if self._replaces_another():
-            gc.collect()  # a traceback's cycle may be all that holds the old one
-        with job.lock:
-            if self._driver is driver:
-                job.sweep()
-                if driver is not None:
-                    self._finalizer.detach()
-                timeout = self._timeout or job.timeout
-                self._driver = CallDriver(
-                    job, self._key, self.size, self.rank, self._transport, timeout, self._where, self._losses
-                )
-                self._finalizer: weakref.finalize[Any, Any] = weakref.finalize(self, job.drop, self._driver)
-                _holders[self._key, self.rank] = self
-            assert self._driver is not None
-            return self._driver
-
-    def _call(
-        self,
-        operation: Operation,
-        async_op: bool = False,
-        key: Key | None = None,
-        timeout: float | None = None,
-        order: OrderingToken | None = None,
-    ) -> Any:
-        if self._refusal is not None:
-            raise RuntimeError(f"{operation.signature} needs every rank, but {self._refusal}")
-        if order is not None and not isinstance(order, OrderingToken):
-            raise TypeError(f"order must be a td.OrderingToken, not {type(order).__name__}.")
-        driver = self._current_driver()
-        seconds = driver.timeout if timeout is None else check_timeout(timeout)
-        if operation.awaits_nccl or self._background is not None:
-            operation = ordering.in_one_order(operation, driver, self._background, async_op)
-        call = Call(driver, operation, "" if key is None else _key_text(key), seconds)
-        call.owner = self
-        if self._step is not None and key is None:
-            call.step = self._step
-            call.signature += f" in step {self._step} of run()"
-        if order is not None:
-            order._enlist(call)
-        join_open_scopes(call)
-        if operation.awaits_nccl:
-            ordering.note_in_flight(call)
-        driver.submit(call, in_background=async_op)
-        if async_op:
-            return Handle(call)
-        driver.wait(call)
-        return call.outcome()
+    def __repr__(self) -> str:
+        return f"Group({key_text(self.key)}, size={self.size}, rank={self.rank})"
 
     def _check(self, tensor: object, role: str = "input") -> Tensor:
         if not isinstance(tensor, Tensor):
@@ -175,7 +77,7 @@ class Group:
         operation: Operation,
         like: Tensor,
         async_op: bool,
-        options: _Options,
+        options: Options,
         deliver: Callable[[Any], Any] | None = None,
     ) -> Any:
         """Run it in the caller's modes, on whichever thread, and end it only when the GPU has."""
@@ -236,7 +138,7 @@ class Group:
         *,
         out: Tensor | None = None,
         async_op: bool = False,
-        **options: Unpack[_Options],
+        **options: Unpack[Options],
     ) -> Any:
         """Combine the members' tensors by "sum", "mean", "min", "max" or "prod"."""
         deliver = self._into(out, self._check(t), t.shape)
@@ -244,7 +146,7 @@ class Group:
 
     @eager
     def all_gather(
-        self, t: Tensor, *, out: Tensor | None = None, async_op: bool = False, **options: Unpack[_Options]
+        self, t: Tensor, *, out: Tensor | None = None, async_op: bool = False, **options: Unpack[Options]
     ) -> Any:
         """CallRecord the members' tensors along dimension 0, whose length may differ. Scalars are stacked."""
         deliver = self._into(out, self._check(t), (-1, *t.shape[1:])) or (lambda result: result)
@@ -259,7 +161,7 @@ class Group:
         *,
         out: Tensor | None = None,
         async_op: bool = False,
-        **options: Unpack[_Options],
+        **options: Unpack[Options],
     ) -> Any:
         """Member `src`'s tensor. The others pass one of the same shape and dtype."""
         deliver = self._into(out, self._check(t), t.shape)
@@ -275,7 +177,7 @@ class Group:
         *,
         out: Tensor | None = None,
         async_op: bool = False,
-        **options: Unpack[_Options],
+        **options: Unpack[Options],
     ) -> Any:
         """This member's rows of `all_reduce(t, op)`, cut as `tensor_split` cuts."""
         operation = operations.reduce_scatter(self._check(t), op, self.size)
@@ -289,7 +191,7 @@ class Group:
         *,
         out: Sequence[Tensor] | None = None,
         async_op: bool = False,
-        **options: Unpack[_Options],
+        **options: Unpack[Options],
     ) -> Any:
         """Send `tensors[r]` to member `r`. The result holds what each member sent to this one."""
         for value in (tensors, () if out is None else out):
@@ -310,6 +212,13 @@ class Group:
         return self._tensor_call(operation, like, async_op, options, deliver)
 
     @eager
-    def barrier(self, *, async_op: bool = False, **options: Unpack[_Options]) -> Any:
+    def barrier(self, *, async_op: bool = False, **options: Unpack[Options]) -> Any:
         """Wait until every member has made this call."""
         return self._call(Operation("barrier()", b"", lambda payloads, transports: None), async_op, **options)
+
+
+def group_of(communicator: Communicator, on_tensor_call: Callable[[], None]) -> Group:
+    """A strategy's own communicator, as users get it."""
+    group = Group.__new__(Group)
+    group._wrap(communicator, on_tensor_call)
+    return group

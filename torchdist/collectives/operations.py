@@ -19,32 +19,13 @@ from torchdist.collectives.transports.backend import reduces_natively
 from torchdist.collectives.transports.base import combine
 from torchdist.collectives.transports.nccl import Nccl
 from torchdist.collectives.transports.selection import Transports
+from torchdist.raw import as_bytes, dense
 
 REDUCE_OPS = ("sum", "mean", "min", "max", "prod")
 INLINE_BYTES = 32 << 10  # for all members together
 
 _COUNTS = struct.Struct("<qq")
-
-
-def dense(tensor: Tensor) -> Tensor:
-    """The tensor with its memory holding exactly its values, in order."""
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    if tensor.is_conj() or tensor.is_neg():
-        tensor = tensor.resolve_conj().resolve_neg()
-    return tensor.contiguous()
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    # A contiguous tensor of one element or none may have any stride, which a view refuses.
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
-def split_into(source: Tensor, outs: Sequence[Tensor]) -> None:
-    """Copy its rows to these tensors in turn, in one kernel."""
-    # On CUDA, torch divides by each one's size.
-    if filled := [out for out in outs if out.numel()]:
-        torch.split_with_sizes_copy(source, [len(out) for out in filled], out=filled)
+_NUMBER = struct.Struct("<d??")  # a number, whether it is in a tensor instead, and a flag
 
 
 @functools.lru_cache(maxsize=1024)
@@ -122,20 +103,33 @@ def _collect(source: Tensor, rows: list[int], inlined: list[Payload], transports
     return result
 
 
-def all_gather(tensor: Tensor, size: int, name: str = "all_gather", note: int = 0) -> Operation:
-    """Its result is the concatenation, and each member's number of rows and `note`."""
+def all_gather(tensor: Tensor, size: int, name: str = "all_gather", note: int | None = None) -> Operation:
+    """Its result is the concatenation, and each member's `note`, or else its number of rows."""
     source = dense(tensor) if tensor.dim() else dense(tensor).view(1)
 
-    def run(payloads: list[Payload], transports: Transports) -> tuple[Tensor, list[int], list[int]]:
+    def run(payloads: list[Payload], transports: Transports) -> tuple[Tensor, list[int]]:
         rows, notes = map(list, zip(*map(_COUNTS.unpack_from, payloads), strict=True))
-        return (
-            _collect(source, rows, [payload[_COUNTS.size :] for payload in payloads], transports),
-            rows,
-            notes,
-        )
+        return (_collect(source, rows, [payload[_COUNTS.size :] for payload in payloads], transports), notes)
 
-    payload = _COUNTS.pack(len(source), note) + _inline(source, size)
+    payload = _COUNTS.pack(len(source), len(source) if note is None else note) + _inline(source, size)
     return Operation(f"{name}({describe(tensor, any_rows=True)})", payload, run)
+
+
+def all_gather_number(number: float | Tensor, flag: bool, device: torch.device, name: str) -> Operation:
+    """The device is involved only if some member's number is a tensor."""
+
+    def run(payloads: list[Payload], transports: Transports) -> tuple[list[float] | Tensor, list[bool]]:
+        on_host, are_tensors, flags = map(list, zip(*map(_NUMBER.unpack, payloads), strict=True))
+        if not any(are_tensors):
+            return on_host, flags
+        everyones = torch.empty(transports.size, dtype=torch.float64, device=device)
+        own = everyones[transports.rank]
+        _ = own.copy_(number) if isinstance(number, Tensor) else own.fill_(number)
+        transports.to(device).all_gather(list(as_bytes(everyones).view(transports.size, -1)))
+        return everyones, flags
+
+    is_tensor = isinstance(number, Tensor)
+    return Operation(name, _NUMBER.pack(0 if is_tensor else number, is_tensor, flag), run)
 
 
 def broadcast(tensor: Tensor, src: int, rank: int, size: int, name: str = "broadcast") -> Operation:

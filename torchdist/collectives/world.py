@@ -11,9 +11,10 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from torchdist.cluster import Cluster
+from torchdist.collectives.calls import Operation
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.control.session import Session
-from torchdist.collectives.group import Group
+from torchdist.collectives.peers import PeerCommunicator
 from torchdist.collectives.transports.base import off_thread, settings_for_torch
 from torchdist.collectives.transports.selection import Transports
 
@@ -55,8 +56,8 @@ class World:
         self.hosts = [0]  # by rank; equal for ranks that share a host
         if self._session is not None:
             try:
-                team = self.new_team("gloo", timeout)
-                self.hosts = team.meet("get_strategy()", b"", lambda _, transports: transports.hosts)
+                operation = Operation("get_strategy()", b"", lambda _, transports: transports.hosts)
+                self.hosts = self.communicator("gloo", timeout).call(operation)
             except BaseException as error:
                 self._session.close(error)
                 raise
@@ -83,13 +84,13 @@ class World:
         """Whether this process is a forked child, which must leave the job alone."""
         return os.getpid() != self._pid
 
-    def new_team(self, transport: str, timeout: float, size: int | None = None) -> Communicator:
+    def communicator(self, transport: str, timeout: float, size: int | None = None) -> PeerCommunicator:
         """Of all ranks, or of each run of `size` consecutive ones."""
         key = f"world {next(self._numbers)}" if self._session else f"alone {self._pid} {next(self._numbers)}"
         run, rank = divmod(self.cluster.rank, size := size or self.cluster.world_size)
-        return Communicator(Group(f"torchdist {key}.{run}", size, rank, transport=transport, timeout=timeout))
+        return PeerCommunicator(f"torchdist {key}.{run}", size, rank, transport, timeout)
 
-    def start_default_group(self, team: Communicator, signature: str, backend: str, timeout: float) -> None:
+    def start_default_group(self, ranks: Communicator, signature: str, backend: str, timeout: float) -> None:
         """Make torch.distributed's default group, for other libraries, unless the user has."""
 
         def start(_: object, transports: Transports) -> None:
@@ -100,13 +101,13 @@ class World:
             with settings_for_torch(_default_groups_settings(transports.address)):
                 off_thread(
                     lambda: dist.init_process_group(
-                        backend, store=store, rank=team.rank, world_size=team.size, timeout=patience
+                        backend, store=store, rank=ranks.rank, world_size=ranks.size, timeout=patience
                     ),
                     transports.watchdog,
                 )
             self._owns_default_group = True
 
-        team.meet(signature, b"", start)
+        ranks.call(Operation(signature, b"", start))
 
     def leave(self, error: BaseException | None = None) -> None:
         self._users -= 1

@@ -56,7 +56,7 @@ class DistributedLoader(Generic[T]):
         self._slice: Slice | None = None
         self._whole_batch: list[Any] = [()]  # the latest, where batches are not cut
         self._drawn = 0  # over all tracker, which is the place in an iterator that never starts again
-        self._opened = None if team.refusing else open_source(loader, sharded)
+        self._opened = None if team.refusal else open_source(loader, sharded)
 
     @property
     def _source(self) -> sources.Source:
@@ -65,7 +65,7 @@ class DistributedLoader(Generic[T]):
         return self._opened
 
     def _is_whole(self) -> bool:
-        return self._team.size == 1 or self._team.refusing
+        return self._team.size == 1 or bool(self._team.refusal)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -109,7 +109,7 @@ class DistributedLoader(Generic[T]):
 
     @eager
     def __iter__(self) -> Iterator[T]:
-        if self._team.refusing:
+        if self._team.refusal:
             return self._alone(iter(self._loader))
         current = None if self._team.size == 1 else self._tracker.begin(self, user_line())
         return self._run(current, *self._begin())

@@ -25,11 +25,11 @@ def raise_complaints(complaints: Sequence[Any]) -> None:
 
 
 class Lookup:
-    """`team` is None where one rank holds everything."""
+    """One lookup's requests, which it keeps for the backward pass."""
 
-    def __init__(self, queries: Sequence[Query], team: Communicator | None, signature: str) -> None:
+    def __init__(self, queries: Sequence[Query], team: Communicator, signature: str) -> None:
         self._team, self._signature = team, signature
-        self._rank, self._size = (0, 1) if team is None else (team.rank, team.size)
+        self._rank, self._size = team.rank, team.size
         self._weights = [query.weight for query in queries]
         self._device = self._weights[0].device
         self._routes = []

@@ -19,7 +19,7 @@ def _padded(form: Form) -> int:
 
 
 def unpack(packed: Tensor, forms: Sequence[Form]) -> list[Tensor]:
-    """Tensors on the packed buffer's memory. They are not views, so autograd lets each be changed in place."""
+    """Tensors on the buffer's memory. They are not views, so autograd lets each be changed in place."""
     storage, start, tensors = packed.untyped_storage(), int(packed.storage_offset()), []
     for form in forms:
         dtype, shape = form
@@ -45,10 +45,6 @@ class SendBuffer:
             for peer, each in enumerate(forms)
         ]
 
-    def send(
-        self, team: Communicator | None, signature: str, note: Any = None
-    ) -> tuple[list[Tensor], list[Any]]:
+    def send(self, team: Communicator, signature: str, note: Any = None) -> tuple[list[Tensor], list[Any]]:
         """What each rank sent here, and each rank's note."""
-        if team is None:
-            return [self._buffer], [note]
         return team.exchange(self._buffer, self._sizes, note, signature)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchdist.collectives.communicator import Communicator
+from torchdist.collectives.relayed import Alone
 from torchdist.embedding.layout import Layout
 from torchdist.embedding.lookup import Lookup, LookupFunction, raise_complaints
 from torchdist.embedding.packing import SendBuffer
@@ -22,15 +23,15 @@ class PeerStore:
     ) -> None:
         """The ranks' gradients are summed, and then multiplied by `gradient_factor()`."""
         self.device, self._gradient_factor = device, gradient_factor
-        self._team = team if team is not None and team.size > 1 else None
-        self.rank, self.shards = (0, 1) if self._team is None else (self._team.rank, self._team.size)
-        self.holds_all = self._team is None
+        self._team = team if team is not None and team.size > 1 else Alone()
+        self.rank, self.shards = self._team.rank, self._team.size
+        self.holds_all = self.shards == 1
 
     def __deepcopy__(self, memo: Any) -> "PeerStore":
         return self
 
     def __reduce__(self) -> Any:
-        if self._team is not None:
+        if not self.holds_all:
             raise RuntimeError(
                 "This rank holds only a part of a sharded table, so it cannot be pickled. "
                 "Call strategy.state_dict(model) on every rank, and save that."
@@ -41,7 +42,7 @@ class PeerStore:
         return len(layout.span(self.rank))
 
     def agree(self, value: Any, signature: str) -> list[Any]:
-        return [value] if self._team is None else self._team.gather_values(value, signature)
+        return self._team.gather_values(value, signature)
 
     def create(self, shard: Shard, first: FirstRows) -> Tensor:
         return first.make(self.rank, self.device)
@@ -66,7 +67,7 @@ class PeerStore:
 
     def gather(self, rows: Tensor, layout: Layout, to: int | None = None) -> Tensor:
         rows = rows.detach()
-        if self._team is None:
+        if self.holds_all:
             return rows.clone()
         parts = self._team.all_to_all(
             [rows if to in (None, rank) else rows[:0] for rank in range(self.shards)], "full_weight"
@@ -79,9 +80,8 @@ class PeerStore:
         return whole
 
     def scatter(self, whole: Tensor, layout: Layout) -> Tensor:
-        assert self._team is not None
         parts = [layout.cut(whole, rank) if self.rank == 0 else whole[:0] for rank in range(self.shards)]
         return self._team.all_to_all(parts, "from_pretrained")[0]
 
     def all_reduce(self, tensor: Tensor, op: str, name: str) -> Tensor:
-        return tensor if self._team is None else self._team.all_reduce(tensor, op, name)
+        return self._team.all_reduce(tensor, op, name)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchdist.collectives.operations import split_into
 from torchdist.embedding import kernels
 from torchdist.embedding.layout import DISTRIBUTED, Layout
 from torchdist.embedding.shards import Query
+from torchdist.raw import split_into
 
 
 class Request(NamedTuple):

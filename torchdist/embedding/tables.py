@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from torchdist import context
-from torchdist.collectives.operations import as_bytes
 from torchdist.eager import eager
 from torchdist.embedding import gradients, initial, inputs, shards
 from torchdist.embedding.layout import DISTRIBUTED, Layout, parse_mode
 from torchdist.embedding.peers import PeerStore
 from torchdist.embedding.shards import FirstRows, Query, Shard, TableStore
 from torchdist.errors import ReplicaMismatchError
+from torchdist.raw import as_bytes
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _state_holds: ContextVar[str | None] = ContextVar("torchdist_table_state", default=None)

@@ -3,7 +3,6 @@
 It travels in frames of at most 4 MiB, which are read straight into the tensors, or even become them.
 """
 
-import ctypes
 import json
 import math
 import struct
@@ -15,8 +14,8 @@ import torch
 from torch import Tensor
 
 from torchdist.checkpoint import tensorfile, values
-from torchdist.collectives.operations import dense
 from torchdist.errors import quote
+from torchdist.raw import dense, memory_of
 
 VERSION = 1
 FRAME_BYTES = 4 << 20
@@ -33,13 +32,6 @@ _DTYPES = {str(dtype)[6:]: dtype for dtype in (*tensorfile.CODES, torch.complex6
 
 class ProtocolError(ValueError):
     """These bytes are not a message of this version."""
-
-
-def _memory(tensor: Tensor) -> memoryview:
-    """It keeps the tensor alive, since a send may outlast its caller."""
-    array: Any = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
-    array.owner = tensor
-    return memoryview(array).cast("B")
 
 
 def encoder() -> values.Encoder:
@@ -60,7 +52,7 @@ def serialise(message: Any) -> list[memoryview]:
             f"A message may hold {MAX_TEXT_BYTES >> 20} MB besides its tensors, not {len(text) >> 20} MB. "
             "Send large values as tensors."
         )
-    return [memoryview(text), *(_memory(tensor) for tensor in tensors.values() if tensor.numel())]
+    return [memoryview(text), *(memory_of(tensor) for tensor in tensors.values() if tensor.numel())]
 
 
 def _payloads(parts: list[memoryview]) -> Iterator[bytes | memoryview]:
@@ -140,7 +132,7 @@ class Incoming:
                 tensor = torch.empty(shape, dtype=dtype, device="cpu")
             self._tensors[path] = tensor
             if tensor.numel():
-                self._spaces.append(_memory(tensor))
+                self._spaces.append(memory_of(tensor))
                 self._paths[len(text) + total - tensor.nbytes] = path
 
     def could_adopt(self, size: int, among: str) -> bool:

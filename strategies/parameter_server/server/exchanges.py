@@ -19,7 +19,7 @@ class Exchanges(Service):
         """Each rank's latest."""
         return {}
 
-    def meet(self, sender: Sender, number: Number, signature: str, where: str, data: Any) -> list[Any]:
+    def all_gather(self, sender: Sender, number: Number, signature: str, where: str, data: Any) -> list[Any]:
         """Every rank's data."""
         held = self._state.meetings.get(number)
         if held is None or not self._living(held):  # else it is this job's, and not an earlier one's

@@ -43,20 +43,20 @@ class Backend(ABC):
     """After a failure the back end may still write its tensors, so callers hand it scratch ones."""
 
     def __init__(self, backend: Any, watchdog: Watchdog) -> None:
-        self._backend, self._watchdog = backend, watchdog
+        self.backend, self.watchdog = backend, watchdog
         self.rank: int = backend.rank()
         self.size: int = backend.size()
-        self._started: list[dist.Work] = []
-        self._last_start = 0.0
+        self.started: list[dist.Work] = []
+        self.last_start, self.closed = 0.0, False
 
     def start(self, collective: str, /, *args: Any, **kwargs: Any) -> dist.Work:
         """Call that method of torch's back end. `finish` awaits it."""
         try:
-            work: dist.Work = getattr(self._backend, collective)(*args, **kwargs)
+            work: dist.Work = getattr(self.backend, collective)(*args, **kwargs)
         except dist.DistError as error:
-            self._watchdog.explain(error)
-        self._last_start = time.monotonic()
-        self._started.append(work)
+            self.watchdog.explain(error)
+        self.last_start = time.monotonic()
+        self.started.append(work)
         return work
 
     def start_all_reduce(self, tensor: Tensor, op: str = "sum") -> None:
@@ -89,7 +89,7 @@ class Backend(ABC):
             self.all_gather(list(parts.view(torch.uint8)))
             combine(list(parts), op, result)
 
-    def _broadcast_each(self, pieces: list[Tensor]) -> None:
+    def broadcast_each(self, pieces: list[Tensor]) -> None:
         for rank, piece in enumerate(pieces):
             if len(piece):
                 options = dist.BroadcastOptions()
@@ -101,7 +101,7 @@ class Backend(ABC):
         senders = [rank for rank, piece in enumerate(pieces) if len(piece)]
         longest = max(map(len, pieces))
         if len(senders) <= 2 or longest >= _LARGE_PIECE_BYTES:
-            self._broadcast_each(pieces)
+            self.broadcast_each(pieces)
             return
         own = pieces[self.rank]
         padded, everyone = own.new_zeros(longest), own.new_empty(self.size, longest)

@@ -69,10 +69,10 @@ class Gloo(Backend):
             raise
 
     def finish(self) -> None:
-        for work in self._started:
+        for work in self.started:
             while not self._glance(work):
-                self._watchdog.check()
-        self._started.clear()
+                self.watchdog.check()
+        self.started.clear()
 
     def _glance(self, work: dist.Work) -> bool:
         try:
@@ -83,13 +83,13 @@ class Gloo(Backend):
         try:
             return work.wait()
         except RuntimeError as error:
-            self._watchdog.explain(error)
+            self.watchdog.explain(error)
 
     def _idle(self) -> bool:
-        return all(work.is_completed() for work in self._started)
+        return all(work.is_completed() for work in self.started)
 
     def close(self) -> None:
-        backend, self._backend = self._backend, None
+        backend, self.backend = self.backend, None
         if not self._idle():
             # A receive that times out closes the connections, which wakes the calls stuck on them.
             for peer in set(range(self.size)) - {self.rank}:
@@ -102,7 +102,7 @@ class Gloo(Backend):
                 time.sleep(0.002)
         if self._idle():
             del backend  # joins its threads while the works, and so their tensors, are still held here
-            self._started.clear()
+            self.started.clear()
         else:
             # That misses now and then, and the destructor would wait for ever: never run it.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object((backend, self._started, self._store)))
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object((backend, self.started, self._store)))

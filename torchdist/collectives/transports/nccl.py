@@ -73,7 +73,7 @@ class Nccl(Backend):
         with torch.cuda.device(self._device):
             torch.cuda.empty_cache()  # NCCL allocates for itself, and torch's cache may hold it all
             try:
-                self._backend.allreduce([torch.zeros(1, device=self._device)]).wait()
+                self.backend.allreduce([torch.zeros(1, device=self._device)]).wait()
             except dist.DistError as error:
                 if "Duplicate GPU" not in str(error):
                     raise
@@ -86,24 +86,24 @@ class Nccl(Backend):
 
     def finish(self) -> None:
         try:
-            for work in self._started:
+            for work in self.started:
                 work.wait()  # only makes the current stream wait
         except dist.DistError as error:
-            self._watchdog.explain(error)
-        if self._started and not gpu.is_capturing():  # an event in a CUDA graph cannot be queried
+            self.watchdog.explain(error)
+        if self.started and not gpu.is_capturing():  # an event in a CUDA graph cannot be queried
             done = torch.cuda.current_stream(self._device).record_event()
             with self._polling:  # so that the sentry either sees this transfer, or has said that it aborts
                 self._running.append(
-                    _Transfer(self._watchdog.completed, time.monotonic(), done, self._started[-1])
+                    _Transfer(self.watchdog.completed, time.monotonic(), done, self.started[-1])
                 )
                 if self._aborted:
-                    self._watchdog.check()
-        self._started.clear()
+                    self.watchdog.check()
+        self.started.clear()
 
     def all_gather(self, pieces: list[Tensor]) -> None:
         own, longest = pieces[self.rank], max(map(len, pieces))
         if 2 * sum(map(len, pieces)) <= longest * self.size:  # padding would be most of the traffic
-            self._broadcast_each(pieces)
+            self.broadcast_each(pieces)
             return
         is_in_place = len(pieces[-1]) == longest and all(
             before.untyped_storage() is after.untyped_storage()
@@ -155,20 +155,20 @@ class Nccl(Backend):
 
     def _is_doomed(self) -> bool:
         oldest = self._oldest()
-        if oldest is None and not self._started:
+        if oldest is None and not self.started:
             return False
         if self._crash is not None:
-            self._watchdog.give_up("a transfer between GPUs", self._crash)
+            self.watchdog.give_up("a transfer between GPUs", self._crash)
             return True
         # With no transfer to ask, rely on torch's watchdog, which asks ten times a second.
-        if (oldest is not None and oldest.has_failed()) or self._backend.get_error().name != "SUCCESS":
-            self._watchdog.blame(
+        if (oldest is not None and oldest.has_failed()) or self.backend.get_error().name != "SUCCESS":
+            self.watchdog.blame(
                 dist.DistBackendError("NCCL reports an error. Run with NCCL_DEBUG=WARN for more.")
             )
             return True
         if oldest is None:
-            return self._watchdog.dooms(self._watchdog.completed, self._last_start)
-        return self._watchdog.dooms(oldest.call, oldest.since)
+            return self.watchdog.dooms(self.watchdog.completed, self.last_start)
+        return self.watchdog.dooms(oldest.call, oldest.since)
 
     def _stand_guard(self) -> None:
         torch.cuda.set_device(self._device)  # or asking about an event would make a context on the first GPU
@@ -177,9 +177,9 @@ class Nccl(Backend):
             pass
         with self._polling:
             if self._oldest() is not None:
-                self._watchdog.note_unfinished(self._running[0].call)
+                self.watchdog.note_unfinished(self._running[0].call)
             self._aborted = True
-        self._backend.abort()  # unlike shutdown, it cannot wait for a peer
+        self.backend.abort()  # unlike shutdown, it cannot wait for a peer
 
     def close(self) -> None:
         self._closing.set()

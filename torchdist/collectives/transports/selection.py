@@ -52,7 +52,6 @@ class Transports:
         )
         self._shared: Transport | None = _Alone() if self.size == 1 else None
         self._backends: dict[str, Backend] = {}
-        self.closed = False
 
     @property
     def on_one_host(self) -> bool:
@@ -113,13 +112,9 @@ class Transports:
     def to(self, device: torch.device) -> Transport:
         if self._shared is not None and not self.is_backend(device):
             return self._shared
-        return self._backend("all", device)
+        return self.backend("all", device)
 
-    def background(self, device: torch.device) -> Backend:
-        """The second connection, for transfers that overlap the group's calls."""
-        return self._backend("background", device)
-
-    def _backend(self, name: str, device: torch.device) -> Backend:
+    def backend(self, name: str, device: torch.device) -> Backend:
         if device.type == "cpu" or self._transport == "gloo":
             return self._gloo(name)
         name = f"{name}/nccl"
@@ -151,7 +146,8 @@ class Transports:
         self.watchdog.check()
 
     def close(self) -> None:
-        self.closed = True
         while self._backends:
-            self._backends.popitem()[1].close()
+            backend = self._backends.popitem()[1]
+            backend.closed = True
+            backend.close()
         self.segment = self._shared = None

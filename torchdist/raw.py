@@ -1,0 +1,45 @@
+"""A tensor's memory as plain bytes, and back."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The tensor with its memory holding exactly its values, in order."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    return tensor.contiguous()
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    # A contiguous tensor of one element or none may have any stride, which a view refuses.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def memory_of(tensor: Tensor) -> memoryview:
+    """Of a contiguous tensor on the CPU, which it keeps alive. `numpy()` would pin its size for good."""
+    if not tensor.numel():
+        return memoryview(bytearray())
+    array: Any = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    array.owner = tensor
+    return memoryview(array).cast("B")
+
+
+def from_bytes(data: bytes | bytearray | memoryview) -> Tensor:
+    """A copy, as uint8."""
+    if not data:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def split_into(source: Tensor, outs: Sequence[Tensor]) -> None:
+    """Copy its rows to these tensors in turn, in one kernel."""
+    # On CUDA, torch divides by each one's size.
+    if filled := [out for out in outs if out.numel()]:
+        torch.split_with_sizes_copy(source, [len(out) for out in filled], out=filled)
