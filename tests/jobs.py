@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import forkserver
+
 ROOT = Path(__file__).parents[1]
 PREAMBLE = "import os, sys, time, signal, torch, torchdist as td\n"
 
@@ -40,17 +42,22 @@ class Jobs:
         log = self.folder / f"{len(self._processes)}.log"
         paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         environment = {"OMP_NUM_THREADS": 1, "PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": "", **environment}
+        environment = {**os.environ, **{key: str(value) for key, value in environment.items()}}
+        arguments = list(map(str, command))
         with log.open("w") as output:
-            process = subprocess.Popen(
-                [*prefix, sys.executable, "-u", *map(str, command)],
-                env={**os.environ, **{key: str(value) for key, value in environment.items()}},
-                cwd=self.folder,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-            )
+            if not prefix and arguments[0] != "-c":
+                process = forkserver.start(arguments, environment, str(self.folder), str(log))
+            else:
+                process = subprocess.Popen(
+                    [*prefix, sys.executable, "-u", *arguments],
+                    env=environment,
+                    cwd=self.folder,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=subprocess.STDOUT,
+                    start_new_session=True,
+                    preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+                )
         process.output = log.read_text
         self._processes.append(process)
         return process

@@ -149,7 +149,10 @@ def test_exit_with_calls_in_flight_is_clean(jobs):
     groups = [td.Group("stuck", 2, rank, transport="gloo") for rank in range(2)]
     mine = torch.ones(100_000)
     groups[0].all_reduce(mine, async_op=True)
-    never = lambda _, transports: (routes.to(mine.device), print("stuck"), transports.watchdog.wait_until(lambda: False))
+    def never(_, transports):
+        transports.to(mine.device)
+        print("stuck")
+        transports.watchdog.wait_until(lambda: False)
     groups[1]._call(Operation("all_reduce(float32[100000], op=sum)", b"", never), async_op=True)
     td.Group("unformed", 2, 0).barrier(async_op=True)
     time.sleep(1)
