@@ -247,7 +247,7 @@ class Undo:
         gradient, kind = leaf.grad, type(leaf.grad)
         if gradient is None:
             return functools.partial(_drop_gradient, weakref.ref(leaf))
-        rewind = getattr(gradient, "_undo_point", lambda: None)()  # if it has no values of its own to copy
+        rewind = getattr(gradient, "undo_point", lambda: None)()  # if it has no values of its own to copy
         saved = None if rewind else _copy(gradient, self._on_host)
         self.holds_device_memory |= saved is not None and not self._on_host
 
@@ -282,7 +282,7 @@ class Undo:
                     and (now := leaf.grad) is not None
                 ):
                     is_changed = now is not found() or _version(now) != version
-                    if is_changed and not hasattr(now, "_undo_point") and bool(now.cpu().to_dense().any()):
+                    if is_changed and not hasattr(now, "undo_point") and bool(now.cpu().to_dense().any()):
                         return True
         return False
 

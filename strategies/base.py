@@ -28,10 +28,10 @@ from torchdist.data import DistributedLoader, Slice, SliceTracker, sources
 from torchdist.eager import eager
 from torchdist.embedding.peers import PeerStore
 from torchdist.embedding.shards import TableStore
-from torchdist.embedding.tables import whole_tables
 from torchdist.memory import steps, undo
 from torchdist.parameters import parameters_of, uncompiled
 from torchdist.randomness import RankSeeds
+from torchdist.sharding import state_dicts_hold
 from torchdist.strategies import settings
 from torchdist.strategies.common import combining, exits, models, tables
 from torchdist.strategies.common import precision as precisions
@@ -43,6 +43,7 @@ from torchdist.strategies.common.skipping import step_unless
 from torchdist.strategies.common.soundness import Soundness
 from torchdist.strategies.common.stepping import StepCounter, wrap_step
 from torchdist.strategies.common.weighting import Count, check_loss
+from torchdist.updater import Updater
 from torchdist.variables import LocalVariableStore, Variable
 
 T = TypeVar("T")
@@ -155,6 +156,9 @@ class Strategy(ABC):
 
     def _make_table_store(self) -> TableStore:
         return PeerStore(self.device)
+
+    def _updater(self, optimizer: Optimizer) -> Updater:
+        return Updater()
 
     def _make_keeper(self) -> Keeper:
         return StrategyKeeper(self, self._team)
@@ -336,7 +340,7 @@ class Strategy(ABC):
         """A model's or optimizer's whole state, as one process would have it. Call it on every rank."""
         if not callable(getattr(obj, "state_dict", None)):
             raise TypeError(f"state_dict takes a model or an optimizer, not {type(obj).__name__}.")
-        with whole_tables():
+        with state_dicts_hold("full"):
             state = self._whole_state(obj)
         self._soundness.confirm(obj)
         return state

@@ -6,11 +6,12 @@ import torchdist
 PACKAGE = Path(torchdist.__file__).parent
 # From the bottom up. A module may import from its own part and from lower layers.
 LAYERS = [
-    {"errors", "eager", "trees", "randomness", "shielding", "parameters", "gpu"},
-    {"context", "callsite", "memory"},
-    {"cluster"},
+    {"errors", "eager", "trees", "randomness", "shielding", "parameters", "gpu", "raw"},
+    {"context", "callsite", "memory", "regions"},
+    {"cluster", "values"},
     {"collectives"},
-    {"variables", "data", "embedding"},
+    {"sharding"},
+    {"variables", "data", "embedding", "updater"},
     {"checkpoint", "optim"},
     {"utils"},
     {"strategies"},

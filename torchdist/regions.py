@@ -1,4 +1,4 @@
-"""Tensors that are held or stored in pieces, and copying between any two ways of cutting one."""
+"""Parts of a tensor, and reading any part of one that was stored in other parts."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,6 +22,12 @@ class Region(NamedTuple):
     def shape(self, whole: Sequence[int]) -> tuple[int, ...]:
         return (len(self.span), *(whole[1:] if self.by_rows else ()))
 
+    def cut(self, whole: Tensor) -> Tensor:
+        """These values of the whole tensor, as a view where its layout allows."""
+        return (whole if self.by_rows else whole.reshape(-1))[
+            self.span.start : self.span.stop : self.span.step
+        ]
+
     def as_elements(self, whole: Sequence[int]) -> range | None:
         """None if it has gaps."""
         if not self.by_rows:
@@ -34,23 +40,9 @@ def everything(shape: Sequence[int]) -> Region:
     return Region(range(shape[0]), True) if shape else Region(range(1))
 
 
-@dataclass(eq=False)
-class Same:
-    """A tensor that is known to be the same on every rank, so that they can share out writing it."""
-
-    tensor: Tensor
-
-
-@dataclass(eq=False)
-class Spread:
-    """A tensor of which this rank holds these pieces, and the other ranks hold the rest."""
-
-    shape: Sequence[int]
-    dtype: torch.dtype
-    pieces: list[tuple[Region, Tensor]]
-
-
 class StoredPiece(NamedTuple):
+    """One region of a stored tensor, and how to read its bytes."""
+
     region: Region
     fill: Callable[[Tensor, int], None]  # bytes on the CPU, from that offset in the piece
 

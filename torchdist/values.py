@@ -1,4 +1,4 @@
-"""A state as strict JSON, with its tensors set aside by name. Nothing is pickled."""
+"""Python values as strict JSON, with their tensors set aside by name, for checkpoints and messages."""
 
 import collections
 import math
@@ -9,23 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchdist.checkpoint.pieces import Same, Spread, Stored
+from torchdist.regions import Stored
 
-Leaf = Tensor | Same | Spread
-
-_SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAX_DEPTH = 100
 _PLAIN = {type(None), bool, int, str}
-_CONTAINERS = (list, dict)
+_CONTAINERS = {list, dict}
 
 
 class Encoder:
-    def __init__(self, holder: str = "a checkpoint") -> None:
-        self._holder = holder
-        self.tensors: dict[str, Leaf] = {}
+    """Turns values into JSON for `holder`. Tensors, and instances of `marked`, are collected in `tensors`."""
+
+    def __init__(self, holder: str = "a checkpoint", marked: type = Tensor) -> None:
+        self._holder, self._marked = holder, marked
+        self.tensors: dict[str, Any] = {}
         self._names: dict[int, str] = {}  # so that tied weights are stored once
 
-    def _set_aside(self, leaf: Leaf, path: str) -> str:
+    def _set_aside(self, leaf: Any, path: str) -> str:
         if id(leaf) not in self._names:
             while path in self.tensors:
                 path += "'"
@@ -46,6 +46,8 @@ class Encoder:
         if depth > _MAX_DEPTH:
             raise TypeError(f"{path:.80} holds itself, or is nested more than {_MAX_DEPTH} deep.")
         if type(value) is list:
+            if _PLAIN.issuperset(map(type, value)):
+                return list(value)
             return [inner(item, index) for index, item in enumerate(value)]
         if type(value) is dict and all(type(key) is str and key[:1] != "$" for key in value):
             return {key: inner(item, key) for key, item in value.items()}
@@ -59,8 +61,11 @@ class Encoder:
         if isinstance(value, Tensor) and value.is_sparse:
             parts = [value._indices(), value._values(), list(value.shape), value.is_coalesced()]
             return {"$sparse": inner(parts, "sparse")}  # as it is: coalescing would round differently
-        if isinstance(value, Same | Spread) or (
-            isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
+        is_tensor = isinstance(value, Tensor)
+        if (
+            (value.layout == torch.strided and not value.is_quantized)
+            if is_tensor
+            else isinstance(value, self._marked)
         ):
             return {"$tensor": self._set_aside(value, path)}
         if isinstance(value, bytes):
@@ -69,7 +74,7 @@ class Encoder:
             return {f"${type(value).__name__}": str(value).removeprefix("torch.")}
         if isinstance(value, list):
             return self.encode(list(value), path, depth)
-        for name, kind in _SEQUENCES.items():
+        for name, kind in SEQUENCES.items():
             if isinstance(value, kind):
                 return {f"${name}": inner(list(value), name)}
         if isinstance(value, Mapping):
@@ -79,19 +84,26 @@ class Encoder:
             pairs = [[inner(key, "key"), inner(item, key)] for key, item in value.items()]
             return {"$counter" if counter else "$dict": pairs}
         raise TypeError(
-            f"{path} is a {type(value).__name__}, which {self._holder} cannot hold. Use tensors, arrays, "
-            "numbers, strings, and lists, tuples, sets or dicts of them."
+            f"{self.refusal(value, path)}. Use tensors, arrays, numbers, strings, and lists, tuples, sets or "
+            "dicts of them."
         )
 
+    def refusal(self, value: Any, path: str) -> str:
+        return f"{path} is a {type(value).__name__}, which {self._holder} cannot hold"
 
-def decode(tree: Any, find: Callable[[str], Stored | Tensor]) -> Any:
-    """Its tensors are left as `find` gives them."""
+
+def decode(tree: Any, find: Callable[[str], Stored | Tensor], tags: Mapping[str, Any] = SEQUENCES) -> Any:
+    """The value that an `Encoder` made this tree of. `find` gives its tensors, and `tags` its containers."""
     if type(tree) is list:
-        return [decode(item, find) if type(item) in _CONTAINERS else item for item in tree]
+        if _CONTAINERS.isdisjoint(map(type, tree)):
+            return list(tree)
+        return [decode(item, find, tags) if type(item) in _CONTAINERS else item for item in tree]
     if type(tree) is not dict:
         return tree
     if len(tree) != 1 or next(iter(tree))[:1] != "$":
-        return {key: decode(item, find) if type(item) in _CONTAINERS else item for key, item in tree.items()}
+        return {
+            key: decode(item, find, tags) if type(item) in _CONTAINERS else item for key, item in tree.items()
+        }
     ((tag, parts),) = tree.items()
     match tag[1:]:
         case "tensor":
@@ -104,7 +116,7 @@ def decode(tree: Any, find: Callable[[str], Stored | Tensor]) -> Any:
             array = read_all(find(parts[2])).numpy().view(parts[0])
             return array[0] if parts[1] is None else array.reshape(parts[1])
         case "sparse":
-            indices, values, shape, coalesced = read_all(decode(parts, find))
+            indices, values, shape, coalesced = read_all(decode(parts, find, tags))
             return torch.sparse_coo_tensor(
                 indices, values, shape, check_invariants=True, is_coalesced=coalesced
             )
@@ -115,10 +127,10 @@ def decode(tree: Any, find: Callable[[str], Stored | Tensor]) -> Any:
         case "device":
             return torch.device(parts)
         case "dict":
-            return dict(decode(parts, find))
+            return dict(decode(parts, find, tags))
         case "counter":
-            return collections.Counter(dict(decode(parts, find)))
-    return _SEQUENCES[tag[1:]](decode(parts, find))
+            return collections.Counter(dict(decode(parts, find, tags)))
+    return tags[tag[1:]](decode(parts, find, tags))
 
 
 def read_all(state: Any, like: Any = None) -> Any:

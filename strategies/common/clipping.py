@@ -6,8 +6,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from torchdist.collectives.communicator import Communicator
 from torchdist.embedding import gradients
-from torchdist.embedding.shards import partial_shard_of
+from torchdist.sharding import by_owners
 
 
 def gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -32,21 +33,25 @@ def local_norm(parameters: Iterable[Tensor], norm_type: float = 2.0) -> Tensor:
 
 
 def global_norm(parameters: Iterable[Tensor], norm_type: float = 2.0) -> Tensor:
-    """With a sharded table among the parameters, every rank must make this call."""
-    shards = {parameter: partial_shard_of(parameter) for parameter in parameters}
-    norm = local_norm([parameter for parameter, shard in shards.items() if shard is None], norm_type)
-    store = next((shard.store for shard in shards.values() if shard is not None), None)
-    if store is None:
-        return norm
-    tables = [parameter for parameter, shard in shards.items() if shard is not None]
-    mine = local_norm(tables, norm_type).to(store.device, torch.float64)
-    if norm_type == math.inf:
-        total = store.all_reduce(mine, "max", "the gradients' norm").maximum(norm)
-    else:
-        total = (
-            store.all_reduce(mine**norm_type, "sum", "the gradients' norm") + norm.double() ** norm_type
-        ) ** (1 / norm_type)
-    return total.to(torch.promote_types(norm.dtype, tables[0].dtype))
+    """With a sharded parameter among them, every rank that shares it must make this call."""
+    groups = by_owners(dict.fromkeys(parameters))
+    norm = local_norm(groups.get(None, ()), norm_type)
+    for ranks, sharded in groups.items():
+        if ranks is not None:
+            dtype = torch.promote_types(norm.dtype, sharded[0].dtype)
+            mine = local_norm(sharded, norm_type).to(sharded[0].device, torch.float64)
+            if norm_type == math.inf:
+                total = _combine(ranks, mine, "max").maximum(norm)
+            else:
+                total = (_combine(ranks, mine**norm_type, "sum") + norm.double() ** norm_type) ** (
+                    1 / norm_type
+                )
+            norm = total.to(dtype)
+    return norm
+
+
+def _combine(ranks: Communicator, mine: Tensor, op: str) -> Tensor:
+    return mine if ranks.size == 1 else ranks.all_reduce(mine, op, "the gradients' norm")
 
 
 @torch.no_grad()

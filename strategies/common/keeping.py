@@ -2,8 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
+from torch.optim import Optimizer
+
 from torchdist.checkpoint.keeper import Keeper
 from torchdist.collectives.communicator import Communicator
+from torchdist.updater import Updater
 
 if TYPE_CHECKING:
     from torchdist.strategies.base import Strategy
@@ -17,6 +20,9 @@ class StrategyKeeper(Keeper):
     def updates(self) -> tuple[Any, bool]:
         strategy = self._strategy
         return strategy._step_calls, strategy._unapplied and bool(strategy._optimizers)
+
+    def updater(self, optimizer: Optimizer) -> Updater:
+        return self._strategy._updater(optimizer)
 
     def confirm(self, objects: list[Any]) -> None:
         self._strategy._soundness.confirm(*objects)

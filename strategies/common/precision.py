@@ -11,8 +11,8 @@ from torch.optim import LBFGS, Optimizer
 
 from torchdist import trees
 from torchdist.callsite import warn
-from torchdist.embedding.shards import partial_shard_of
 from torchdist.parameters import parameters_of
+from torchdist.sharding import by_owners
 from torchdist.strategies.common import models
 from torchdist.strategies.common.clipping import local_norm, multiply_gradients
 
@@ -96,14 +96,11 @@ class LossScaler:
     def _overflowed_here(self, optimizer: Optimizer) -> Tensor:
         return ~local_norm(parameters_of(optimizer)).isfinite().to(self.scale.device)
 
-    def _overflowed_anywhere(self, optimizer: Optimizer, here: Tensor) -> Tensor:
-        shard = next(filter(None, map(partial_shard_of, parameters_of(optimizer))), None)
-        if shard is None:
-            return here
-        found = shard.store.all_reduce(
-            here.to(shard.store.device, torch.float32), "max", "a table's overflow"
-        )
-        return found.to(here)
+    def _overflowed_anywhere(self, optimizer: Optimizer, found: Tensor) -> Tensor:
+        for ranks in by_owners(parameters_of(optimizer)):
+            if ranks is not None and ranks.size > 1:
+                found = ranks.all_reduce(found.float(), "max", "a table's overflow").to(found)
+        return found
 
     def inspect(self) -> None:
         """Look for overflows now, since clipping by value would hide them."""

@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 
 from torchdist.collectives import operations
 from torchdist.collectives.communicator import Communicator
-from torchdist.embedding.shards import partial_shard_of
 from torchdist.errors import ReplicaMismatchError
 from torchdist.parameters import parameters_of
+from torchdist.sharding import is_partial, sharding_of
 
 
 def _outline(model: nn.Module, optimizers: Iterable[Optimizer], arguments: str) -> dict[str, str]:
@@ -22,10 +22,8 @@ def _outline(model: nn.Module, optimizers: Iterable[Optimizer], arguments: str) 
     for name, parameter in model.named_parameters(remove_duplicate=False):
         first = names.setdefault(id(parameter), name)
         frozen = "" if parameter.requires_grad else ", frozen"
-        shard = partial_shard_of(parameter)
-        form = operations.describe(parameter, any_rows=shard is not None) + (
-            f", {shard.layout}" if shard else ""
-        )
+        sharding = sharding_of(parameter)
+        form = operations.describe(parameter, sharding.is_partial) + f", {sharding}" * sharding.is_partial
         outline[f"parameter {name}"] = form + frozen if first == name else f"tied to {first}"
     for name, buffer in model.named_buffers():
         outline[f"buffer {name}"] = operations.describe(buffer)
@@ -65,7 +63,7 @@ def copy_model_from_chief(
     tensors = [
         tensor.detach()
         for tensor in itertools.chain(model.parameters(), model.buffers())
-        if not partial_shard_of(tensor)
+        if not is_partial(tensor)
     ]
     # Sparse buffers and expanded views are constants that cannot be written in place.
     writable = [
@@ -78,7 +76,7 @@ def copy_model_from_chief(
 
 def copy_optimizer_from_chief(optimizer: Optimizer, team: Communicator) -> None:
     """For an optimizer that has state already: perhaps only the chief has loaded it."""
-    tables = {place for place, held in enumerate(parameters_of(optimizer)) if partial_shard_of(held)}
+    tables = {place for place, held in enumerate(parameters_of(optimizer)) if is_partial(held)}
     if team.size > 1 and any(team.gather_values(bool(optimizer.state), "prepare()'s optimizer")):
         mine = optimizer.state_dict()
         replicated = {

@@ -6,11 +6,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchdist.callsite import warn
-from torchdist.embedding.shards import TableStore, partial_shard_of, shard_of
+from torchdist.embedding.shards import TableStore, shard_of, table_shard
 from torchdist.embedding.tables import Table
 from torchdist.errors import ReplicaMismatchError
 from torchdist.optim.base import RowOptimizer
 from torchdist.parameters import parameters_of, uncompiled
+from torchdist.sharding import is_partial
 from torchdist.strategies.common import weighting
 
 _NEED_WHOLE_TENSORS = ("LBFGS", "Adafactor", "Muon")
@@ -25,9 +26,8 @@ def adopt(model: nn.Module, optimizers: Iterable[Optimizer], store: TableStore) 
     for name, module in uncompiled(model).named_modules():
         if isinstance(module, Table):
             module.name = module.name or name or None
-            if module._shard.store is not store and (
-                store.shards > 1 or store.rank < 0 or module._shard.is_partial
-            ):
+            shard = table_shard(module.weight)
+            if shard.store is not store and (store.shards > 1 or store.rank < 0 or shard.is_partial):
                 raise ValueError(
                     f"The table {name or module} was not made under this strategy. Make it after "
                     "get_strategy()."
@@ -40,7 +40,7 @@ def adopt(model: nn.Module, optimizers: Iterable[Optimizer], store: TableStore) 
             raise ValueError(f"{name or 'The model'} shares the weight of a sharded table. {_ONLY_LOOKUPS}")
     for optimizer in optimizers:
         adopt_optimizer(optimizer)
-    is_spread = any(table._shard.is_partial for table in tables)
+    is_spread = any(is_partial(table.weight) for table in tables)
     if is_spread and store.rank >= 0:
         _compare(tables, optimizers, store)
     return is_spread
@@ -58,9 +58,12 @@ def adopt_optimizer(optimizer: Optimizer) -> None:
 
 
 def _compare(tables: list[Table], optimizers: Iterable[Optimizer], store: TableStore) -> None:
-    loads = [[table._loads, *(bool(each.state.get(table.weight)) for each in optimizers)] for table in tables]
+    loads = [
+        [table_shard(table.weight).loads, *(bool(each.state.get(table.weight)) for each in optimizers)]
+        for table in tables
+    ]
     corners = [table.weight.detach()[:2, :8].reshape(-1).tolist() for table in tables]
-    all_loads, all_corners = zip(*store.agree([loads, corners], "prepare()"), strict=True)
+    all_loads, all_corners = zip(*store.peers.gather_values([loads, corners], "prepare()"), strict=True)
     if odd := [rank for rank, theirs in enumerate(all_loads) if theirs != all_loads[0]]:
         raise ReplicaMismatchError(
             f"Ranks 0 and {odd[0]} differ in their tables, or in whether they loaded a table's or its "
@@ -79,5 +82,5 @@ def _compare(tables: list[Table], optimizers: Iterable[Optimizer], store: TableS
 def check_only_looked_up(loss: Tensor) -> None:
     for node in weighting.nodes(loss):
         for child, _ in () if node.name() == "LookupFunctionBackward" else node.next_functions:
-            if (leaf := getattr(child, "variable", None)) is not None and partial_shard_of(leaf):
+            if (leaf := getattr(child, "variable", None)) is not None and is_partial(leaf):
                 raise ValueError(f"The loss uses a sharded table's weight directly. {_ONLY_LOOKUPS}")

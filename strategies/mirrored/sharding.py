@@ -13,13 +13,12 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from torchdist.checkpoint.keeper import is_per_element, table_rows, whole_shape
-from torchdist.checkpoint.pieces import Region, Same, Spread
 from torchdist.collectives.communicator import Communicator
 from torchdist.eager import eager
-from torchdist.embedding.shards import partial_shard_of
 from torchdist.optim.base import RowOptimizer, step_function
 from torchdist.parameters import parameters_of
+from torchdist.sharding import FlatRange, Placed, Sharding, global_shape, is_partial, sharding_of
+from torchdist.updater import State, Updater, gathered, is_per_element
 
 # Each element's update depends on that element alone, so these can be cut anywhere.
 _ELEMENTWISE = (
@@ -77,7 +76,9 @@ def holding(optimizer: Optimizer, pieces: dict[Tensor, Tensor]) -> Iterator[None
             group["params"] = parameters
 
 
-class ShardedState:
+class ShardedUpdater(Updater):
+    """Each rank updates its own rows of the tables, and with `shard_update` its own range of the rest."""
+
     def __init__(self, optimizer: Optimizer, team: Communicator) -> None:
         self._team = team
         self._by_shares = self.cuts_everything = False
@@ -98,7 +99,7 @@ class ShardedState:
             self._keep_own_share(optimizer)
 
     def is_partial(self, optimizer: Optimizer) -> bool:
-        return self.cuts_everything or any(map(partial_shard_of, parameters_of(optimizer)))
+        return self.cuts_everything or any(map(is_partial, parameters_of(optimizer)))
 
     def _refuse_if_partial(self, optimizer: Optimizer) -> None:
         if self.is_partial(optimizer) and not self._by_shares:
@@ -111,7 +112,7 @@ class ShardedState:
         """This replica's elements of each parameter but the tables, counted in logical (row-major) order."""
         rank, spans = self._team.rank, {}
         for position, parameter in enumerate(parameters_of(optimizer) if self.cuts_everything else ()):
-            if not partial_shard_of(parameter):
+            if not is_partial(parameter):
                 counts = shares(parameter.numel(), position, self._team.size)
                 spans[parameter] = range(sum(counts[:rank]), sum(counts[: rank + 1]))
         return spans
@@ -128,14 +129,11 @@ class ShardedState:
                     for key, value in state.items()
                 }
         for parameter, state in optimizer.state.items():
-            if isinstance(parameter, Tensor) and (shard := partial_shard_of(parameter)):
+            if isinstance(parameter, Tensor) and (region := sharding_of(parameter).region):
+                rows = global_shape(parameter)[0]
                 for key, value in state.items():
-                    if (
-                        is_per_element(key, value)
-                        and value.dim()
-                        and len(value) == shard.layout.rows != len(parameter)
-                    ):
-                        state[key] = shard.layout.cut(value.to_dense(), self._team.rank).clone()
+                    if is_per_element(key, value) and value.dim() and len(value) == rows != len(parameter):
+                        state[key] = region.cut(value.to_dense()).clone()
 
     @eager
     def step(self, optimizer: Optimizer, step: Callable[[], Any]) -> None:
@@ -163,7 +161,7 @@ class ShardedState:
         torch.autograd.graph.increment_version(list(flats))
 
     @contextlib.contextmanager
-    def handling_shares(self) -> Iterator[None]:
+    def _handling_shares(self) -> Iterator[None]:
         """Inside, `state_dict` gives this replica's share, and `load_state_dict` takes one."""
         self._by_shares = True
         try:
@@ -171,18 +169,22 @@ class ShardedState:
         finally:
             self._by_shares = False
 
-    def regions(self, optimizer: Optimizer) -> dict[Tensor, Region]:
-        tables = {each: rows for each in parameters_of(optimizer) if (rows := table_rows(each))}
-        return {parameter: Region(span) for parameter, span in self.spans(optimizer).items()} | tables
+    def state_shardings(self, optimizer: Optimizer) -> dict[Tensor, Sharding]:
+        ranges = {
+            each: FlatRange(each.shape, span, self._team) for each, span in self.spans(optimizer).items()
+        }
+        return super().state_shardings(optimizer) | ranges
 
-    def spread_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        """The same outline on every rank, though one with no element of a parameter has no state for it."""
-        with self.handling_shares():
+    def state(self, optimizer: Optimizer) -> State:
+        if not self.is_partial(optimizer):
+            return super().state(optimizer)
+        with self._handling_shares():
             whole = optimizer.state_dict()
-        mine, regions = whole["state"], self.regions(optimizer)
+        # A rank with no element of a parameter has no state for it, and takes the outline from another.
+        mine, shardings = whole["state"], self.state_shardings(optimizer)
         outline = {
             position: {
-                key: [str(value.dtype)[6:], None] if is_per_element(key, value) else [None, value]
+                key: [value.dtype, None] if is_per_element(key, value) else [None, value]
                 for key, value in state.items()
             }
             for position, state in mine.items()
@@ -190,30 +192,21 @@ class ShardedState:
         outlines = self._team.gather_values(outline, "state_dict(optimizer)")
         whole["state"] = {}
         for position, parameter in enumerate(parameters_of(optimizer)):
-            entries: dict[str, Any] = next((each[position] for each in outlines if each.get(position)), {})
+            entries: State = next((each[position] for each in outlines if each.get(position)), {})
             for key, (dtype, value) in entries.items():
-                own, region = mine.get(position, {}).get(key), regions.get(parameter)
-                if dtype is not None and region is not None:
-                    shape = (whole_shape(parameter)[0], *own.shape[1:]) if region.by_rows else parameter.shape
-                    value = Spread(
-                        shape, getattr(torch, dtype), [] if own is None else [(region, own.to_dense())]
+                own, sharding = mine.get(position, {}).get(key), shardings[parameter]
+                if dtype is not None and sharding.is_partial:
+                    value = Placed(
+                        parameter.new_empty(0, dtype=dtype) if own is None else own.to_dense(), sharding
                     )
                 elif own is not None:
-                    value = Same(own) if dtype is not None and not own.is_sparse else own
+                    value = Placed(own) if dtype is not None and not own.is_sparse else own
                 whole["state"].setdefault(position, {})[key] = value
         return whole
 
-    def whole_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        whole, parameters = self.spread_state(optimizer), list(parameters_of(optimizer))
-        for position, entries in whole["state"].items():
-            parameter = parameters[position]
-            for key, value in entries.items():
-                if isinstance(value, Same):
-                    entries[key] = value.tensor
-                elif isinstance(value, Spread):
-                    piece = value.pieces[0][1] if value.pieces else parameter.new_empty(0, dtype=value.dtype)
-                    if shard := partial_shard_of(parameter):
-                        entries[key] = shard.store.gather(piece, shard.layout)
-                    else:
-                        entries[key] = self._team.all_gather(piece, "state_dict")[0].view(parameter.shape)
-        return whole
+    def full_state(self, optimizer: Optimizer) -> State:
+        return gathered(self.state(optimizer)) if self.is_partial(optimizer) else optimizer.state_dict()
+
+    def load(self, optimizer: Optimizer, stored: State) -> None:
+        with self._handling_shares():
+            super().load(optimizer, stored)

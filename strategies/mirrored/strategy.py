@@ -9,18 +9,18 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchdist import cluster as clusters
-from torchdist.checkpoint.keeper import Keeper
 from torchdist.cluster import Cluster
 from torchdist.embedding.peers import PeerStore
-from torchdist.embedding.shards import TableStore, partial_shard_of
+from torchdist.embedding.shards import TableStore
 from torchdist.parameters import parameters_of
+from torchdist.sharding import is_partial
 from torchdist.strategies import relaunch
 from torchdist.strategies.base import Strategy
 from torchdist.strategies.common import devices
 from torchdist.strategies.common.comm_hooks import CommHook
 from torchdist.strategies.mirrored import compiling, overlap, sharding
-from torchdist.strategies.mirrored.keeping import MirroredKeeper
 from torchdist.strategies.mirrored.replicated import ReplicatedStrategy
+from torchdist.updater import Updater
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class MultiWorkerMirroredStrategy(ReplicatedStrategy):
         return cluster
 
     def _start(self) -> torch.device:
-        self._shards: weakref.WeakKeyDictionary[Optimizer, sharding.ShardedState] = (
+        self._shards: weakref.WeakKeyDictionary[Optimizer, sharding.ShardedUpdater] = (
             weakref.WeakKeyDictionary()
         )
         return super()._start()
@@ -65,9 +65,9 @@ class MultiWorkerMirroredStrategy(ReplicatedStrategy):
         super()._adopt_unprepared(optimizer)
         self._sharded_state(optimizer)
 
-    def _sharded_state(self, optimizer: Optimizer) -> sharding.ShardedState:
+    def _sharded_state(self, optimizer: Optimizer) -> sharding.ShardedUpdater:
         if optimizer not in self._shards:
-            self._shards[optimizer] = sharding.ShardedState(optimizer, self._team)
+            self._shards[optimizer] = sharding.ShardedUpdater(optimizer, self._team)
         return self._shards[optimizer]
 
     def _make_table_store(self) -> TableStore:
@@ -83,26 +83,18 @@ class MultiWorkerMirroredStrategy(ReplicatedStrategy):
         shards.step(optimizer, step)
         return loss
 
-    def _spread(self, optimizer: Optimizer) -> sharding.ShardedState | None:
-        """None if every replica has all of its state."""
-        cut = optimizer in self._shards and self._shards[optimizer].cuts_everything
-        return (
-            self._sharded_state(optimizer)
-            if cut or any(map(partial_shard_of, parameters_of(optimizer)))
-            else None
-        )
+    def _updater(self, optimizer: Optimizer) -> Updater:
+        is_spread = optimizer in self._shards or any(map(is_partial, parameters_of(optimizer)))
+        return self._sharded_state(optimizer) if is_spread else Updater()
 
     def _stop(self) -> None:
         if self._uses_backend:
             compiling.cut_graphs(None)
         super()._stop()
 
-    def _make_keeper(self) -> Keeper:
-        return MirroredKeeper(self, self._team, self._spread)
-
     def _whole_state(self, obj: Any) -> dict[str, Any]:
-        if isinstance(obj, Optimizer) and (shards := self._spread(obj)):
-            return shards.whole_state(obj)
+        if isinstance(obj, Optimizer):
+            return self._updater(obj).full_state(obj)
         return super()._whole_state(obj)
 
 

@@ -21,8 +21,9 @@ from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.matching import Payload
 from torchdist.collectives.transfers import Transfers
 from torchdist.data import SliceTracker
-from torchdist.embedding.shards import partial_shard_of, shard_of
+from torchdist.embedding.shards import shard_of
 from torchdist.errors import CollectiveError
+from torchdist.sharding import is_partial
 from torchdist.strategies.common import models, weighting
 from torchdist.strategies.common.comm_hooks import CommHook
 from torchdist.strategies.common.soundness import Soundness
@@ -324,7 +325,7 @@ class AllReduceSync:
         for parameter in parameters:
             if (owner := self._owners.get(id(parameter))) is not None:
                 owned.append((parameter, *owner))
-            elif self._team.size > 1 and not partial_shard_of(parameter):
+            elif self._team.size > 1 and not is_partial(parameter):
                 raise models.stranger(parameter)
         unsynchronised = self._pending
         if unsynchronised:

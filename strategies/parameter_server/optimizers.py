@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from torchdist.checkpoint.keeper import is_per_element
 from torchdist.parameters import parameters_of
 from torchdist.strategies.parameter_server.rpc import wire
+from torchdist.updater import is_per_element
 
 Group = dict[str, Any]
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchdist.collectives.operations import share_sizes
+from torchdist.regions import Region
 from torchdist.strategies.mirrored.sharding import is_elementwise
 
 _WORTH_CUTTING = 512 << 10  # bytes
@@ -40,7 +41,7 @@ class Piece(NamedTuple):
             return whole
         if whole.is_sparse:
             return whole.narrow_copy(0, self.rows.start, len(self.rows))
-        return whole[self.rows.start : self.rows.stop : self.rows.step]
+        return Region(self.rows, True).cut(whole)
 
     def block(self, part: int, parts: int) -> range:
         """The rows in that part of this piece."""

@@ -10,12 +10,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchdist import gpu
-from torchdist.checkpoint.keeper import is_per_element, whole_shape
-from torchdist.checkpoint.pieces import Region, Same, Spread, Stored
-from torchdist.checkpoint.values import read_all
 from torchdist.collectives.communicator import Communicator
 from torchdist.embedding.shards import shard_of
 from torchdist.parameters import parameters_of
+from torchdist.regions import Region, Stored
+from torchdist.sharding import Placed, global_shape
 from torchdist.strategies.common import models
 from torchdist.strategies.common.soundness import Soundness
 from torchdist.strategies.parameter_server import optimizers, tables
@@ -24,8 +23,8 @@ from torchdist.strategies.parameter_server.gradients import ServerSync
 from torchdist.strategies.parameter_server.optimizers import Group
 from torchdist.strategies.parameter_server.placement import Piece, need_of
 from torchdist.strategies.parameter_server.servers import Servers
-
-Entries = dict[str, Any]
+from torchdist.updater import State, Updater, as_replicated, gathered, is_per_element, stored_options
+from torchdist.values import read_all
 
 
 def _refuse_partial_state(*_: object) -> NoReturn:
@@ -38,7 +37,7 @@ def _goes_by_rows(piece: Piece, parameter: Tensor, key: str, value: Any) -> bool
     return (
         piece.rows is not None
         and is_per_element(key, value)
-        and value.shape[:1] == whole_shape(parameter)[:1]
+        and value.shape[:1] == global_shape(parameter)[:1]
     )
 
 
@@ -51,8 +50,8 @@ class _NoState(collections.defaultdict[Any, Any]):
         self.was_cleared = True
 
 
-class RemoteOptimizer:
-    """It does not hold the optimizer, so that dropping that frees both."""
+class RemoteOptimizer(Updater):
+    """Runs one optimizer's updates on the servers, which hold its state."""
 
     def __init__(
         self,
@@ -70,7 +69,7 @@ class RemoteOptimizer:
         self._source = f"crew {servers.rank // crew.size}"  # journals hold this word
         self._options_only = False
         groups, description = self._groups(optimizer), optimizers.describe(optimizer)
-        states: dict[int, dict[str, Entries]] = {server: {} for server in groups}
+        states: dict[int, dict[str, State]] = {server: {} for server in groups}
         self._attributes = copy.deepcopy(description["attributes"])
         for parameter, entries in optimizer.state.items():
             for piece in copies.pieces(parameter) if isinstance(parameter, Tensor) else ():
@@ -209,7 +208,7 @@ class RemoteOptimizer:
     # State
 
     @contextlib.contextmanager
-    def options_only(self) -> Iterator[None]:
+    def _without_servers(self) -> Iterator[None]:
         """Inside, `state_dict` and `load_state_dict` leave the servers out."""
         self._options_only = True
         try:
@@ -221,9 +220,9 @@ class RemoteOptimizer:
         """The server whose state that belongs to no parameter counts."""
         return self._copies.pieces(next(parameters_of(optimizer)))[0].server
 
-    def state(self, optimizer: Optimizer, part: int, parts: int) -> dict[str, Any]:
+    def _fetch_state(self, optimizer: Optimizer, part: int, parts: int) -> dict[str, Any]:
         """Its `state_dict`, with that part of the rows of whatever is cut."""
-        with self.options_only():
+        with self._without_servers():
             whole = optimizer.state_dict()
         asked: dict[int, dict[str, Any]] = {}
         for piece in (piece for each in parameters_of(optimizer) for piece in self._copies.pieces(each)):
@@ -234,30 +233,32 @@ class RemoteOptimizer:
             self._servers.call(self._home(optimizer), "read_shared_state", optimizer=self._key)
         )
         for position, parameter in enumerate(parameters_of(optimizer)):
-            state: Entries = {}
+            state: State = {}
             for piece in self._copies.pieces(parameter):
                 entries, blocks = found[piece.server][piece.key]
-                state |= {
-                    name: Same(value) if isinstance(value, Tensor) and not value.is_sparse else value
-                    for name, value in entries.items()
-                }
+                state |= as_replicated(entries)
                 for name, block in blocks.items():
-                    shape = (whole_shape(parameter)[0], *block.shape[1:])
-                    spread = state.setdefault(name, Spread(shape, block.dtype, []))
-                    spread.pieces.append((Region(piece.block(part, parts), True), block))
+                    placed = state.setdefault(
+                        name, Placed(block, tables.Fetched(global_shape(parameter)[0], []))
+                    )
+                    placed.sharding.blocks.append((Region(piece.block(part, parts), True), block))
             if state:
                 whole["state"][position] = state
         return whole
 
-    def whole_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        whole = self.state(optimizer, 0, 1)
-        for position, entries in whole["state"].items():
-            for name, value in entries.items() if isinstance(position, int) else ():
-                if isinstance(value, Same | Spread):
-                    entries[name] = value.tensor if isinstance(value, Same) else tables.assemble(value)
-        return whole
+    def state(self, optimizer: Optimizer) -> State:
+        return self._fetch_state(optimizer, self._crew.rank, self._crew.size)
 
-    def send_state(self, optimizer: Optimizer, states: dict[Any, Any], part: int, parts: int) -> None:
+    def full_state(self, optimizer: Optimizer) -> State:
+        return gathered(self._fetch_state(optimizer, 0, 1))
+
+    def load(self, optimizer: Optimizer, stored: State) -> None:
+        with self._without_servers():
+            optimizer.load_state_dict(stored_options(optimizer, stored))
+        if self._servers.takes_restore:
+            self._send_state(optimizer, stored["state"], self._crew.rank, self._crew.size)
+
+    def _send_state(self, optimizer: Optimizer, states: dict[Any, Any], part: int, parts: int) -> None:
         """Replace the servers' state, by the parameters' positions, for every `parts`th piece."""
         groups = self._groups(optimizer)
         if part == 0:
@@ -275,7 +276,7 @@ class RemoteOptimizer:
                 name: value for name, value in state.items() if _goes_by_rows(piece, parameter, name, value)
             }
             entries = read_all({name: value for name, value in state.items() if name not in by_rows})
-            for start, rows in piece.chunks(whole_shape(parameter)) if by_rows else [(0, range(0))]:
+            for start, rows in piece.chunks(global_shape(parameter)) if by_rows else [(0, range(0))]:
                 blocks = {
                     name: value.read(Region(rows, True))
                     if isinstance(value, Stored)
@@ -294,4 +295,4 @@ class RemoteOptimizer:
         states |= optimizers.shared_state(optimizer.state)
         self._no_state = optimizer.state = _NoState(dict)
         if self._crew.rank == 0 and not self._options_only:
-            self.send_state(optimizer, states, 0, 1)
+            self._send_state(optimizer, states, 0, 1)

@@ -29,6 +29,7 @@ class Servers:
         self._pid = os.getpid()
         self._histories: dict[int, str] = {}
         self._counts = collections.Counter[str]()
+        self.takes_restore = False  # whether this rank sends the servers what a restore has read
         self._task: tuple[int, int] | None = None
         self.lock = threading.RLock()  # held from making a tag to using it, so that tags arrive in order
 

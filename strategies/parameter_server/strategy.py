@@ -47,6 +47,7 @@ from torchdist.strategies.parameter_server.server.state import GLOBAL_STEP
 from torchdist.strategies.parameter_server.servers import Servers
 from torchdist.strategies.parameter_server.tables import ServerStore
 from torchdist.strategies.parameter_server.variables import RemoteVariableStore, ServerVariables
+from torchdist.updater import Updater
 from torchdist.variables import Variable
 
 
@@ -148,6 +149,9 @@ class ParameterServerStrategy(ReplicatedStrategy):
 
     def _make_keeper(self) -> Keeper:
         return ServerKeeper(self)
+
+    def _updater(self, optimizer: Optimizer) -> Updater:
+        return self._remote.get(optimizer) or Updater()
 
     def _step_cell(self) -> RemoteVariableStore:
         return RemoteVariableStore(self._cells, 0, GLOBAL_STEP)
@@ -301,7 +305,7 @@ class ParameterServerStrategy(ReplicatedStrategy):
         """Between meetings, since another replica may be loading state before, or after."""
         self._meet_if_allowed("state_dict()")
         if isinstance(obj, Optimizer) and obj in self._remote:
-            state = self._remote[obj].whole_state(obj)
+            state = self._remote[obj].full_state(obj)
         else:
             if isinstance(obj, nn.Module) and not self._closed:
                 self._copies.refresh()

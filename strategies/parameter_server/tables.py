@@ -10,13 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from torchdist.checkpoint.pieces import Region, Spread, Stored
 from torchdist.collectives.communicator import Communicator
 from torchdist.embedding.gradients import RowGradient
 from torchdist.embedding.kernels.reference import SparseRows
 from torchdist.embedding.layout import DISTRIBUTED, Layout
 from torchdist.embedding.lookup import will_run
-from torchdist.embedding.shards import FirstRows, Query, Shard, shard_of
+from torchdist.embedding.shards import FirstRows, Query, Shard, TableStore, shard_of, table_shard
+from torchdist.regions import Region, Stored
+from torchdist.sharding import Pieces, Sharding
 from torchdist.strategies.parameter_server.placement import Piece
 from torchdist.strategies.parameter_server.servers import Servers
 
@@ -34,12 +35,6 @@ class Place:
                 "and stayed as they were. Use initializer=, from_pretrained or load_state_dict."
             )
         self.version = weight._version
-
-
-def _shard(weight: Tensor) -> Shard:
-    shard = shard_of(weight)
-    assert shard is not None
-    return shard
 
 
 def _divide(ids: Tensor, shard: Shard) -> list[tuple[Piece, Tensor | slice, Tensor]]:
@@ -65,7 +60,7 @@ def cut_gradient(weight: Tensor) -> list[tuple[Piece, Tensor]]:
     """Every piece gets one, if only of no rows, so that all count the same steps."""
     if weight.grad is None:
         return []
-    shard, terms, found = _shard(weight), _summed(weight), []
+    shard, terms, found = table_shard(weight), _summed(weight), []
     for piece, places, rows in _divide(terms.ids, shard):
         shape = len(piece.rows or ()), shard.width
         gradient = torch.sparse_coo_tensor(
@@ -73,13 +68,6 @@ def cut_gradient(weight: Tensor) -> list[tuple[Piece, Tensor]]:
         )
         found.append((piece, gradient))
     return found
-
-
-def assemble(spread: Spread) -> Tensor:
-    whole = torch.empty(tuple(spread.shape), dtype=spread.dtype, device="cpu")
-    for region, block in spread.pieces:
-        whole[region.span.start : region.span.stop : region.span.step] = block
-    return whole
 
 
 class LookupFunction(torch.autograd.Function):
@@ -98,21 +86,43 @@ class LookupFunction(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, ...]:
         weight, ids = ctx.weight, ctx.ids
         if gradient is not None and will_run(ctx.next_functions[0][0]):
-            if (padding := _shard(weight).place.padding) is not None:
+            if (padding := table_shard(weight).place.padding) is not None:
                 ids, gradient = ids[ids != padding], gradient[ids != padding]
             if weight.grad is None:
-                weight.grad = RowGradient(weight, _shard(weight).layout.rows)
+                weight.grad = RowGradient(weight, table_shard(weight).layout.rows)
             weight.grad.parts.append(_terms(ids, (gradient * ctx.factor()).contiguous()))
         return (None,) * 4
 
 
-class ServerStore:
-    rank, holds_all = -1, False  # no shard is a worker's
+class Fetched(Sharding):
+    """Rows that the servers hold, of which this rank has fetched these blocks."""
+
+    is_partial = True
+
+    def __init__(self, rows: int, blocks: Pieces) -> None:
+        self._rows, self.blocks = rows, blocks
+
+    def global_shape(self, tensor: Tensor) -> torch.Size:
+        return torch.Size((self._rows, *tensor.shape[1:]))
+
+    def pieces(self, tensor: Tensor) -> Pieces:
+        return self.blocks
+
+    def full(self, tensor: Tensor) -> Tensor:
+        """For a rank that has fetched them all."""
+        whole = torch.empty(self.global_shape(tensor), dtype=tensor.dtype, device="cpu")
+        for region, block in self.blocks:
+            region.cut(whole).copy_(block)
+        return whole
+
+
+class ServerStore(TableStore):
+    """Each server holds a shard. The replicas of one update share out saving, loading and clipping."""
 
     def __init__(
         self, servers: Servers, crew: Communicator, device: torch.device, factor: Callable[[], float]
     ) -> None:
-        self.shards, self.device = servers.count, device
+        self.shards, self.device, self.across = servers.count, device, crew
         self._servers, self._crew, self._factor = servers, crew, factor
         self._numbers = itertools.count()
 
@@ -124,10 +134,6 @@ class ServerStore:
 
     def rows_held(self, layout: Layout) -> int:
         return 0
-
-    def agree(self, value: Any, signature: str) -> list[Any]:
-        """The servers compare each worker's tables with the chief's."""
-        return [value]
 
     def create(self, shard: Shard, first: FirstRows) -> Tensor:
         key = f"table {next(self._numbers)}"
@@ -156,14 +162,12 @@ class ServerStore:
             )
         return torch.empty(0, shard.width, dtype=first.dtype, device=self.device)
 
-    def look_up(self, queries: Sequence[Query] | Exception, signature: str) -> Sequence[Tensor]:
-        if isinstance(queries, Exception):
-            raise queries
+    def look_up(self, queries: Sequence[Query], signature: str) -> Sequence[Tensor]:
         for query in queries:
-            _shard(query.weight).place.check_untouched(query.weight)
+            table_shard(query.weight).place.check_untouched(query.weight)
         distinct = [query.ids.unique(return_inverse=True) for query in queries]
         divided = [
-            _divide(ids, _shard(query.weight)) for query, (ids, _) in zip(queries, distinct, strict=True)
+            _divide(ids, table_shard(query.weight)) for query, (ids, _) in zip(queries, distinct, strict=True)
         ]
         asked: dict[int, dict[str, Any]] = {}
         for piece, _, rows in itertools.chain(*divided):
@@ -184,22 +188,24 @@ class ServerStore:
                 )
         return results
 
-    def read(self, weight: Tensor, part: int, parts: int) -> Spread:
-        shard = _shard(weight)
+    def _read(self, shard: Shard, part: int, parts: int) -> Pieces:
         asked = {piece.server: {"key": piece.key, "block": [part, parts]} for piece in shard.place.pieces}
         found = self._servers.call_each("read_block", asked)
-        blocks = [
-            (Region(piece.block(part, parts), True), found[piece.server]) for piece in shard.place.pieces
-        ]
-        return Spread((shard.layout.rows, shard.width), weight.dtype, blocks)
+        return [(Region(piece.block(part, parts), True), found[piece.server]) for piece in shard.place.pieces]
+
+    def pieces(self, shard: Shard, rows: Tensor) -> Pieces:
+        return self._read(shard, self._crew.rank, self._crew.size)
+
+    def restore(self, shard: Shard, weight: Tensor, source: Stored) -> Tensor:
+        if self._servers.takes_restore:
+            self._write(shard, source, self._crew.rank, self._crew.size)
+        shard.place.version = None
+        return weight.detach()
 
     def gather(self, rows: Tensor, layout: Layout, to: int | None = None) -> Tensor:
-        return assemble(self.read(rows, 0, 1)).to(self.device)
+        return Fetched(layout.rows, self._read(table_shard(rows), 0, 1)).full(rows).to(self.device)
 
-    def scatter(self, whole: Tensor, layout: Layout) -> Tensor:
-        raise AssertionError("only the chief's values are used")
-
-    def write(self, shard: Shard, whole: Tensor | Stored, part: int, parts: int) -> None:
+    def _write(self, shard: Shard, whole: Tensor | Stored, part: int, parts: int) -> None:
         """That part of the chunks."""
         chunks = [(piece, *chunk) for piece in shard.place.pieces for chunk in piece.chunks(whole.shape)]
         for piece, start, rows in chunks[part::parts]:
@@ -214,16 +220,12 @@ class ServerStore:
         """Between meetings, so that no replica's lookup sees a table half loaded."""
         self._crew.barrier("load_state_dict of a table")
         if self._crew.rank == 0:
-            self.write(shard, whole.detach(), 0, 1)
+            self._write(shard, whole.detach(), 0, 1)
         self._crew.barrier("the end of load_state_dict")
         shard.place.version = None
         return whole[:0]
 
-    def all_reduce(self, tensor: Tensor, op: str, name: str) -> Tensor:
-        return tensor if self._crew.size == 1 else self._crew.all_reduce(tensor, op, name)
-
     def separate_gradients(self, parameters: Iterable[Tensor]) -> None:
-        """Have each row's whole gradient on one replica, so that their norms add up."""
         crew = self._crew
         for weight in (each for each in parameters if crew.size > 1 and shard_of(each)):
             terms = _summed(weight)
@@ -233,5 +235,5 @@ class ServerStore:
                 for values in (terms.ids, terms.vectors)
             )
             if weight.grad is not None or len(ids):
-                weight.grad = gradient = RowGradient(weight, _shard(weight).layout.rows)
+                weight.grad = gradient = RowGradient(weight, table_shard(weight).layout.rows)
                 gradient.parts.append(_terms(ids, vectors))

@@ -1,11 +1,7 @@
 """Checkpoints go by way of the host, since on a pod every host must ask the devices for the same things."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from torch import Tensor, nn
-from torch.optim import Optimizer
-
-from torchdist.checkpoint.pieces import Same, Spread
 from torchdist.strategies.common.keeping import StrategyKeeper
 
 if TYPE_CHECKING:
@@ -22,21 +18,3 @@ class XlaKeeper(StrategyKeeper):
 
     def restored(self) -> None:
         self._runtime.launch()
-
-    def _parameter(self, parameter: Tensor, value: Tensor) -> Same | Spread:
-        return Same(value.cpu())
-
-    def module_state(self, module: nn.Module) -> dict[str, Any]:
-        state = super().module_state(module)
-        return {
-            name: Same(value.detach().cpu()) if isinstance(value, Tensor) else value
-            for name, value in state.items()
-        }
-
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        whole = super().optimizer_state(optimizer)
-        for position, entries in whole["state"].items():
-            for value in entries.values() if isinstance(position, int) else ():
-                if isinstance(value, Same):
-                    value.tensor = value.tensor.cpu()
-        return whole

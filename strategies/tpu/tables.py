@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from torchdist.embedding.kernels import reference
 from torchdist.embedding.layout import Layout
-from torchdist.embedding.shards import FirstRows, Query, Shard, shard_of
+from torchdist.embedding.shards import FirstRows, Query, Shard, TableStore, table_shard
 from torchdist.strategies.tpu import placing
 from torchdist.strategies.tpu.runtime import Runtime
 
@@ -23,19 +22,13 @@ def _note_use(weight: Tensor, shard: Shard, ids: Tensor, counts: Tensor, gradien
         shard.uses = shard.uses.index_add(0, ids, counts)
 
 
-class XlaStore:
-    rank, holds_all = -1, True
+class XlaStore(TableStore):
+    """To the loop each table is whole, and XLA exchanges its rows."""
+
     device = torch.device("cpu")  # `prepare` moves a table, as it does any layer
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self.shards = runtime, runtime.devices
-
-    def __deepcopy__(self, memo: Any) -> "XlaStore":
-        return self
-
-    def agree(self, value: Any, signature: str) -> list[Any]:
-        """`prepare` compares the hosts' tables, and gives all the chief's."""
-        return [value]
 
     def create(self, shard: Shard, first: FirstRows) -> Tensor:
         layout, shard.place = shard.layout, first.padding
@@ -53,20 +46,11 @@ class XlaStore:
     def gather(self, rows: Tensor, layout: Layout, to: int | None = None) -> Tensor:
         return rows.detach()[: layout.rows].clone()
 
-    def scatter(self, whole: Tensor, layout: Layout) -> Tensor:
-        raise AssertionError("each host uses its own values until `prepare`")
-
-    def all_reduce(self, tensor: Tensor, op: str, name: str) -> Tensor:
-        return tensor
-
-    def look_up(self, queries: Sequence[Query] | Exception, signature: str) -> Sequence[Tensor]:
-        if isinstance(queries, Exception):
-            raise queries
+    def look_up(self, queries: Sequence[Query], signature: str) -> Sequence[Tensor]:
         return [self._look_up(query) for query in queries]
 
     def _look_up(self, query: Query) -> Tensor:
-        weight, ids, shard = query.weight, query.ids, shard_of(query.weight)
-        assert shard is not None
+        weight, ids, shard = query.weight, query.ids, table_shard(query.weight)
         columns = [
             ids,
             torch.ones(len(ids), device="cpu") if shard.place is None else (ids != shard.place).float(),

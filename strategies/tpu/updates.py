@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchdist.checkpoint.keeper import is_per_element, whole_shape
 from torchdist.embedding.shards import shard_of
 from torchdist.parameters import parameters_of
+from torchdist.sharding import global_shape
 from torchdist.strategies.mirrored import sharding
 from torchdist.strategies.tpu import placing
 from torchdist.strategies.tpu.runtime import Runtime
 from torchdist.strategies.tpu.scalars import ScalarsAsData
+from torchdist.updater import is_per_element
 
 
 def check(optimizer: Optimizer) -> None:
@@ -79,7 +80,7 @@ class Updates:
     def _without_padding(self, optimizer: Optimizer, whole: dict[str, Any]) -> None:
         for position, parameter in enumerate(parameters_of(optimizer)):
             for key, value, dim in self._entries(parameter, whole["state"].get(position, {})):
-                if value.shape[dim] != (size := whole_shape(parameter)[dim]):
+                if value.shape[dim] != (size := global_shape(parameter)[dim]):
                     whole["state"][position] = {**whole["state"][position], key: value.narrow(dim, 0, size)}
 
     @contextlib.contextmanager

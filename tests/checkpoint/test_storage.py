@@ -18,8 +18,8 @@ from torch import nn
 import torchdist as td
 from tests import pool
 from tests.strategies.test_same_answer import assert_same
-from torchdist.checkpoint.pieces import Region, Stored, StoredPiece
 from torchdist.cli import main
+from torchdist.regions import Region, Stored, StoredPiece
 
 FORMATS = Path(__file__).parent / "formats"
 

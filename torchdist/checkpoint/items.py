@@ -1,6 +1,7 @@
 """The kinds of thing that a checkpoint holds. All are checked before any is changed."""
 
 import copy
+import functools
 from collections.abc import MutableMapping
 from typing import Any, ClassVar
 
@@ -9,14 +10,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from torchdist import randomness
-from torchdist.checkpoint import values
-from torchdist.checkpoint.keeper import Keeper, whole_shape
+from torchdist import randomness, values
+from torchdist.checkpoint.keeper import Keeper
 from torchdist.checkpoint.manifest import Checkpoint
-from torchdist.checkpoint.pieces import Stored
 from torchdist.data import DistributedLoader
-from torchdist.embedding.tables import own_rows
 from torchdist.parameters import parameters_of, uncompiled
+from torchdist.regions import Stored
+from torchdist.sharding import Placed, global_shape, sharding_of, state_dicts_hold
 from torchdist.variables import Variable
 
 
@@ -66,10 +66,16 @@ class ModelItem(Item):
         super().__init__(name, uncompiled(held))  # torch.compile's wrapper renames the keys
 
     def state(self, keeper: Keeper) -> Any:
-        return keeper.module_state(self.held)
+        with state_dicts_hold("own"):
+            state = dict(self.held.state_dict(keep_vars=True))
+        place = functools.cache(lambda weight: Placed(weight.detach(), sharding_of(weight)))  # keeps ties
+        return {
+            name: place(value) if isinstance(value, nn.Parameter) and value.layout == torch.strided else value
+            for name, value in state.items()
+        }
 
     def fault(self, stored: Any) -> str | None:
-        with own_rows():
+        with state_dicts_hold("own"):
             live = self.held.state_dict(keep_vars=True)
         for keys, what in ((live.keys() - stored.keys(), "lacks"), (stored.keys() - live.keys(), "also has")):
             if keys:
@@ -80,13 +86,20 @@ class ModelItem(Item):
                 and isinstance(stored[name], Stored)
                 and not nn.parameter.is_lazy(value)
             ):
-                there, here = stored[name].shape, whole_shape(value)
+                there, here = stored[name].shape, global_shape(value)
                 if there != here:
                     return f"{name} has shape {list(there)} in the checkpoint but {list(here)} here"
         return None
 
     def load(self, keeper: Keeper, stored: Any) -> None:
-        keeper.load_module(self.held, stored)
+        with state_dicts_hold("own"):
+            live = self.held.state_dict(keep_vars=True)
+            state = copy.copy(live)  # with the modules' version numbers
+            for name, value in stored.items():
+                own = live[name]
+                is_weight = isinstance(own, nn.Parameter) and isinstance(value, Stored)
+                state[name] = sharding_of(own).load(own, value) if is_weight else values.read_all(value)
+            self.held.load_state_dict(state)
 
 
 class OptimizerItem(Item):
@@ -96,11 +109,11 @@ class OptimizerItem(Item):
         return {
             "class": type(self.held).__name__,
             "group sizes": [len(group["params"]) for group in self.held.param_groups],
-            "shapes": [list(whole_shape(parameter)) for parameter in parameters_of(self.held)],
+            "shapes": [list(global_shape(parameter)) for parameter in parameters_of(self.held)],
         }
 
     def state(self, keeper: Keeper) -> Any:
-        return {"outline": self._outline(), "state_dict": keeper.optimizer_state(self.held)}
+        return {"outline": self._outline(), "state_dict": keeper.updater(self.held).state(self.held)}
 
     def fault(self, stored: Any) -> str | None:
         for key, here in self._outline().items():
@@ -109,7 +122,7 @@ class OptimizerItem(Item):
         return None
 
     def load(self, keeper: Keeper, stored: Any) -> None:
-        keeper.load_optimizer(self.held, stored["state_dict"])
+        keeper.updater(self.held).load(self.held, stored["state_dict"])
 
 
 class VariableItem(Item):

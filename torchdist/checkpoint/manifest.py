@@ -11,9 +11,10 @@ from typing import Any
 import torch
 import xxhash
 
-from torchdist.checkpoint import tensorfile, values
-from torchdist.checkpoint.pieces import Region, Stored, StoredPiece
+from torchdist import values
+from torchdist.checkpoint import tensorfile
 from torchdist.errors import CheckpointError, CheckpointMismatchError
+from torchdist.regions import Region, Stored, StoredPiece
 
 FORMAT, VERSION = "torchdist checkpoint", 1
 MANIFEST = "manifest.json"

@@ -7,12 +7,19 @@ import torch
 import xxhash
 from torch import Tensor
 
-from torchdist.checkpoint import manifest, values
-from torchdist.checkpoint.pieces import Region, Same, Spread, everything
+from torchdist import values
+from torchdist.checkpoint import manifest
 from torchdist.collectives.communicator import Communicator
 from torchdist.raw import dense, memory_of
+from torchdist.regions import Region, everything
+from torchdist.sharding import Pieces, Placed
 
 _WORTH_CUTTING = 1 << 16  # bytes
+
+
+def _fetched(tensor: Tensor) -> Tensor:
+    """A lazy device computes a tensor with all its hosts, so each fetches all of it, before any is cut."""
+    return tensor if tensor.is_cpu or tensor.is_cuda else tensor.detach().cpu()
 
 
 def _digest(tree: Any, tensors: list[Tensor]) -> str:
@@ -26,20 +33,21 @@ def _digest(tree: Any, tensors: list[Tensor]) -> str:
 
 
 class Share:
-    """`states` holds each item's kind and state. Making one is a collective call."""
+    """What this rank writes of `states`, which has each item's kind and state. All make one together."""
 
     def __init__(self, states: dict[str, tuple[str, Any]], team: Communicator) -> None:
         self.tensors: dict[str, Tensor] = {}  # by their names in this rank's file
         self.index: dict[str, Any] = {}
         self.items: dict[str, Any] = {}  # the chief's, or those that differ from the chief's
         self._rank = team.rank
-        leaves: dict[str, values.Leaf] = {}
+        placed: dict[str, Placed] = {}
         plain: dict[str, dict[str, Tensor]] = {}  # by item; they may differ between ranks
         for item, (kind, state) in states.items():
-            encoder = values.Encoder()
+            encoder = values.Encoder(marked=Placed)
             self.items[item] = {"kind": kind, "state": encoder.encode(state, item)}
-            plain[item] = {name: leaf for name, leaf in encoder.tensors.items() if isinstance(leaf, Tensor)}
-            leaves |= encoder.tensors
+            leaves = encoder.tensors.items()
+            plain[item] = {name: _fetched(leaf) for name, leaf in leaves if isinstance(leaf, Tensor)}
+            placed |= {name: leaf for name, leaf in leaves if isinstance(leaf, Placed)}
         if team.size > 1:
             digests = {item: _digest(self.items[item], list(plain[item].values())) for item in states}
             chiefs = team.broadcast_value(digests, f"a save of {', '.join(states)}"[:200])
@@ -48,13 +56,15 @@ class Share:
                     del self.items[item], plain[item]
         for name, tensor in ((name, tensor) for own in plain.values() for name, tensor in own.items()):
             name = manifest.own_name(name, team.rank) if team.rank else name
-            self._add(name, Spread(tensor.shape, tensor.dtype, [(everything(tensor.shape), tensor)]))
-        for name, leaf in leaves.items():
-            if isinstance(leaf, Spread):
-                self._add(name, leaf)
-        self._share_out(
-            {name: leaf.tensor for name, leaf in leaves.items() if isinstance(leaf, Same)}, team.size
-        )
+            self._add(name, tensor.shape, tensor.dtype, [(everything(tensor.shape), tensor)])
+        replicated = {}
+        for name, leaf in placed.items():
+            tensor, sharding = leaf.tensor, leaf.sharding
+            if sharding.is_partial:
+                self._add(name, sharding.global_shape(tensor), tensor.dtype, sharding.pieces(tensor))
+            else:
+                replicated[name] = _fetched(sharding.full(tensor))
+        self._share_out(replicated, team.size)
 
     def _share_out(self, tensors: dict[str, Tensor], ranks: int) -> None:
         """Laid end to end, they are cut into equal runs, between rows."""
@@ -67,12 +77,12 @@ class Share:
                 pieces = [(Region(range(start, stop), True), tensor[start:stop])]
             elif low <= before < high:
                 pieces = [(everything(tensor.shape), tensor)]
-            self._add(name, Spread(tensor.shape, tensor.dtype, pieces))
+            self._add(name, tensor.shape, tensor.dtype, pieces)
             before += size
 
-    def _add(self, name: str, spread: Spread) -> None:
+    def _add(self, name: str, shape: torch.Size, dtype: torch.dtype, held: Pieces) -> None:
         pieces = []
-        for (span, by_rows), tensor in spread.pieces:
+        for (span, by_rows), tensor in held:
             if tensor.numel():
                 stored = name
                 while stored in self.tensors:
@@ -80,6 +90,5 @@ class Share:
                 self.tensors[stored] = tensor.detach()
                 extent = {"rows" if by_rows else "elements": [span.start, span.stop, span.step]}
                 pieces.append({"file": manifest.file_name(self._rank), "name": stored, **extent})
-        if pieces or self._rank == 0 or not torch.Size(spread.shape).numel():
-            dtype = str(spread.dtype).removeprefix("torch.")
-            self.index[name] = {"dtype": dtype, "shape": list(spread.shape), "pieces": pieces}
+        if pieces or self._rank == 0 or not shape.numel():
+            self.index[name] = {"dtype": str(dtype)[6:], "shape": list(shape), "pieces": pieces}

@@ -5,10 +5,11 @@ import os
 from collections import OrderedDict
 from typing import Any
 
-from torchdist.checkpoint import folder, values
+from torchdist import values
+from torchdist.checkpoint import folder
 from torchdist.checkpoint.manifest import Checkpoint
-from torchdist.checkpoint.pieces import Stored
 from torchdist.errors import CheckpointError, CheckpointMismatchError
+from torchdist.regions import Stored
 
 
 def _read(place: folder.Folder, item: str, entry: folder.Entry) -> dict[str, Any]:

@@ -1,18 +1,20 @@
 """Several tables that are placed together and looked up in one exchange."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from torchdist.embedding.layout import DISTRIBUTED
+from torchdist.embedding.shards import table_shard
 from torchdist.embedding.tables import Table, look_up
 
 _SLACK = 1.1  # of a fair share of the bytes, which a rank may hold so that the work is even
 
 
 def _bytes(table: Table, rank: int | None = None) -> int:
-    rows = table.num_embeddings if rank is None else len(table._shard.layout.span(rank))
+    rows = table.num_embeddings if rank is None else len(table_shard(table.weight).layout.span(rank))
     return rows * table.embedding_dim * table.weight.element_size()
 
 
@@ -41,7 +43,12 @@ def _place(tables: list[Table]) -> None:
         target = min(roomy, key=loads.__getitem__) if roomy else min(ranks, key=held.__getitem__)
         loads[target] += load(table)
         held[target] += _bytes(table)
-        table._localize(target)
+        shard = table_shard(table.weight)
+        if shard.store.rank >= 0:  # or no rank's lookups would get cheaper
+            rows = shard.store.gather(table.weight, shard.layout, to=target)
+            shard.hold(
+                table.weight, rows, dataclasses.replace(shard.layout, target=target), table.padding_idx
+            )
 
 
 class EmbeddingCollection(nn.ModuleDict):
@@ -62,7 +69,7 @@ class EmbeddingCollection(nn.ModuleDict):
             )
         if not isinstance(key, str) or not key or "." in key:
             raise ValueError(f"A table's name must be a string without dots, not {key!r}.")
-        if any(table._shard.store.shards != module.num_shards for table in self._tables().values()):
+        if any(table.num_shards != module.num_shards for table in self._tables().values()):
             raise ValueError(
                 f"{key!r} was made under another strategy. Make every table after get_strategy()."
             )
@@ -99,7 +106,7 @@ class EmbeddingCollection(nn.ModuleDict):
         width, distinct = max(map(len, tables)), set(tables.values())
         lines = [
             f"{name:{width}}  {table.num_embeddings:>13,} x {table.embedding_dim:<4}  {_bytes(table):>17,} "
-            f"bytes  {table._shard.layout}"
+            f"bytes  {table_shard(table.weight).layout}"
             for name, table in tables.items()
         ]
         ranks = range(next(iter(distinct)).num_shards)

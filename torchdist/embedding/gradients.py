@@ -9,7 +9,8 @@ from torch import Tensor
 
 from torchdist.embedding import kernels
 from torchdist.embedding.kernels.reference import SparseRows
-from torchdist.embedding.shards import partial_shard_of, shard_of
+from torchdist.embedding.shards import table_shard
+from torchdist.sharding import is_partial
 
 _ADVICE = "Clip with strategy.clip_grad_norm_, and scale losses with prepare(..., precision='fp16')."
 
@@ -70,7 +71,7 @@ class RowGradient(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.to_dense()
 
-    def _undo_point(self) -> Callable[[], None]:
+    def undo_point(self) -> Callable[[], None]:
         """For `memory.run`, which cannot copy it."""
         return functools.partial(setattr, self, "parts", list(self.parts))
 
@@ -127,14 +128,13 @@ def _refuse(name: str) -> NoReturn:
 
 def guard(weight: Tensor) -> None:
     """Run after autograd has added to a table's `.grad`."""
-    if type(weight.grad) is Tensor and partial_shard_of(weight):
+    if type(weight.grad) is Tensor and is_partial(weight):
         weight.grad = Tensor._make_subclass(ShardGradient, weight.grad)
 
 
 def deliver(weight: Tensor, terms: SparseRows, accumulates: bool) -> Tensor | None:
     """Hand a gradient to td.optim, or else return it for autograd in the form that the table asks for."""
-    shard = shard_of(weight)
-    assert shard is not None
+    shard = table_shard(weight)
     if shard.padding_row is not None:
         kept = terms.ids != shard.padding_row
         terms = SparseRows(

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from torchdist.regions import Region
+
 DISTRIBUTED = -1
 
 
@@ -21,8 +23,7 @@ class Layout:
         return range(self.rows if 0 <= rank == self.target else 0)
 
     def cut(self, whole: Tensor, rank: int) -> Tensor:
-        span = self.span(rank)
-        return whole[span.start : span.stop : span.step]
+        return Region(self.span(rank), True).cut(whole)
 
     def __str__(self) -> str:
         return "distributed" if self.target == DISTRIBUTED else f"localized:{self.target}"

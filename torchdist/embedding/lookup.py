@@ -12,7 +12,7 @@ from torchdist.embedding import gradients, kernels, routing
 from torchdist.embedding.kernels.reference import SparseRows
 from torchdist.embedding.packing import Form, SendBuffer, unpack
 from torchdist.embedding.routing import Request
-from torchdist.embedding.shards import Query, shard_of
+from torchdist.embedding.shards import Query, table_shard
 
 _ERRORS: dict[str, type[Exception]] = {kind.__name__: kind for kind in (IndexError, TypeError, ValueError)}
 _ABSENT = -1
@@ -34,8 +34,7 @@ class Lookup:
         self._device = self._weights[0].device
         self._routes = []
         for query in queries:
-            shard = shard_of(query.weight)
-            assert shard is not None
+            shard = table_shard(query.weight)
             scales = None if query.scales is None else query.scales.detach()
             self._routes.append(routing.route(query._replace(scales=scales), shard.layout))
         # By rank, then by table: what this rank asks of each, and what each asks of this one.

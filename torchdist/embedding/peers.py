@@ -1,7 +1,7 @@
 """The store in which the training ranks hold the rows themselves."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -11,10 +11,12 @@ from torchdist.collectives.relayed import Alone
 from torchdist.embedding.layout import Layout
 from torchdist.embedding.lookup import Lookup, LookupFunction, raise_complaints
 from torchdist.embedding.packing import SendBuffer
-from torchdist.embedding.shards import FirstRows, Query, Shard
+from torchdist.embedding.shards import FirstRows, Query, Shard, TableStore
 
 
-class PeerStore:
+class PeerStore(TableStore):
+    """Each rank holds a shard, and answers the others' lookups. A lone rank holds everything."""
+
     def __init__(
         self,
         device: torch.device,
@@ -25,13 +27,10 @@ class PeerStore:
         self.device, self._gradient_factor = device, gradient_factor
         self._team = team if team is not None and team.size > 1 else Alone()
         self.rank, self.shards = self._team.rank, self._team.size
-        self.holds_all = self.shards == 1
-
-    def __deepcopy__(self, memo: Any) -> "PeerStore":
-        return self
+        self.across = self._team if self.shards > 1 else None
 
     def __reduce__(self) -> Any:
-        if not self.holds_all:
+        if self.shards > 1:
             raise RuntimeError(
                 "This rank holds only a part of a sharded table, so it cannot be pickled. "
                 "Call strategy.state_dict(model) on every rank, and save that."
@@ -41,24 +40,18 @@ class PeerStore:
     def rows_held(self, layout: Layout) -> int:
         return len(layout.span(self.rank))
 
-    def agree(self, value: Any, signature: str) -> list[Any]:
-        return self._team.gather_values(value, signature)
-
     def create(self, shard: Shard, first: FirstRows) -> Tensor:
         return first.make(self.rank, self.device)
 
     def load(self, shard: Shard, whole: Tensor) -> Tensor:
         return shard.layout.cut(whole, self.rank)
 
-    def look_up(self, queries: Sequence[Query] | Exception, signature: str) -> Sequence[Tensor]:
-        if isinstance(queries, Exception):
-            complaint = type(queries).__name__, str(queries)
-            raise_complaints(
-                SendBuffer([[]] * self.shards, self.rank, self.device).send(self._team, signature, complaint)[
-                    1
-                ]
-            )
-            raise queries
+    def refuse(self, error: Exception, signature: str) -> NoReturn:
+        nothing = SendBuffer([[]] * self.shards, self.rank, self.device)
+        raise_complaints(nothing.send(self._team, signature, (type(error).__name__, str(error)))[1])
+        raise error
+
+    def look_up(self, queries: Sequence[Query], signature: str) -> Sequence[Tensor]:
         inputs = [query.weight for query in queries] + [query.scales for query in queries]
         outputs: Sequence[Tensor] = LookupFunction.apply(
             Lookup(queries, self._team, signature), self._gradient_factor, *inputs
@@ -67,7 +60,7 @@ class PeerStore:
 
     def gather(self, rows: Tensor, layout: Layout, to: int | None = None) -> Tensor:
         rows = rows.detach()
-        if self.holds_all:
+        if self.shards == 1:
             return rows.clone()
         parts = self._team.all_to_all(
             [rows if to in (None, rank) else rows[:0] for rank in range(self.shards)], "full_weight"
@@ -78,10 +71,3 @@ class PeerStore:
         for rank, part in enumerate(parts):
             layout.cut(whole, rank).copy_(part)
         return whole
-
-    def scatter(self, whole: Tensor, layout: Layout) -> Tensor:
-        parts = [layout.cut(whole, rank) if self.rank == 0 else whole[:0] for rank in range(self.shards)]
-        return self._team.all_to_all(parts, "from_pretrained")[0]
-
-    def all_reduce(self, tensor: Tensor, op: str, name: str) -> Tensor:
-        return self._team.all_reduce(tensor, op, name)

@@ -1,14 +1,21 @@
-"""What the rest of torchdist knows about a parameter that is one rank's shard of a table."""
+"""A table's `Sharding`, and the interface of the store that keeps its rows."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
+from torchdist.collectives.communicator import Communicator
+from torchdist.collectives.relayed import Alone
 from torchdist.embedding.layout import Layout
+from torchdist.regions import Region, Stored
+from torchdist.sharding import Pieces, Sharding, sharding_of
+
+REPLACED = "A sharded table's weight was replaced. Use load_state_dict or from_pretrained instead."
 
 
 class Query(NamedTuple):
@@ -30,40 +37,62 @@ class FirstRows(NamedTuple):
     declaration: str
 
 
-class TableStore(Protocol):
-    """Where rows are kept and how they are exchanged. Each strategy supplies one."""
+class TableStore(ABC):
+    """Where tables' rows are kept and how they are exchanged. Each strategy supplies one."""
 
-    rank: int  # of this process's shard, or -1 if it has none
+    rank = -1  # of this process's shard, or -1 if no shard is its own
     shards: int
-    holds_all: bool  # whether each weight here has all of its table's rows, and then perhaps padding
+    across: Communicator | None = None  # None if a weight here has all of its rows, and then perhaps padding
     device: torch.device  # of a new table
 
+    def __deepcopy__(self, memo: Any) -> "TableStore":
+        return self
+
+    @abstractmethod
     def rows_held(self, layout: Layout) -> int:
-        """Of a weight here."""
+        """How many rows a weight has in this process."""
 
-    def agree(self, value: Any, signature: str) -> list[Any]:
-        """Every rank's value."""
-
+    @abstractmethod
     def create(self, shard: "Shard", first: FirstRows) -> Tensor:
         """Give a new table its values, and return this rank's rows."""
 
+    @abstractmethod
     def load(self, shard: "Shard", whole: Tensor) -> Tensor:
         """The same for new values, which every rank passes."""
 
-    def look_up(self, queries: Sequence[Query] | Exception, signature: str) -> Sequence[Tensor]:
-        """One matrix for each query. If any rank passes an exception instead, all raise it."""
+    @abstractmethod
+    def look_up(self, queries: Sequence[Query], signature: str) -> Sequence[Tensor]:
+        """One matrix for each query."""
 
+    @abstractmethod
     def gather(self, rows: Tensor, layout: Layout, to: int | None = None) -> Tensor:
         """The whole of something that is sharded like a table: on all ranks, or only on that one."""
 
-    def scatter(self, whole: Tensor, layout: Layout) -> Tensor:
-        """This rank's rows of the chief's tensor."""
+    def refuse(self, error: Exception, signature: str) -> NoReturn:
+        """In place of `look_up`, on a rank whose input is bad. Ranks that wait for it raise too."""
+        raise error
 
-    def all_reduce(self, tensor: Tensor, op: str, name: str) -> Tensor: ...
+    def pieces(self, shard: "Shard", rows: Tensor) -> Pieces:
+        """What this rank saves."""
+        return Sharding.pieces(shard, rows)
+
+    def restore(self, shard: "Shard", weight: Tensor, source: Stored) -> Tensor:
+        """Load a table from a checkpoint, and return this rank's rows."""
+        return Sharding.load(shard, weight, source)
+
+    def separate_gradients(self, parameters: Iterable[Tensor]) -> None:  # noqa: B027 - optional
+        """Before clipping: have each row's whole gradient on one rank, so that the ranks' norms add up."""
+
+    @property
+    def peers(self) -> Communicator:
+        """The ranks that compare their tables as they make them. Other stores leave that to `prepare`."""
+        return self.across if self.across is not None and self.rank >= 0 else Alone()
 
 
 @dataclass
-class Shard:
+class Shard(Sharding):
+    """A table's sharding. Pickled tables hold these fields by name."""
+
     store: TableStore
     layout: Layout
     width: int
@@ -72,9 +101,40 @@ class Shard:
     updater: "weakref.ref[Any] | None" = None  # an optimizer that takes gradients row by row
     place: Any = None  # the store's own note of where the rows are
     uses: Tensor | None = None  # of each row since the last update, from a store whose gradients are dense
+    loads: int = 0  # `prepare` compares these counts, since a rank can load only its own rows
+
+    def __str__(self) -> str:
+        return str(self.layout)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "updater": None, "uses": None}
+
+    @property
+    def across(self) -> Communicator | None:
+        return self.store.across
+
+    @property
+    def region(self) -> Region | None:
+        return Region(self.layout.span(self.store.rank), True) if self.is_partial else None
+
+    def global_shape(self, tensor: Tensor) -> torch.Size:
+        return torch.Size((self.layout.rows, *tensor.shape[1:]))
+
+    def pieces(self, tensor: Tensor) -> Pieces:
+        return self.store.pieces(self, tensor)
+
+    def load(self, tensor: Tensor, source: Stored) -> Tensor:
+        return self.store.restore(self, tensor, source)
+
+    def full(self, tensor: Tensor) -> Tensor:
+        is_whole = not self.is_partial and len(tensor) == self.layout.rows
+        return tensor if is_whole else self.store.gather(tensor, self.layout)
+
+    def hold(self, weight: Tensor, rows: Tensor, layout: Layout, padding: int | None) -> None:
+        """Make these rows the weight. `padding` is the padding row's id."""
+        span = layout.span(self.store.rank)
+        weight.data, weight.grad, self.layout = rows, None, layout
+        self.padding_row = span.index(padding) if padding is not None and padding in span else None
 
     def check_shape(self, weight: Tensor) -> None:
         """The kernels check no bounds, so this guards them against `weight.data = ...`."""
@@ -85,21 +145,15 @@ class Shard:
                 "Set a table's values with load_state_dict or from_pretrained"
             )
 
-    @property
-    def is_partial(self) -> bool:
-        return not self.store.holds_all
-
 
 def shard_of(parameter: Tensor) -> Shard | None:
-    shard: Shard | None = vars(parameter).get("_torchdist_shard")
+    """None unless it is a table's weight."""
+    sharding = sharding_of(parameter)
+    return sharding if isinstance(sharding, Shard) else None
+
+
+def table_shard(weight: Tensor) -> Shard:
+    """The shard of a parameter that must be a table's weight."""
+    if (shard := shard_of(weight)) is None:
+        raise RuntimeError(REPLACED)
     return shard
-
-
-def partial_shard_of(parameter: Tensor) -> Shard | None:
-    """As `shard_of`, but None where one rank holds everything."""
-    shard = shard_of(parameter)
-    return shard if shard is not None and shard.is_partial else None
-
-
-def mark(parameter: Tensor, shard: Shard) -> None:
-    vars(parameter)["_torchdist_shard"] = shard

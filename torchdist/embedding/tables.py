@@ -1,11 +1,8 @@
 """Drop-in replacements for nn.Embedding and nn.EmbeddingBag."""
 
-import contextlib
-import dataclasses
 import numbers
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,38 +10,18 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from torchdist import context
+from torchdist import context, sharding
 from torchdist.eager import eager
-from torchdist.embedding import gradients, initial, inputs, shards
-from torchdist.embedding.layout import DISTRIBUTED, Layout, parse_mode
+from torchdist.embedding import gradients, initial, inputs
+from torchdist.embedding.layout import DISTRIBUTED, parse_mode
 from torchdist.embedding.peers import PeerStore
-from torchdist.embedding.shards import FirstRows, Query, Shard, TableStore
+from torchdist.embedding.shards import REPLACED, FirstRows, Query, Shard, TableStore, shard_of
 from torchdist.errors import ReplicaMismatchError
 from torchdist.raw import as_bytes
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-_state_holds: ContextVar[str | None] = ContextVar("torchdist_table_state", default=None)
 
 Finish = Callable[[Tensor], Tensor]
-
-
-@contextlib.contextmanager
-def _holding(rows: str) -> Iterator[None]:
-    token = _state_holds.set(rows)
-    try:
-        yield
-    finally:
-        _state_holds.reset(token)
-
-
-def whole_tables() -> contextlib.AbstractContextManager[None]:
-    """Inside, a table's `state_dict` gathers its rows from every rank."""
-    return _holding("all")
-
-
-def own_rows() -> contextlib.AbstractContextManager[None]:
-    """Inside, a table's state is just this rank's shard."""
-    return _holding("own")
 
 
 def _current_store() -> TableStore:
@@ -89,14 +66,15 @@ class Table(nn.Module):
             )
         self.mode, self.sparse = mode, bool(sparse)
         self.padding_idx = None if padding_idx is None else int(padding_idx) % rows
-        self._loads = 0  # prepare compares them, since a rank can load only its own rows
         self.name: str | None = None  # in its collection or model
         store = _current_store()
         self._shard = Shard(
             store, parse_mode(mode, rows, store.shards), self.embedding_dim, self.sparse, None
         )
         self.weight = nn.Parameter(torch.empty(0, self.embedding_dim, dtype=dtype, device=store.device))
-        self._hold(self._first_rows(initializer, _values), self._shard.layout)
+        self._shard.hold(
+            self.weight, self._first_rows(initializer, _values), self._shard.layout, self.padding_idx
+        )
         self._adopt_weight()
 
     def _first_rows(self, initializer: Callable[[Tensor], Any] | None, values: Tensor | None) -> Tensor:
@@ -105,7 +83,9 @@ class Table(nn.Module):
             seed = int(torch.randint(1 << 62, (), device="cpu"))
         else:
             seed = zlib.crc32(as_bytes(values.cpu().contiguous()).numpy().data) if store.shards > 1 else 0
-        declared, seeds = zip(*store.agree([self._declaration(), seed], "a new table"), strict=True)
+        declared, seeds = zip(
+            *store.peers.gather_values([self._declaration(), seed], "a new table"), strict=True
+        )
         if odd := [rank for rank, each in enumerate(declared) if each != declared[0]]:
             raise ReplicaMismatchError(
                 f"The ranks declare different tables: {declared[0]} on rank 0 but {declared[odd[0]]} on rank "
@@ -117,10 +97,11 @@ class Table(nn.Module):
         def make(rank: int, device: torch.device) -> Tensor:
             span = layout.span(rank)
             rows = torch.empty(len(span), self.embedding_dim, dtype=dtype, device=device)
-            if values is not None:
-                return rows.copy_(
-                    layout.cut(values, rank) if len(set(seeds)) == 1 else store.scatter(values, layout)
-                )
+            if values is not None and len(set(seeds)) == 1:
+                return rows.copy_(layout.cut(values, rank))
+            if values is not None:  # they differ, so the chief deals out its own
+                parts = [values[:0] if rank else layout.cut(values, peer) for peer in range(store.shards)]
+                return rows.copy_(store.peers.all_to_all(parts, "from_pretrained")[0])
             if initializer is None:
                 initial.fill_normal(rows, span, seeds[0])
             else:
@@ -131,14 +112,8 @@ class Table(nn.Module):
         drawn_from = seeds[0] if values is None and initializer is None else None
         return store.create(self._shard, FirstRows(make, drawn_from, padding, dtype, declared[0]))
 
-    def _hold(self, rows: Tensor, layout: Layout) -> None:
-        span, padding = layout.span(self.rank), self.padding_idx
-        self.weight.data, self.weight.grad = rows, None
-        self._shard.layout = layout
-        self._shard.padding_row = span.index(padding) if padding is not None and padding in span else None
-
     def _adopt_weight(self) -> None:
-        shards.mark(self.weight, self._shard)
+        sharding.mark(self.weight, self._shard)
         trainable = self.weight.requires_grad
         self.weight.requires_grad_().register_post_accumulate_grad_hook(gradients.guard)
         self.weight.requires_grad_(trainable)
@@ -146,15 +121,6 @@ class Table(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._adopt_weight()  # a copied parameter has lost its mark and its hook
-
-    def _localize(self, target: int) -> None:
-        if self.rank < 0:
-            return  # no rank's lookups would get cheaper
-        layout = self._shard.layout
-        self._hold(
-            self._shard.store.gather(self.weight, layout, to=target),
-            dataclasses.replace(layout, target=target),
-        )
 
     @classmethod
     def from_pretrained(
@@ -214,19 +180,21 @@ class Table(nn.Module):
         return f"{type(self).__name__}({self.extra_repr()}, {str(self.weight.dtype)[6:]}{auto})"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if self._shard.is_partial and _state_holds.get() is None:
+        if self._shard.is_partial and sharding.state_dict_extent() is None:
             raise RuntimeError(
                 f"This rank holds only a part of the table {prefix}weight. Call strategy.state_dict(model) "
                 "on every rank to get all of it."
             )
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        is_padded = not self._shard.is_partial and len(self.weight) != self.num_embeddings
-        if is_padded or (self._shard.is_partial and _state_holds.get() == "all"):
-            destination[f"{prefix}weight"] = self.full_weight()
+        if (
+            sharding.state_dict_extent() != "own"
+            and (whole := self._shard.full(self.weight)) is not self.weight
+        ):
+            destination[f"{prefix}weight"] = whole
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: Any, *rest: Any) -> None:
         key, errors = f"{prefix}weight", rest[-1]
-        is_shard = self._shard.is_partial and _state_holds.get() == "own"
+        is_shard = self._shard.is_partial and sharding.state_dict_extent() == "own"
         if not is_shard and isinstance(whole := state_dict.get(key), Tensor):
             if whole.shape != self.global_shape:
                 errors.append(
@@ -234,7 +202,7 @@ class Table(nn.Module):
                     f"{list(whole.shape)}."
                 )
                 return
-            self._loads += 1
+            self._shard.loads += 1
             state_dict = {**state_dict, key: self._shard.store.load(self._shard, whole)}
         # Even with assign=True it is copied, since a view would keep the whole table alive.
         super()._load_from_state_dict(
@@ -257,10 +225,8 @@ def look_up(calls: Sequence[tuple[str | None, Table, tuple[Any, ...]]]) -> list[
     complaint: Exception | None = None
     store, queries, finishes = calls[0][1]._shard.store, [], []
     for name, table, arguments in calls:
-        if shards.shard_of(table.weight) is not table._shard:
-            raise RuntimeError(
-                "A sharded table's weight was replaced. Use load_state_dict or from_pretrained instead."
-            )
+        if shard_of(table.weight) is not table._shard:
+            raise RuntimeError(REPLACED)
         try:
             table._shard.check_shape(table.weight)
             query, finish = table._query(*arguments)
@@ -275,8 +241,10 @@ def look_up(calls: Sequence[tuple[str | None, Table, tuple[Any, ...]]]) -> list[
     )
     if len(names) > 200:
         names = f"{len(calls)} tables (checksum {zlib.crc32(names.encode())})"
+    if complaint is not None:
+        store.refuse(complaint, f"a lookup in {names}")
     with torch.autocast(calls[0][1].weight.device.type, enabled=False):
-        matrices = store.look_up(complaint or queries, f"a lookup in {names}")
+        matrices = store.look_up(queries, f"a lookup in {names}")
     return [finish(matrix) for finish, matrix in zip(finishes, matrices, strict=True)]
 
 

@@ -13,7 +13,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from torchdist.checkpoint import tensorfile, values
+from torchdist import values
+from torchdist.checkpoint import tensorfile
 from torchdist.errors import quote
 from torchdist.raw import dense, memory_of
 

@@ -11,6 +11,7 @@ from torchdist.embedding import initial, shards
 from torchdist.embedding.layout import DISTRIBUTED, Layout
 from torchdist.embedding.peers import PeerStore
 from torchdist.optim.base import RowOptimizer
+from torchdist.sharding import mark
 from torchdist.strategies.mirrored.sharding import is_elementwise
 from torchdist.strategies.parameter_server import optimizers, placement
 from torchdist.strategies.parameter_server.optimizers import Group
@@ -96,7 +97,7 @@ class Weights:
             initial.clear_padding(rows, span, recipe["padding"])
         self.make_pieces({key: rows})
         layout = Layout(len(rows), 1, DISTRIBUTED)
-        shards.mark(rows, shards.Shard(PeerStore(rows.device), layout, rows.shape[1], sparse, None))
+        mark(rows, shards.Shard(PeerStore(rows.device), layout, rows.shape[1], sparse, None))
         self._tables[key] = sparse
 
     def make_optimizer(

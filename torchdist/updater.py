@@ -1,0 +1,103 @@
+"""Who applies an optimizer's updates, and so who holds its state."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchdist.parameters import parameters_of
+from torchdist.regions import Stored
+from torchdist.sharding import Placed, Sharding, sharding_of
+from torchdist.values import read_all
+
+State = dict[str, Any]
+
+_PER_TENSOR_STATE = ("step", "mu_product", "eta", "mu")
+_HARDWARE_OPTIONS = ("fused", "foreach", "capturable")  # a checkpoint does not bring these along
+
+
+def is_per_element(key: str, value: Any) -> bool:
+    """Whether this entry of an optimizer's state is cut as its parameter is."""
+    return isinstance(value, Tensor | Stored) and key not in _PER_TENSOR_STATE
+
+
+def as_replicated(entries: State) -> State:
+    """One parameter's state, with its dense tensors marked as the same on every rank."""
+    return {
+        key: Placed(value) if isinstance(value, Tensor) and not value.is_sparse else value
+        for key, value in entries.items()
+    }
+
+
+def gathered(state: State) -> State:
+    """What `Updater.state` gave, changed in place to hold whole tensors."""
+    for position, entries in state["state"].items():
+        for key, value in entries.items() if isinstance(position, int) else ():
+            if isinstance(value, Placed):
+                entries[key] = value.sharding.full(value.tensor)
+    return state
+
+
+def stored_options(optimizer: Optimizer, stored: State) -> State:
+    """All of an optimizer's stored state but that of its parameters."""
+    options: State = read_all({**stored, "state": {}})
+    for saved, group in zip(options["param_groups"], optimizer.param_groups, strict=True):
+        saved.update({key: group[key] for key in _HARDWARE_OPTIONS if key in group})
+    return options
+
+
+class Updater:
+    """Runs one optimizer's updates. In this base class every rank runs all of them, and has all the state.
+
+    The methods take the optimizer, because an updater that held it would keep it from being freed.
+    """
+
+    takes_closure = True  # False: a closure is called once, before `apply`
+    needs_global_gradients = True  # False: `apply` sums the replicas' gradients itself
+
+    def apply(self, optimizer: Optimizer, step: Callable[[], Any], overflow: Tensor | None) -> Any:
+        """Update the weights. `step` is the optimizer's own, which already skips an `overflow` of fp16."""
+        return step()
+
+    def state_shardings(self, optimizer: Optimizer) -> dict[Tensor, Sharding]:
+        """How each parameter's state is spread."""
+        return {parameter: sharding_of(parameter) for parameter in parameters_of(optimizer)}
+
+    def state(self, optimizer: Optimizer) -> State:
+        """Its `state_dict`, with each tensor `Placed`. All ranks call it, and get the same keys."""
+        state = dict(optimizer.state_dict())
+        state["state"] = {
+            position: as_replicated(entries) if isinstance(position, int) else entries
+            for position, entries in state["state"].items()
+        }
+        return state
+
+    def full_state(self, optimizer: Optimizer) -> State:
+        """Its `state_dict` as one process would have it."""
+        return optimizer.state_dict()
+
+    def load(self, optimizer: Optimizer, stored: State) -> None:
+        """Take this rank's part of a checkpoint's state."""
+        parameters, shardings = list(parameters_of(optimizer)), self.state_shardings(optimizer)
+        state: dict[Any, Any] = {}
+        for position, entries in stored["state"].items():
+            if not isinstance(position, int):  # state that belongs to no parameter
+                state[position] = read_all(entries)
+                continue
+            parameter = parameters[position]
+            live, region = optimizer.state.get(parameter, {}), shardings[parameter].region
+            state[position] = {}
+            for key, value in entries.items():
+                if not is_per_element(key, value):
+                    value = read_all(value)
+                elif isinstance(value, Stored):
+                    value = value.read(region, into=live[key] if isinstance(live.get(key), Tensor) else None)
+                    if value.shape == parameter.shape and not parameter.is_contiguous():
+                        # Fused kernels need the parameter's layout, as with channels_last.
+                        value = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+                elif region is not None:  # a sparse one
+                    value = region.cut(value.to_dense()).clone()
+                state[position][key] = value
+        optimizer.load_state_dict({**stored_options(optimizer, stored), "state": state})
