@@ -1,17 +1,19 @@
 """The calls to torch's CUDA caching allocator, the private ones among them."""
 
 import contextlib
-import functools
 import gc
 import inspect
 import re
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import UntypedStorage
+
+from torchdist.memory import patches
+from torchdist.memory.patches import Change
 
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
@@ -35,6 +37,11 @@ def is_in_use() -> bool:
     return bool(torch.cuda.is_initialized()) and torch.cuda.get_allocator_backend() == "native"
 
 
+def is_capturing() -> bool:
+    """Whether the current stream is recording a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def index_of(device: Any) -> int | None:
     """None where there is nothing to look at."""
     device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device or "cuda")
@@ -49,7 +56,6 @@ def _observe(device: int, size: int, *_: int) -> None:
     _failures.append(Failure(device, size, stream, torch.cuda.memory_allocated(device)))
 
 
-@functools.cache
 def watch() -> None:
     """Without starting CUDA, which would cost a context and forbid forking."""
 
@@ -57,7 +63,9 @@ def watch() -> None:
         if torch.cuda.get_allocator_backend() == "native":  # the others take no observer
             torch._C._cuda_attach_out_of_memory_observer(_observe)  # type: ignore[attr-defined]
 
-    torch.cuda._lazy_call(attach)
+    if not patches.is_made(Change.FAILURES):
+        patches.note(Change.FAILURES)
+        torch.cuda._lazy_call(attach)
 
 
 def forget_failures() -> None:
@@ -126,17 +134,12 @@ def references(tensor: Any) -> int:
     return int(tensor._use_count())
 
 
-def note_pools() -> None:
-    """A MemPool does not tell later whether it was given an allocator."""
-    plain = torch.cuda.MemPool.__init__
-
-    @functools.wraps(plain)
-    def init(self: Any, allocator: Any = None, *args: Any, **kwargs: Any) -> None:
-        plain(self, allocator, *args, **kwargs)
-        if allocator is None:
-            _plain_pools.add(self)
-
-    torch.cuda.MemPool.__init__ = init  # type: ignore[method-assign]
+def _note_pool(
+    init: Callable[..., None], pool: Any, allocator: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    init(pool, allocator, *args, **kwargs)
+    if allocator is None:
+        _plain_pools.add(pool)
 
 
 def release_cached(device: int) -> None:
@@ -158,4 +161,4 @@ def release_cached(device: int) -> None:
 
 
 if torch.backends.cuda.is_built():
-    note_pools()
+    patches.wrap(Change.POOLS, torch.cuda.MemPool, "__init__", _note_pool)

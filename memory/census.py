@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from torchdist.memory import allocator, pinning
+from torchdist.memory import allocator, graphs, pinning
 from torchdist.memory.heap import Heap
 
 _HELD_ELSEWHERE = "held outside Python, as by DLPack, DDP, a collective or a running operation"
@@ -63,7 +63,7 @@ class _Search:
         self.storages: list[UntypedStorage] = []
         self.has_graphs = False
         self._unvisited: list[Tensor] = []
-        self._nodes: dict[int, Any] = {}
+        self._nodes: set[Any] = set()
         for held in all_objects():
             kind = type(held)  # isinstance would wake proxies
             if issubclass(kind, Tensor):
@@ -96,16 +96,11 @@ class _Search:
                 self._walk(tensor.grad_fn or torch.autograd.graph.get_gradient_edge(tensor).node)
 
     def _walk(self, root: Any) -> None:
-        nodes = [root]
-        while nodes:
-            node = nodes.pop()
-            if node is not None and id(node) not in self._nodes:
-                self._nodes[id(node)] = node
-                nodes += [child for child, _ in node.next_functions]
-                if node.name() == "torch::autograd::AccumulateGrad":
-                    self._refer(node.variable)
-                for saved in _saved_by(node):
-                    self._refer(saved)
+        for node in graphs.walk([root], self._nodes):
+            if node.name() == "torch::autograd::AccumulateGrad":
+                self._refer(node.variable)
+            for saved in _saved_by(node):
+                self._refer(saved)
 
 
 def _storage_of(tensor: Tensor) -> UntypedStorage | None:

@@ -5,7 +5,7 @@ import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -75,11 +75,16 @@ def evictable(load: Callable[[], T], *, name: str | None = None) -> Evictable[T]
     return Evictable(load, str(name or getattr(load, "__name__", "evictable")))
 
 
-def idle() -> list[Evictable[Any]]:
+def _idle() -> list[Evictable[Any]]:
     """Least recently used first."""
     return sorted(
         (each for each in list(_handles) if each.loaded and not each._users), key=lambda each: each._last_used
     )
+
+
+def evict_idle() -> Iterator[str]:
+    """Unloads one more at each `next`, and says what was done."""
+    return filter(None, (handle._evict() for handle in _idle()))
 
 
 def in_use() -> list[str]:

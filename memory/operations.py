@@ -71,7 +71,7 @@ class RetryingOperations(TorchDispatchMode):
     def _undo_point(
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Callable[[], None] | None:
-        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) and not _is_capturing():
+        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) and not allocator.is_capturing():
             return generator_states(
                 *(each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator))
             )
@@ -84,10 +84,6 @@ class RetryingOperations(TorchDispatchMode):
 
             return restore
         return None
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 @contextlib.contextmanager

@@ -1,11 +1,14 @@
 """Storages whose address is held where torch cannot see it."""
 
-import functools
 import weakref
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
+
+from torchdist.memory import patches
+from torchdist.memory.patches import Change
 
 T = TypeVar("T", bound=Tensor)
 
@@ -22,18 +25,12 @@ def pin(tensor: T) -> T:
     return tensor
 
 
-def _note_exports() -> None:
+def _note_export(export: Callable[[Tensor], Any], tensor: Tensor) -> Any:
     """CuPy and Numba take an address this way, which leaves no trace on the tensor."""
-    plain: Any = vars(Tensor)["__cuda_array_interface__"].fget
-
-    @functools.wraps(plain)
-    def export(tensor: Tensor) -> Any:
-        interface = plain(tensor)
-        reasons.setdefault(tensor.untyped_storage(), "exported through __cuda_array_interface__")
-        return interface
-
-    Tensor.__cuda_array_interface__ = property(export)  # type: ignore[assignment,method-assign]
+    interface = export(tensor)
+    reasons.setdefault(tensor.untyped_storage(), "exported through __cuda_array_interface__")
+    return interface
 
 
 if torch.backends.cuda.is_built():
-    _note_exports()
+    patches.wrap(Change.EXPORTS, Tensor, "__cuda_array_interface__", _note_export)

@@ -94,11 +94,10 @@ class Recovery:
         if self._failure is not None:
             allocator.release_cached(self._failure.device)
             yield "collected garbage and released cached blocks"
-        for handle in evictables.idle():
-            if (done := handle._evict()) is not None:
-                if self._failure is not None:
-                    allocator.release_cached(self._failure.device)
-                yield done
+        for done in evictables.evict_idle():
+            if self._failure is not None:
+                allocator.release_cached(self._failure.device)
+            yield done
         if self._failure is None:
             if not self._done:
                 yield "found nothing to unload"

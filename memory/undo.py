@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from torchdist.memory import moving
+from torchdist.memory import graphs, moving, patches
 from torchdist.memory.census import all_objects
 from torchdist.memory.operations import RetryingOperations, generator_states
+from torchdist.memory.patches import Change
 
 _COPIED_BYTES = 1 << 20  # a larger buffer is usually a constant, and is only watched
 
@@ -54,20 +55,6 @@ def keep_gradients() -> None:
         undo.keep_gradients(())
 
 
-def _leaves(roots: Any) -> Iterator[Tensor]:
-    listed = roots if isinstance(roots, Sequence) else [roots]
-    nodes = [getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in listed]
-    seen = set(nodes)
-    for node in nodes:
-        if (leaf := getattr(node, "variable", None)) is not None:
-            yield leaf
-        for child, _ in () if node is None else node.next_functions:
-            if child not in seen:
-                seen.add(child)
-                nodes.append(child)
-
-
-@functools.cache
 def _install() -> None:
     """Hooks on `forward` would break torch.compile's graphs, so modules are noted when they are made."""
 
@@ -75,40 +62,40 @@ def _install() -> None:
         with contextlib.suppress(TypeError):  # it cannot be hashed
             _modules.add(module)
 
+    def noting_copies(set_state: Callable[..., None], module: nn.Module, state: Any) -> None:
+        set_state(module, state)
+        note(module)
+
+    def keeping_gradients(backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
+        if not torch.compiler.is_compiling() and (undo := current()):
+            listed = tensors if isinstance(tensors, Sequence) else [tensors]
+            roots = [getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in listed]
+            undo.keep_gradients(graphs.leaves(graphs.walk(roots)))
+        backward(tensors, *args, **kwargs)
+
+    def unscaling(unscale: Callable[..., None], scaler: Any, optimizer: Any) -> None:
+        if scaler.is_enabled():  # it allows one call between updates, and has no public way to forget one
+            on_undo(lambda: scaler._per_optimizer_states.pop(id(optimizer), None))
+        unscale(scaler, optimizer)
+
     for held in all_objects():
         if issubclass(type(held), nn.Module) and (
             vars(held).get("_parameters") or vars(held).get("_buffers")
         ):
             note(held)
-    nn.modules.module.register_module_buffer_registration_hook(note)
-    nn.modules.module.register_module_parameter_registration_hook(note)
-    set_state, backward, unscale = (
-        nn.Module.__setstate__,
-        torch.autograd.backward,
-        torch.amp.GradScaler.unscale_,
-    )
+    patches.hook(Change.NEW_MODULES, nn.modules.module.register_module_buffer_registration_hook(note))
+    patches.hook(Change.NEW_MODULES, nn.modules.module.register_module_parameter_registration_hook(note))
+    patches.wrap(Change.NEW_MODULES, nn.Module, "__setstate__", noting_copies)
+    patches.wrap(Change.BACKWARD, torch.autograd, "backward", keeping_gradients)
+    patches.wrap(Change.UNSCALE, torch.amp.GradScaler, "unscale_", unscaling)
+    patches.hook(Change.UPDATES, register_optimizer_step_pre_hook(_before_update))
+    patches.hook(Change.UPDATES, register_optimizer_step_post_hook(_after_update))
 
-    @functools.wraps(set_state)
-    def noting_copies(module: nn.Module, state: Any) -> None:
-        set_state(module, state)
-        note(module)
 
-    @functools.wraps(backward)
-    def keeping_gradients(tensors: Any, *args: Any, **kwargs: Any) -> None:
-        if not torch.compiler.is_compiling() and (undo := current()):
-            undo.keep_gradients(_leaves(tensors))
-        backward(tensors, *args, **kwargs)
-
-    @functools.wraps(unscale)
-    def unscaling(scaler: Any, optimizer: Any) -> None:
-        if scaler.is_enabled():  # it allows one call between updates, and has no public way to forget one
-            on_undo(lambda: scaler._per_optimizer_states.pop(id(optimizer), None))
-        unscale(scaler, optimizer)
-
-    torch.amp.GradScaler.unscale_ = unscaling  # type: ignore[method-assign,assignment]
-    nn.Module.__setstate__, torch.autograd.backward = noting_copies, keeping_gradients  # type: ignore[method-assign]
-    register_optimizer_step_pre_hook(_before_update)
-    register_optimizer_step_post_hook(_after_update)
+def uninstall() -> None:
+    """Leave torch as it was found, unless a step is under way. The next one changes it again."""
+    if not _steps:
+        patches.remove()
 
 
 def _before_update(*_: object) -> None:
@@ -159,7 +146,8 @@ class Undo:
 
     @contextlib.contextmanager
     def recording(self, inputs: Any) -> Iterator[None]:
-        _install()
+        if not patches.is_made(Change.BACKWARD):
+            _install()
         _steps[threading.get_ident()], self._modes = self, torch._C._len_torch_dispatch_stack()
         try:
             self._keep_generators()

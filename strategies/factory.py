@@ -1,6 +1,7 @@
 """Chooses the strategy from the arguments, the environment and the launcher."""
 
 import os
+import weakref
 from typing import Any
 
 from torchdist import cluster as clusters
@@ -9,10 +10,11 @@ from torchdist.cluster import Cluster
 from torchdist.collectives.control.job import DEFAULT_TIMEOUT
 from torchdist.collectives.world import World
 from torchdist.strategies import relaunch, settings
-from torchdist.strategies.base import Strategy
+from torchdist.strategies.base import Strategy, accepted_options
 from torchdist.strategies.mirrored import MirroredStrategy, MultiWorkerMirroredStrategy
 from torchdist.strategies.one_device import DefaultStrategy, OneDeviceStrategy
 from torchdist.strategies.parameter_server import ParameterServerStrategy
+from torchdist.strategies.setup import Setup
 from torchdist.strategies.tpu import TPUStrategy, detection
 
 STRATEGIES: dict[str, type[Strategy]] = {
@@ -28,6 +30,9 @@ STRATEGIES: dict[str, type[Strategy]] = {
 
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "TF_CONFIG")
 _default: list[Strategy] = []
+_environments: "weakref.WeakKeyDictionary[Strategy, dict[str, str]]" = (
+    weakref.WeakKeyDictionary()
+)  # as each read it
 
 
 def choose(name: str | None, options: dict[str, Any]) -> type[Strategy] | None:
@@ -40,13 +45,9 @@ def choose(name: str | None, options: dict[str, Any]) -> type[Strategy] | None:
         source = " in TORCHDIST_STRATEGY" if name is None else ""
         raise ValueError(f"Unknown strategy {chosen!r}{source}. Use one of: {', '.join(STRATEGIES)}.")
     kind = STRATEGIES[chosen]
-    foreign = [
-        option for option, value in options.items() if value is not None and option not in kind._options
-    ]
-    if foreign and name is not None:
-        raise ValueError(
-            f"{chosen} has no option {foreign[0]!r}. Its options are: {', '.join(kind._options)}."
-        )
+    if name is not None:
+        given = (option for option, value in options.items() if value is not None)
+        settings.refuse_foreign(chosen, accepted_options(kind), given)
     return kind
 
 
@@ -60,12 +61,13 @@ def _environment() -> dict[str, str]:
 
 def _serves(strategy: Strategy, kind: type[Strategy] | None, options: dict[str, Any]) -> bool:
     """Whether the open strategy is the one that is asked for again."""
+    setup = context.part(Setup, strategy)
     given = {option: value for option, value in options.items() if value is not None}
-    asked = settings.resolve(tuple(option for option in strategy._options if option in given), given)
+    asked = settings.resolve(tuple(option for option in setup.accepted if option in given), given)
     return (
         kind in (None, type(strategy))
-        and strategy._environment in (None, _environment())
-        and asked.items() <= strategy._settings.items()
+        and _environments.get(strategy) in (None, _environment())
+        and asked.items() <= setup.settings.items()
     )
 
 
@@ -100,9 +102,7 @@ def get_strategy(name: str | None = None, **options: Any) -> Strategy:
     if kind is not None:
         return _make(kind, options)
     # The launcher does not say where the ranks are, so they must meet to find out.
-    world = World.join(
-        cluster, settings.resolve(MirroredStrategy._options, options).get("timeout", DEFAULT_TIMEOUT)
-    )
+    world = World.join(cluster, settings.resolve(("timeout",), options).get("timeout", DEFAULT_TIMEOUT))
     try:
         return _make(MultiWorkerMirroredStrategy if any(world.hosts) else MirroredStrategy, options)
     finally:
@@ -110,8 +110,10 @@ def get_strategy(name: str | None = None, **options: Any) -> Strategy:
 
 
 def _make(kind: type[Strategy], options: dict[str, Any]) -> Strategy:
-    strategy = kind(**{option: value for option, value in options.items() if option in kind._options})
-    strategy._environment = _environment()
+    strategy = kind(
+        **{option: value for option, value in options.items() if option in accepted_options(kind)}
+    )
+    _environments[strategy] = _environment()
     return strategy
 
 
@@ -120,6 +122,6 @@ def current_strategy() -> Strategy:
     current = context.current()
     if isinstance(current, Strategy):
         return current
-    if not _default or _default[0]._closed:
+    if not _default or context.part(Setup, _default[0]).is_closed:
         _default[:] = [DefaultStrategy()]
     return _default[0]

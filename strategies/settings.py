@@ -1,7 +1,7 @@
 """A strategy's settings: from the argument, else from TORCHDIST_<NAME>, else the default."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -81,6 +81,9 @@ OPTIONS = {
 }
 
 
+COMMON = ("device", "timeout", "defrag")
+
+
 def variable(option: str) -> str:
     return f"TORCHDIST_{option.upper()}"
 
@@ -88,6 +91,11 @@ def variable(option: str) -> str:
 def refuse_unknown(arguments: Mapping[str, Any]) -> None:
     if unknown := sorted(arguments.keys() - OPTIONS.keys()):
         raise ValueError(f"Unknown option {unknown[0]!r}. The options are: {', '.join(OPTIONS)}.")
+
+
+def refuse_foreign(strategy: str, accepted: tuple[str, ...], given: Iterable[str]) -> None:
+    if foreign := sorted(set(given) - set(accepted)):
+        raise ValueError(f"{strategy} has no option {foreign[0]!r}. Its options are: {', '.join(accepted)}.")
 
 
 def resolve(accepted: tuple[str, ...], arguments: Mapping[str, Any]) -> dict[str, Any]:

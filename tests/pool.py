@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 import torchdist as td
+from torchdist.strategies.factory import STRATEGIES
 from torchdist.strategies.launching import pickling
 
 _pools = {}
@@ -26,11 +27,10 @@ def _serve(first, address):
             function, args, name, options = pickle.loads(work)
             td.reset()
             torch.set_default_dtype(torch.float32)
-            kind = {"mirrored": td.MirroredStrategy, "multi_worker_mirrored": td.MultiWorkerMirroredStrategy}
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", td.TorchdistWarning)
                 try:
-                    strategy = kind[name](**{"timeout": 60, **options})
+                    strategy = STRATEGIES.get(name, name)(**{"timeout": 60, **options})
                     outcome, failure = function(strategy, *args), None
                     strategy.close()
                 except BaseException:
@@ -69,7 +69,7 @@ class Pool:
 
 
 def run_with_warnings(function, *args, replicas=2, strategy="mirrored", **options):
-    """Like td.launch. Returns the results, and each rank's warnings from torchdist."""
+    """Like td.launch, but `strategy` may be a class. Returns the results, and each rank's warnings."""
     if replicas not in _pools:
         _pools[replicas] = Pool(replicas)
     try:

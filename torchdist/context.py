@@ -1,64 +1,52 @@
-"""The current strategy, as the layers beneath the strategies know it."""
+"""The current strategy, and how the layers beneath the strategies find its parts without knowing it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, TypeVar
 
-import torch
-from torch import Tensor
+T = TypeVar("T")
 
-
-class VariableStore(Protocol):
-    """Where a variable's value is kept. Every method is atomic and returns a copy of the value."""
-
-    device: torch.device
-    placement: str
-
-    def read(self) -> Tensor: ...
-    def write(self, value: Tensor) -> Tensor: ...
-    def add(self, amount: Tensor) -> Tensor: ...
-    def update(self, function: Callable[[Tensor], Tensor]) -> Tensor: ...
-
-
-class StrategyLike(Protocol):
-    device: torch.device
-    _team: Any  # a collectives.team.Communicator of the replicas that step together
-    _distributes_variables: bool
-    _has_replica_local_variables: bool
-    _table_store: Any  # an embedding.shards.Store
-    _keeper: Any  # a checkpoint.keeper.Keeper
-
-    def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
-
-    def _make_cell(self, value: Tensor, label: str) -> VariableStore:
-        """A cell that starts at the chief's value."""
-
-    def _combine(self, amount: Tensor, aggregation: str, label: str, is_update: bool) -> Tensor:
-        """The amounts of the replicas that step together, as one."""
-
-
-_made: list[StrategyLike] = []
+_open: list[Any] = []
+_parts: "weakref.WeakKeyDictionary[Any, tuple[object, ...]]" = weakref.WeakKeyDictionary()
 # The strategy of the innermost scope or step, and whether that is a scope.
-_entered: ContextVar[tuple[StrategyLike | None, bool]] = ContextVar("torchdist_scope", default=(None, False))
+_entered: ContextVar[tuple[Any, bool]] = ContextVar("torchdist_scope", default=(None, False))
 
 
-def current() -> StrategyLike | None:
-    return _entered.get()[0] or (_made[-1] if _made else None)
+def current() -> Any:
+    return _entered.get()[0] or (_open[-1] if _open else None)
 
 
-def make_current(strategy: StrategyLike) -> None:
-    forget(strategy)
-    _made.append(strategy)
+def make_current(strategy: object) -> None:
+    _open.append(strategy)
 
 
-def forget(strategy: StrategyLike) -> None:
-    if strategy in _made:
-        _made.remove(strategy)
+def forget(strategy: object) -> None:
+    _open.remove(strategy)
+
+
+def provide(strategy: object, *parts: object) -> None:
+    _parts[strategy] = parts
+
+
+def find(kind: type[T], strategy: object = None) -> T | None:
+    """The part of that class that this strategy, or else the current one, has provided."""
+    owner = current() if strategy is None else strategy
+    if owner not in _parts:
+        return None
+    return next((each for each in _parts[owner] if isinstance(each, kind)), None)
+
+
+def part(kind: type[T], strategy: object) -> T:
+    """`find`, for a part that the strategy must have."""
+    found = find(kind, strategy)
+    assert found is not None
+    return found
 
 
 @contextlib.contextmanager
-def entered(strategy: StrategyLike, cross_replica: bool) -> Iterator[None]:
+def entered(strategy: object, cross_replica: bool) -> Iterator[None]:
     token = _entered.set((strategy, cross_replica))
     try:
         yield

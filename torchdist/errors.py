@@ -27,11 +27,11 @@ class CollectiveTimeoutError(CollectiveError):
 
 
 class CollectiveAbortedError(CollectiveError):
-    """Somebody gave up on the job, for `reason`."""
+    """Somebody gave up on the job, for `reason`. `cause` is "out of memory" if that was why."""
 
-    def __init__(self, message: str, ranks: Iterable[int] = (), reason: str = "") -> None:
+    def __init__(self, message: str, ranks: Iterable[int] = (), reason: str = "", cause: str = "") -> None:
         super().__init__(message, ranks)
-        self.reason = reason
+        self.reason, self.cause = reason, cause
 
 
 class CollectiveCancelledError(CollectiveError):
@@ -73,6 +73,8 @@ class TorchdistWarning(UserWarning):
     """The job goes on, but probably not as its author meant."""
 
 
+OUT_OF_MEMORY = "out of memory"
+
 _KINDS: list[type[CollectiveError]] = [CollectiveError, *CollectiveError.__subclasses__()]
 _BY_NAME = {kind.__name__: kind for kind in _KINDS}
 
@@ -80,13 +82,22 @@ _BY_NAME = {kind.__name__: kind for kind in _KINDS}
 def to_record(error: CollectiveError) -> dict[str, Any]:
     """The error as JSON, to tell other processes or to raise it more than once."""
     kind = next(kind for kind in type(error).__mro__ if kind.__name__ in _BY_NAME)
-    fields = {name: getattr(error, name) for name in ("ranks", "phase", "reason") if hasattr(error, name)}
+    fields = {
+        name: getattr(error, name) for name in ("ranks", "phase", "reason", "cause") if hasattr(error, name)
+    }
     return {"kind": kind.__name__, "message": str(error), **fields}
 
 
 def from_record(record: dict[str, Any]) -> CollectiveError:
     fields = dict(record)
     return _BY_NAME[fields.pop("kind")](**fields)
+
+
+def cause_of(error: BaseException) -> str:
+    """The `cause` of the abort that this exception leads to."""
+    if isinstance(error, CollectiveAbortedError):
+        return error.cause
+    return OUT_OF_MEMORY if isinstance(error, torch.OutOfMemoryError) else ""
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

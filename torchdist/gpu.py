@@ -6,12 +6,9 @@ import functools
 import torch
 from torch import Tensor
 
+from torchdist.memory.allocator import is_capturing
+
 _RELAXED_CAPTURE_MODE = 2
-
-
-def is_capturing() -> bool:
-    """Whether the current stream is recording a CUDA graph."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def ignore_other_threads_captures() -> None:

@@ -61,6 +61,10 @@ class Updater:
         """Update the weights. `step` is the optimizer's own, which already skips an `overflow` of fp16."""
         return step()
 
+    def owns_state(self, optimizer: Optimizer) -> bool:
+        """Whether the optimizer's own state is cut, padded or elsewhere, and so useless without this."""
+        return False
+
     def state_shardings(self, optimizer: Optimizer) -> dict[Tensor, Sharding]:
         """How each parameter's state is spread."""
         return {parameter: sharding_of(parameter) for parameter in parameters_of(optimizer)}

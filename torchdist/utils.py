@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from torchdist import context
+from torchdist import context, variables
 from torchdist.checkpoint import preemption
+from torchdist.data.feed import Distributor
 from torchdist.parameters import uncompiled
-from torchdist.variables import Variable
 
 __all__ = [
     "call_replica_local_fn",
@@ -23,15 +23,14 @@ T = TypeVar("T")
 
 def global_batch_size_supported(strategy: object) -> bool:
     """Whether a loader's batch size is the global one under this strategy."""
-    return bool(getattr(strategy, "_batch_size_is_global", strategy is None))
+    return strategy is None or context.find(Distributor, strategy) is not None
 
 
-def call_replica_local_fn(
-    fn: Callable[..., T], /, *args: Any, strategy: context.StrategyLike | None = None, **kwargs: Any
-) -> T:
+def call_replica_local_fn(fn: Callable[..., T], /, *args: Any, strategy: Any = None, **kwargs: Any) -> T:
     """Call `fn` in replica context, where it sees this replica's own variables."""
     strategy = strategy or context.current()
-    if strategy is not None and strategy._has_replica_local_variables and context.in_cross_replica_context():
+    home = context.find(variables.VariableHome, strategy)
+    if home is not None and home.has_replica_context and context.in_cross_replica_context():
         result: T = strategy.run(fn, *args, **kwargs)
         return result
     return fn(*args, **kwargs)
@@ -39,7 +38,7 @@ def call_replica_local_fn(
 
 def is_distributed_variable(v: object) -> bool:
     """Whether this is a `Variable` that was made under any strategy but `one_device`."""
-    return isinstance(v, Variable) and v._strategy is not None and v._strategy._distributes_variables
+    return variables.is_distributed(v)
 
 
 def maybe_preemption_handler_scope(model: object) -> contextlib.AbstractContextManager[Any]:

@@ -1,6 +1,8 @@
 """Tensors that the strategy keeps consistent: counters, metrics and hand-updated weights."""
 
+import contextlib
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchdist import context, gpu
+from torchdist.collectives.communicator import Communicator
 from torchdist.eager import eager
 from torchdist.memory import undo
 
@@ -16,15 +19,14 @@ AGGREGATIONS = ("sum", "mean", "only_first")
 SYNCHRONIZATIONS = ("on_write", "on_read")
 
 
-class LocalVariableStore:
-    """A value in this process."""
+class VariableStore(ABC):
+    """Where a variable's value is kept. Every method is atomic, and returns a copy of the value."""
 
+    device: torch.device
     placement = "local"
 
-    def __init__(self, value: Tensor, device: torch.device) -> None:
-        self.device = device
-        self._value = value.to(device, copy=True)
-        self._lock = threading.RLock()
+    @abstractmethod
+    def update(self, function: Callable[[Tensor], Tensor]) -> Tensor: ...
 
     def read(self) -> Tensor:
         return self.update(lambda value: value)
@@ -35,11 +37,89 @@ class LocalVariableStore:
     def add(self, amount: Tensor) -> Tensor:
         return self.update(lambda value: value + amount)
 
+    def restore(self, value: Tensor) -> None:
+        """Take a checkpoint's value."""
+        self.write(value.to(self.device))
+
+
+class LocalVariableStore(VariableStore):
+    """A value in this process."""
+
+    def __init__(self, value: Tensor, device: torch.device) -> None:
+        self.device = device
+        self._value = value.to(device, copy=True)
+        self._lock = threading.RLock()
+
     def update(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         with self._lock:
             before, self._value = self._value, function(self._value.clone()).clone()
             undo.on_undo(lambda: setattr(self, "_value", before))
             return self._value.clone()
+
+
+class StepCounter(LocalVariableStore):
+    """The store of `global_step`. It counts on the host, so that a step costs no tensor operation."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(torch.zeros((), dtype=torch.int64, device="cpu"), torch.device("cpu"))
+        self.device = device
+        self.counted: Any = 0  # a number, or a tensor where only the device knows; only `Step` adds to it
+        self._folded = 0
+
+    def update(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        with self._lock:
+            counted = int(self.counted)
+            self._value, self._folded = self._value + (counted - self._folded), counted
+            return super().update(lambda value: function(value.to(self.device)).cpu()).to(self.device)
+
+    def read(self) -> Tensor:
+        with self._lock:
+            value: Tensor = gpu.to_device(self._value - self._folded, self.device) + self.counted
+            return value
+
+
+class VariableHome:
+    """Makes and combines one strategy's variables. In this base class every rank keeps a copy of each."""
+
+    is_distributed = has_replica_context = True
+
+    def __init__(self, comm: Communicator, device: torch.device, on_combining: Callable[[], None]) -> None:
+        """`comm` has the replicas that step together."""
+        self.comm = self.updating = comm  # the amounts of the `updating` replicas make one update
+        self.device, self._on_combining = device, on_combining
+
+    def make(self, value: Tensor, label: str) -> VariableStore:
+        """A store that starts at the chief's value."""
+        return LocalVariableStore(self.combine(value.to(self.device), "only_first", label, True), self.device)
+
+    def combine(self, amount: Tensor, aggregation: str, label: str, is_update: bool) -> Tensor:
+        comm = self.updating if is_update else self.comm
+        if aggregation == "only_first":
+            return amount if comm.size == 1 else comm.broadcast(amount, label)
+        self._on_combining()
+        return amount if comm.size == 1 else comm.all_reduce(amount, aggregation, label)
+
+    def beside(self, store: VariableStore) -> contextlib.AbstractContextManager[None]:
+        """Variables that are made inside are kept where that store is."""
+        return contextlib.nullcontext()
+
+    def step_store(self, counter: StepCounter) -> VariableStore:
+        return counter
+
+    def global_step(self, counter: StepCounter) -> "Variable":
+        variable = Variable.__new__(Variable)
+        variable._store = self.step_store(counter)
+        variable._describe(variable._store.read(), "global_step", "only_first", "on_write", self)
+        return variable
+
+    def check(self, variable: object, call: str) -> "Variable":
+        if not isinstance(variable, Variable):
+            raise TypeError(f"{call} takes a td.Variable, not {type(variable).__name__}.")
+        if variable._home is not self and self.is_distributed:
+            raise ValueError(
+                f"{call} was given a Variable of another strategy. Make it after get_strategy()."
+            )
+        return variable
 
 
 def _as_tensor(value: Any, float_dtype: torch.dtype | None = None) -> Tensor:
@@ -78,14 +158,13 @@ class Variable:
             raise ValueError(
                 f"aggregation='mean' cannot be kept in {initial.dtype}. Start from a float, such as 0.0."
             )
-        self._describe(initial, name, aggregation, synchronization, context.current())
-        self._cell: context.VariableStore
-        if self._strategy is None or synchronization == "on_read":
-            self._cell = LocalVariableStore(
-                initial, initial.device if self._strategy is None else self._strategy.device
-            )
+        home = context.find(VariableHome)
+        self._describe(initial, name, aggregation, synchronization, home)
+        self._store: VariableStore
+        if home is None or synchronization == "on_read":
+            self._store = LocalVariableStore(initial, initial.device if home is None else home.device)
         else:
-            self._cell = self._strategy._make_cell(initial, self._label)
+            self._store = home.make(initial, self._label)
 
     def _describe(
         self,
@@ -93,67 +172,53 @@ class Variable:
         name: str | None,
         aggregation: str,
         synchronization: str,
-        strategy: context.StrategyLike | None,
+        home: VariableHome | None,
     ) -> None:
         self.name, self.aggregation, self.synchronization = name, aggregation, synchronization
         self.dtype, self.shape = like.dtype, like.shape
-        self._strategy = strategy
+        self._home = home
         self._label = "Variable" if name is None else f"Variable({str(name)[:100]!r})"
-
-    @classmethod
-    def _in_cell(
-        cls, cell: context.VariableStore, name: str, aggregation: str, strategy: context.StrategyLike
-    ) -> "Variable":
-        variable = cls.__new__(cls)
-        variable._describe(cell.read(), name, aggregation, "on_write", strategy)
-        variable._cell = cell
-        return variable
 
     def __getstate__(self) -> dict[str, Any]:
         """A deep copy or a pickle holds this replica's value, and belongs to no strategy."""
-        return {**vars(self), "_strategy": None, "_cell": self._cell.read()}
+        state = {key: value for key, value in vars(self).items() if key not in ("_home", "_store")}
+        return state | {"_cell": self._store.read()}  # pickles hold the value under this key
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _cell=LocalVariableStore(state["_cell"], state["_cell"].device))
+        vars(self).update({key: value for key, value in state.items() if key not in ("_cell", "_strategy")})
+        self._home, self._store = None, LocalVariableStore(state["_cell"], state["_cell"].device)
 
     def __repr__(self) -> str:
         return f"<{self._label} {self.dtype} {list(self.shape)} {self.aggregation} {self.synchronization}>"
 
     @property
     def device(self) -> torch.device:
-        return self._cell.device
+        return self._store.device
 
     @property
     def placement(self) -> str:
-        return self._cell.placement
+        return self._store.placement
 
     @eager
     def read(self) -> Tensor:
         """A copy of the value. For an "on_read" variable every replica must make the call."""
-        value = self._cell.read()
+        value = self._store.read()
         return self._combined(value, self.aggregation, "read") if self.synchronization == "on_read" else value
 
     @eager
     def assign(self, value: Any) -> Tensor:
         """Replace the value by the first replica's, and return it."""
-        return self._cell.write(self._agreed(self._conform(value), "only_first", "assign"))
+        return self._store.write(self._agreed(self._conform(value), "only_first", "assign"))
 
     @eager
     def assign_add(self, amount: Any) -> Tensor:
         """Add the replicas' amounts, combined by `aggregation`, and return the new value."""
-        return self._cell.add(self._agreed(self._conform(amount), self.aggregation, "assign_add"))
+        return self._store.add(self._agreed(self._conform(amount), self.aggregation, "assign_add"))
 
     @eager
     def assign_sub(self, amount: Any) -> Tensor:
         """Subtract the replicas' amounts, combined by `aggregation`, and return the new value."""
-        return self._cell.add(-self._agreed(self._conform(amount), self.aggregation, "assign_sub"))
-
-    def _update(self, function: Callable[[Tensor], Any]) -> Tensor:
-        def agreed(value: Tensor) -> Tensor:
-            new = self._conform(function(value))
-            return new if self.synchronization == "on_read" else self._combined(new, "only_first", "update")
-
-        return self._cell.update(agreed)
+        return self._store.add(-self._agreed(self._conform(amount), self.aggregation, "assign_sub"))
 
     def _conform(self, value: Any) -> Tensor:
         tensor = _as_tensor(value, torch.float64)
@@ -168,20 +233,38 @@ class Variable:
             raise ValueError(
                 f"{self._label} has shape {list(self.shape)}, but was given {list(tensor.shape)}."
             ) from None
-        return gpu.to_device(
-            tensor.to(self.dtype), self.device if self._strategy is None else self._strategy.device
-        )
+        return gpu.to_device(tensor.to(self.dtype), self.device if self._home is None else self._home.device)
 
     def _agreed(self, amount: Tensor, aggregation: str, action: str) -> Tensor:
-        """What this replica's cell gets of one update."""
+        """What this replica's store gets of one update."""
         once = context.in_cross_replica_context()
         if self.synchronization == "on_write":
             return self._combined(amount, "only_first" if once else aggregation, action)
-        if once and self.aggregation == "sum" and self._strategy is not None and self._strategy._team.rank:
+        if once and self.aggregation == "sum" and self._home is not None and self._home.comm.rank:
             return torch.zeros_like(amount)  # `read` adds the replicas up, and must see it once
         return amount
 
     def _combined(self, amount: Tensor, aggregation: str, action: str) -> Tensor:
-        if self._strategy is None:
+        if self._home is None:
             return amount
-        return self._strategy._combine(amount, aggregation, f"{self._label}.{action}", action != "read")
+        return self._home.combine(amount, aggregation, f"{self._label}.{action}", action != "read")
+
+
+def store_of(variable: Variable) -> VariableStore:
+    return variable._store
+
+
+def is_distributed(variable: object) -> bool:
+    return isinstance(variable, Variable) and variable._home is not None and variable._home.is_distributed
+
+
+def update(variable: Variable, function: Callable[[Tensor], Any]) -> Tensor:
+    """Replace its value by the first replica's `function(value)`, atomically."""
+
+    def agreed(value: Tensor) -> Tensor:
+        new = variable._conform(function(value))
+        return (
+            new if variable.synchronization == "on_read" else variable._combined(new, "only_first", "update")
+        )
+
+    return variable._store.update(agreed)

@@ -1,8 +1,6 @@
 """Batch norm over the global batch, on any device. The modules keep their class and their code."""
 
-import contextlib
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torchdist.collectives.communicator import Communicator
 from torchdist.data import Slice, SliceTracker
 from torchdist.eager import eager
+from torchdist.patches import Change, Patches
 from torchdist.strategies.common import models
 from torchdist.strategies.common.combining import Sum
 from torchdist.strategies.common.weighting import is_stand_in
@@ -24,7 +23,7 @@ _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
 
 def _statistics(
-    x: Tensor, dtype: torch.dtype, counts: bool, team: Communicator
+    x: Tensor, dtype: torch.dtype, counts: bool, comm: Communicator
 ) -> tuple[Tensor, Tensor, int]:
     """The global mean, biased variance and number of values of each channel."""
     channels = x.shape[1]
@@ -35,7 +34,7 @@ def _statistics(
         mine = torch.cat([mean, variance, mean.new_full((1,), size)])[None]
     else:
         mine = x.new_zeros((1, 2 * channels + 1), dtype=dtype)
-    everyones, known_sizes = team.all_gather(mine, "batch norm", note=size)
+    everyones, known_sizes = comm.all_gather(mine, "batch norm", note=size)
     if (total := sum(known_sizes)) <= 1:
         raise ValueError(
             f"Expected more than 1 value per channel when training, but the global batch has {total}."
@@ -46,13 +45,13 @@ def _statistics(
 
 
 def _differentiable(
-    x: Tensor, weight: Tensor, bias: Tensor, total: int, eps: float, counts: bool, team: Communicator
+    x: Tensor, weight: Tensor, bias: Tensor, total: int, eps: float, counts: bool, comm: Communicator
 ) -> Tensor:
     """The same in slow, plain operations, which can be differentiated twice."""
     others, shape = [0, *range(2, x.dim())], [1, -1] + [1] * (x.dim() - 2)
-    mean = Sum.apply(x.sum(others, dtype=weight.dtype) * counts, team, "batch norm") / total
+    mean = Sum.apply(x.sum(others, dtype=weight.dtype) * counts, comm, "batch norm") / total
     centred = x - mean.view(shape)
-    variance = Sum.apply(centred.square().sum(others) * counts, team, "batch norm") / total
+    variance = Sum.apply(centred.square().sum(others) * counts, comm, "batch norm") / total
     result: Tensor = centred * (weight * (variance + eps).rsqrt()).view(shape) + bias.view(shape)
     return result.to(x.dtype)
 
@@ -71,21 +70,21 @@ class _Normalise(torch.autograd.Function):
         total: int,
         eps: float,
         counts: bool,
-        team: Communicator,
+        comm: Communicator,
     ) -> Tensor:
         ctx.save_for_backward(x, weight, bias, mean, variance)
-        ctx.settings = total, eps, counts, team
+        ctx.settings = total, eps, counts, comm
         return F.batch_norm(x, mean, variance, weight, bias, eps=eps)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, mean, variance = ctx.saved_tensors
-        total, eps, counts, team = ctx.settings
+        total, eps, counts, comm = ctx.settings
         if not counts:
             gradient = gradient * 0
         if torch.is_grad_enabled():
             inputs = [tensor for tensor in (x, weight, bias) if tensor.requires_grad]
-            output = _differentiable(x, weight, bias, total, eps, counts, team)
+            output = _differentiable(x, weight, bias, total, eps, counts, comm)
             found = iter(torch.autograd.grad(output, inputs, gradient, create_graph=True))
             return *(next(found) if tensor.requires_grad else None for tensor in (x, weight, bias)), *[
                 None
@@ -104,7 +103,7 @@ class _Normalise(torch.autograd.Function):
         )
         if ctx.needs_input_grad[0]:
             # What flows through the statistics is affine in the normalised input: one more batch norm.
-            sums = team.all_reduce(torch.stack([to_weight, to_bias]), "sum", "backward through batch norm")
+            sums = comm.all_reduce(torch.stack([to_weight, to_bias]), "sum", "backward through batch norm")
             slope, shift = sums * (-weight * (variance + eps).rsqrt() / total)
             if counts:
                 to_x += F.batch_norm(x, mean, variance, slope, shift, eps=eps)
@@ -114,9 +113,9 @@ class _Normalise(torch.autograd.Function):
 class _Intercept(TorchFunctionMode):
     """Replaces F.batch_norm, and so leaves momentum, counters and a subclass's extras to the module."""
 
-    def __init__(self, counts: bool, team: Communicator) -> None:
+    def __init__(self, counts: bool, comm: Communicator) -> None:
         super().__init__()
-        self._counts, self._team = counts, team
+        self._counts, self._comm = counts, comm
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -138,14 +137,14 @@ class _Intercept(TorchFunctionMode):
             return F.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
         dtype = torch.promote_types(input.dtype, torch.float32)
         with torch.no_grad():
-            mean, variance, total = _statistics(input, dtype, self._counts, self._team)
+            mean, variance, total = _statistics(input, dtype, self._counts, self._comm)
             for running, new in ((running_mean, mean), (running_var, variance * (total / (total - 1)))):
                 if running is not None:
                     running.data.lerp_(new.to(running.dtype), momentum)  # like torch's, unseen by autograd
         weight = torch.ones_like(mean) if weight is None else weight.to(dtype)
         bias = torch.zeros_like(mean) if bias is None else bias.to(dtype)
         result: Tensor = _Normalise.apply(
-            input, weight, bias, mean, variance, total, eps, self._counts, self._team
+            input, weight, bias, mean, variance, total, eps, self._counts, self._comm
         )
         return result
 
@@ -162,73 +161,63 @@ def plain_forward(layer: nn.Module, forward: Callable[..., Any]) -> Callable[...
 
 
 class GlobalBatchNorm:
-    def __init__(self, team: Communicator, tracker: SliceTracker) -> None:
-        self._team, self._tracker = team, tracker
-        self._installed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._known: Slice | None = None  # the slice being computed on, where that is certain
+    """Has the norm layers of a model take their statistics over all replicas."""
+
+    def __init__(self, comm: Communicator, tracker: SliceTracker, patches: Patches) -> None:
+        self._comm, self._tracker, self._patches = comm, tracker, patches
+
+    def _local_layers(self, model: nn.Module) -> dict[str, nn.Module]:
+        layers = ((name, module) for name, module in model.named_modules() if keeps_statistics(module))
+        return {name: layer for name, layer in layers if not self._patches.has(Change.BATCH_NORM, layer)}
 
     def install(self, model: nn.Module) -> None:
-        layers = [
-            module for module in model.modules() if keeps_statistics(module) and module not in self._installed
-        ]
+        layers = self._local_layers(model).values()
         for layer in layers:
-            models.wrap_forward(
-                layer, self._around_layer if isinstance(layer, _BatchNorm) else self._around_instance_norm
-            )
-            self._installed.add(layer)
-        if layers:
-            for module in models.entry_points(model):
-                models.wrap_forward(module, self._around_model)
+            around = self._around_layer if isinstance(layer, _BatchNorm) else self._around_instance_norm
+            self._patches.wrap_forward(Change.BATCH_NORM, layer, around)
+        for module in models.entry_points(model) if layers else ():
+            self._patches.wrap_forward(Change.BATCH_NORM, module, self._around_model)
 
-    def unsynchronised_buffers(self, model: nn.Module) -> Iterator[str]:
-        for name, module in model.named_modules():
-            if keeps_statistics(module) and module not in self._installed:
-                yield from (key for key, _ in module.named_buffers(prefix=name))
-
-    @contextlib.contextmanager
-    def during_backward(self, part: Slice | None) -> Iterator[None]:
-        """Activation checkpointing runs the layers again, on the slice that `backward` refers to."""
-        before, self._known = self._known, part
-        try:
-            yield
-        finally:
-            self._known = before
+    def unsynchronised_buffers(self, model: nn.Module) -> list[str]:
+        return [
+            key for name, layer in self._local_layers(model).items() for key, _ in layer.named_buffers(name)
+        ]
 
     @eager
     def _recognise(self, inputs: Any) -> Slice | None:
-        before, self._known = self._known, self._tracker.find(inputs) or self._known
+        before, self._tracker.known = self._tracker.known, self._tracker.find(inputs) or self._tracker.known
         return before
 
     def _around_model(
         self, forward: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any
     ) -> Any:
         """A loop that looks ahead feeds the model another slice than the latest."""
-        if self._team.refusal:
+        if self._comm.refusal:
             return forward(model, *args, **kwargs)
         before = self._recognise((args, kwargs))
         try:
             return forward(model, *args, **kwargs)
         finally:
-            self._known = before
+            self._tracker.known = before
 
     def _around_layer(
         self, forward: Callable[..., Any], layer: _BatchNorm, /, *args: Any, **kwargs: Any
     ) -> Any:
         forward = plain_forward(layer, forward)
         # In eval mode the chief may be alone, so only a slice is normalised globally.
-        uses_batch = layer.training or (layer.running_mean is None and self._known is not None)
-        if self._team.refusal or not uses_batch:
+        uses_batch = layer.training or (layer.running_mean is None and self._tracker.known is not None)
+        if self._comm.refusal or not uses_batch:
             return forward(layer, *args, **kwargs)
         return self._globally(forward, layer, *args, **kwargs)
 
     @eager
     def _globally(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with _Intercept(not is_stand_in(self._known or self._tracker.latest), self._team):
+        with _Intercept(not is_stand_in(self._tracker.known or self._tracker.latest), self._comm):
             return forward(*args, **kwargs)
 
     def _around_instance_norm(self, forward: Callable[..., Any], layer: nn.Module, /, input: Tensor) -> Any:
         output = forward(layer, input)
-        if layer.training and not self._team.refusal:
+        if layer.training and not self._comm.refusal:
             self._average_statistics(layer, len(input))
         return output
 
@@ -238,7 +227,7 @@ class GlobalBatchNorm:
         mine = torch.stack(
             [layer.running_mean, layer.running_var, torch.ones_like(layer.running_var)]
         ).double()
-        weight = 0 if is_stand_in(self._known or self._tracker.latest) else rows
-        mean, variance, total = self._team.all_reduce(mine * weight, "sum", "instance norm")
+        weight = 0 if is_stand_in(self._tracker.known or self._tracker.latest) else rows
+        mean, variance, total = self._comm.all_reduce(mine * weight, "sum", "instance norm")
         layer.running_mean.data.copy_(mean / total)
         layer.running_var.data.copy_(variance / total)

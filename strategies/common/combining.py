@@ -23,57 +23,57 @@ class Sum(torch.autograd.Function):
     """The sum over replicas, which is its own derivative, to any order."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, team: Communicator, name: str) -> Tensor:
-        ctx.team, ctx.name = team, name
-        return team.all_reduce(tensor, "sum", name).clone()  # a Function's output must not be a view
+    def forward(ctx: Any, tensor: Tensor, comm: Communicator, name: str) -> Tensor:
+        ctx.comm, ctx.name = comm, name
+        return comm.all_reduce(tensor, "sum", name).clone()  # a Function's output must not be a view
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return Sum.apply(gradient, ctx.team, f"backward through {ctx.name}"), None, None
+        return Sum.apply(gradient, ctx.comm, f"backward through {ctx.name}"), None, None
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, team: Communicator) -> Tensor:
-        whole, counts = team.all_gather(rows, "gather")
-        ctx.team, ctx.start, ctx.count = team, sum(counts[: team.rank]), len(rows)
+    def forward(ctx: Any, rows: Tensor, comm: Communicator) -> Tensor:
+        whole, counts = comm.all_gather(rows, "gather")
+        ctx.comm, ctx.start, ctx.count = comm, sum(counts[: comm.rank]), len(rows)
         return whole
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         # Each replica's loss has its own weight, so the sum is the global loss's gradient.
-        return Sum.apply(gradient, ctx.team, "backward through gather").narrow(0, ctx.start, ctx.count), None
+        return Sum.apply(gradient, ctx.comm, "backward through gather").narrow(0, ctx.start, ctx.count), None
 
 
-def gather(value: Any, part: Slice | None, team: Communicator) -> Any:
+def gather(value: Any, part: Slice | None, comm: Communicator) -> Any:
     kept = slice(0) if is_stand_in(part) else slice(None)
     if isinstance(value, Tensor):
-        return _Gather.apply((value if value.dim() else value[None])[kept], team)
+        return _Gather.apply((value if value.dim() else value[None])[kept], comm)
     if isinstance(value, np.ndarray):
-        return np.concatenate(team.gather_values(np.atleast_1d(value)[kept], "gather(array)"))
+        return np.concatenate(comm.gather_values(np.atleast_1d(value)[kept], "gather(array)"))
     contents = trees.fields(value)
     is_rows = type(value) in (list, tuple) and next(trees.tensors(value), None) is None
     if is_rows and isinstance(value, tuple) and any(isinstance(item, list | np.ndarray) for item in value):
         is_rows = False  # (names, labels) is two columns
     if contents is not None and not is_rows:
-        return trees.rebuild(value, {key: gather(item, part, team) for key, item in contents.items()})
+        return trees.rebuild(value, {key: gather(item, part, comm) for key, item in contents.items()})
     rows = [
         row
-        for each in team.gather_values(list(value if is_rows else [value])[kept], "gather(list)")
+        for each in comm.gather_values(list(value if is_rows else [value])[kept], "gather(list)")
         for row in each
     ]
     return tuple(rows) if isinstance(value, tuple) else rows
 
 
-def broadcast(value: Any, team: Communicator, device: torch.device) -> Any:
+def broadcast(value: Any, comm: Communicator, device: torch.device) -> Any:
     """A tensor from the chief's GPU goes to each rank's own, and one from its CPU stays on the CPU."""
     places = [str(tensor.device) for tensor in trees.tensors(value)]
-    result, places = team.broadcast_value((value, places), "broadcast()")
+    result, places = comm.broadcast_value((value, places), "broadcast()")
     targets = map(torch.device, places)
 
     def place(tensor: Tensor) -> Tensor:
         target = next(targets)
-        if team.rank != 0 and target.type != "cpu":
+        if comm.rank != 0 and target.type != "cpu":
             target = device if device.type == target.type else torch.device(target.type)
         return gpu.to_device(tensor, target)
 
@@ -85,26 +85,26 @@ def reduce(
     op: str,
     count: Count,
     part: Slice | None,
-    team: Communicator,
+    comm: Communicator,
     device: torch.device,
     soundness: Soundness,
 ) -> Any:
     if op not in _OPS:
         raise ValueError(f"Unknown op {op!r}. Use one of: {', '.join(_OPS)}.")
-    weight = share(count, part, team, device, soundness) if op == "mean" else float(not is_stand_in(part))
-    return reduce_weighted(value, op, weight, team)
+    weight = share(count, part, comm, device, soundness) if op == "mean" else float(not is_stand_in(part))
+    return reduce_weighted(value, op, weight, comm)
 
 
-def reduce_weighted(value: Any, op: str, weight: Weight, team: Communicator) -> Any:
+def reduce_weighted(value: Any, op: str, weight: Weight, comm: Communicator) -> Any:
     if isinstance(value, Tensor):
-        return team.all_reduce(
+        return comm.all_reduce(
             _contribution(value.detach(), op, weight), "sum" if op == "mean" else op, f"reduce by {op}"
         )
     if isinstance(value, np.ndarray):
-        return reduce_weighted(torch.from_numpy(value.copy()), op, weight, team).numpy()
+        return reduce_weighted(torch.from_numpy(value.copy()), op, weight, comm).numpy()
     if isinstance(value, numbers.Real | np.bool_):
         mine = [value.item() if isinstance(value, np.generic) else value, float(weight)]
-        pairs = [pair for pair in team.gather_values(mine, f"reduce by {op}(number)") if pair[1]]
+        pairs = [pair for pair in comm.gather_values(mine, f"reduce by {op}(number)") if pair[1]]
         if op == "mean":
             return sum(number * fraction for number, fraction in pairs)
         found = [number for number, _ in pairs]
@@ -113,7 +113,7 @@ def reduce_weighted(value: Any, op: str, weight: Weight, team: Communicator) -> 
     if contents is None:
         raise TypeError(f"reduce takes tensors, numbers and containers of them, not {type(value).__name__}.")
     return trees.rebuild(
-        value, {key: reduce_weighted(item, op, weight, team) for key, item in contents.items()}
+        value, {key: reduce_weighted(item, op, weight, comm) for key, item in contents.items()}
     )
 
 

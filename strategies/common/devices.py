@@ -50,10 +50,10 @@ def choose(asked: torch.device | None, local_rank: int, local_size: int, alone: 
     return device
 
 
-def refuse_shared_gpus(device: torch.device, team: Communicator, can_use_gloo: bool) -> None:
+def refuse_shared_gpus(device: torch.device, comm: Communicator, can_use_gloo: bool) -> None:
     """Called by every rank. NCCL would find out only at its first transfer."""
     identity = f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
-    everyones = team.gather_values(identity, "get_strategy()'s GPUs")
+    everyones = comm.gather_values(identity, "get_strategy()'s GPUs")
     if shared := next((each for each, users in Counter(everyones).items() if users > 1), None):
         ranks = [rank for rank, each in enumerate(everyones) if each == shared]
         raise ValueError(

@@ -1,26 +1,30 @@
-"""Checking, moving and wrapping the user's models, which keep their class and identity."""
+"""Checks and moves the user's models, which keep their class and identity."""
 
-import functools
 import itertools
-import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchdist.embedding.shards import TableStore, shard_of
 from torchdist.parameters import parameters_of, uncompiled
 
 
 class Prepared:
-    """The prepared models, held weakly. Ranks collect garbage at their own times, so none may talk by it."""
+    """The prepared models and optimizers, held weakly.
+
+    Ranks collect garbage at their own times, so no call between them may depend on what is still here.
+    """
 
     def __init__(self) -> None:
         self._roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         # In order. They may outlive their container.
         self._parts: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
+        self.optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
+        self.has_sharded_tables = False
+        self.store: TableStore | None = None  # of the strategy's tables
 
     def add(self, model: nn.Module) -> None:
         self._roots.add(model)
@@ -28,6 +32,9 @@ class Prepared:
 
     def __contains__(self, model: nn.Module) -> bool:
         return model in self._roots
+
+    def holds_table(self, parameter: Tensor) -> bool:
+        return (shard := shard_of(parameter)) is not None and shard.store is self.store
 
     def parameters(self) -> list[Tensor]:
         parts = dict.fromkeys(itertools.chain(self._parts, *(root.modules() for root in self._roots)))
@@ -43,6 +50,7 @@ def check(model: object, optimizers: Iterable[object], prepared: Prepared) -> No
     if isinstance(uncompiled(model), nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise ValueError(f"The model is already wrapped in {type(model).__name__}. Pass the plain model.")
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+        refuse_dtensor(tensor, name)
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise ValueError(
                 f"{name} has no values yet. Run one batch through a lazy model, or load the weights, first."
@@ -57,6 +65,14 @@ def check(model: object, optimizers: Iterable[object], prepared: Prepared) -> No
         for parameter in parameters_of(optimizer):
             if id(parameter) not in known:
                 raise stranger(parameter)
+
+
+def refuse_dtensor(parameter: Tensor, name: str) -> None:
+    if type(parameter).__name__ == "DTensor":  # importing the class takes a second
+        raise ValueError(
+            f"{name} is a DTensor, from fully_shard or parallelize_module, which scale gradients "
+            "themselves. Give the plain model to strategy.prepare, with shard_update=True to save memory."
+        )
 
 
 def stranger(parameter: Tensor) -> ValueError:
@@ -74,37 +90,6 @@ def move(model: nn.Module, optimizers: Iterable[Optimizer], device: torch.device
         for optimizer in optimizers:
             if optimizer.state:
                 optimizer.load_state_dict(optimizer.state_dict())  # puts the state beside its parameters
-
-
-def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
-    """Have `around(forward, module, *args, **kwargs)` run in place of this one module's `forward`.
-
-    A deep copy or a pickle has the plain one.
-    """
-    plain, original = module.forward, weakref.ref(module)
-    if "__getstate__" not in vars(module):
-        own = {"forward": plain} if "forward" in vars(module) else {}
-
-        def plain_state(self: nn.Module) -> dict[str, Any]:
-            state = type(self).__getstate__(self)
-            return {
-                key: value for key, value in state.items() if key not in ("forward", "__getstate__")
-            } | own
-
-        vars(module)["__getstate__"] = types.MethodType(plain_state, module)
-    function = (
-        plain.__func__
-        if isinstance(plain, types.MethodType)
-        else lambda _, *args, **kwargs: plain(*args, **kwargs)
-    )
-
-    @functools.wraps(function)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if self is not original():  # a copy by a class's own __deepcopy__, which ignores __getstate__
-            return function(self, *args, **kwargs)
-        return around(function, self, *args, **kwargs)
-
-    vars(module)["forward"] = types.MethodType(forward, module)
 
 
 def entry_points(model: nn.Module) -> Iterator[nn.Module]:

@@ -12,6 +12,7 @@ from torch.optim import LBFGS, Optimizer
 from torchdist import trees
 from torchdist.callsite import warn
 from torchdist.parameters import parameters_of
+from torchdist.patches import Change, Patches
 from torchdist.sharding import by_owners
 from torchdist.strategies.common import models
 from torchdist.strategies.common.clipping import local_norm, multiply_gradients
@@ -44,7 +45,7 @@ def check(
     return _DTYPES[precision]
 
 
-def autocast(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+def autocast(model: nn.Module, device: torch.device, dtype: torch.dtype, patches: Patches) -> None:
     def widen(tensor: Tensor) -> Tensor:
         return tensor.float() if tensor.dtype == dtype else tensor
 
@@ -54,19 +55,17 @@ def autocast(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None
         return trees.map_tensors(widen, output)  # the loss is computed outside autocast
 
     for module in models.entry_points(model):
-        models.wrap_forward(module, around)
+        patches.wrap_forward(Change.AUTOCAST, module, around)
 
 
 class LossScaler:
-    """Gradients are scaled only during `backward`, so the loop never sees a scaled one.
+    """Scales the loss for fp16. Gradients are scaled only during `backward`, so the loop sees plain ones.
 
     Replicas judge the same summed gradients, so only an optimizer with sharded tables has them confer.
     """
 
-    def __init__(
-        self, device: torch.device, prepared: models.Prepared, optimizers: Collection[Optimizer]
-    ) -> None:
-        self._models, self._optimizers = prepared, optimizers
+    def __init__(self, device: torch.device, prepared: models.Prepared) -> None:
+        self._models = prepared
         self.scale = torch.full((), _INITIAL_SCALE, dtype=torch.float32, device=device)
         self.good_steps = torch.zeros((), dtype=torch.int64, device=device)
         self._overflows: weakref.WeakKeyDictionary[Optimizer, Tensor] = weakref.WeakKeyDictionary()
@@ -76,7 +75,7 @@ class LossScaler:
 
     def _in_use(self, parameters: set[Tensor]) -> list[Optimizer]:
         """Without those that have outlived their model."""
-        return [each for each in self._optimizers if not parameters.isdisjoint(parameters_of(each))]
+        return [each for each in self._models.optimizers if not parameters.isdisjoint(parameters_of(each))]
 
     @contextlib.contextmanager
     def scaling(self) -> Iterator[Tensor]:
@@ -96,32 +95,28 @@ class LossScaler:
     def _overflowed_here(self, optimizer: Optimizer) -> Tensor:
         return ~local_norm(parameters_of(optimizer)).isfinite().to(self.scale.device)
 
-    def _overflowed_anywhere(self, optimizer: Optimizer, found: Tensor) -> Tensor:
-        for ranks in by_owners(parameters_of(optimizer)):
-            if ranks is not None and ranks.size > 1:
-                found = ranks.all_reduce(found.float(), "max", "a table's overflow").to(found)
-        return found
-
     def inspect(self) -> None:
         """Look for overflows now, since clipping by value would hide them."""
         for optimizer in self._in_use(set(self._models.parameters())):
             self._overflows[optimizer] = self._overflowed_here(optimizer)
 
-    def judge(self, optimizer: Optimizer) -> Tensor:
-        """Whether this optimizer's gradients overflowed, on the device. It adjusts the scale to that."""
-        overflow = self._overflows.pop(optimizer, None)
-        if overflow is None:
+    def overflowed(self, optimizer: Optimizer) -> Tensor:
+        """Whether this optimizer's gradients overflowed on any rank, as a flag on the device."""
+        if (found := self._overflows.get(optimizer)) is None:
             warn(
                 "With precision='fp16', small gradients vanish unless they come from strategy.backward(loss)."
             )
-            overflow = self._overflowed_here(optimizer)
-        overflow = self._overflowed_anywhere(optimizer, overflow)
+            found = self._overflowed_here(optimizer)
+        for comm in by_owners(parameters_of(optimizer)):
+            if comm is not None and comm.size > 1:
+                found = comm.all_reduce(found.float(), "max", "a table's overflow").to(found)
+        return found
+
+    def adjust(self, optimizer: Optimizer, overflow: Tensor) -> None:
+        """Halve the scale after an overflow, and double it after many steps without one."""
+        self._overflows.pop(optimizer, None)
         self.good_steps = (self.good_steps + 1) * ~overflow
         grows = self.good_steps >= _GROWTH_INTERVAL
         self.good_steps = self.good_steps * ~grows
-        self.scale = (
-            (self.scale * torch.where(overflow, 0.5, torch.where(grows, 2.0, 1.0)))
-            .clamp(2.0**-24, 2.0**40)
-            .float()
-        )
-        return overflow
+        factor = torch.where(overflow, 0.5, torch.where(grows, 2.0, 1.0))
+        self.scale = (self.scale * factor).clamp(2.0**-24, 2.0**40).float()

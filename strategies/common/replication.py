@@ -46,12 +46,12 @@ def refuse_divergent_modules(model: nn.Module) -> None:
 
 
 def copy_model_from_chief(
-    model: nn.Module, optimizers: Iterable[Optimizer], arguments: str, team: Communicator
+    model: nn.Module, optimizers: Iterable[Optimizer], arguments: str, comm: Communicator
 ) -> None:
     mine = _outline(model, optimizers, arguments)
-    checksums = team.gather_values(zlib.crc32(json.dumps(mine).encode()), "prepare()")
+    checksums = comm.gather_values(zlib.crc32(json.dumps(mine).encode()), "prepare()")
     if odd := [rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]]:
-        chiefs, theirs = (team.broadcast_value(mine, "prepare()", rank) for rank in (0, odd[0]))
+        chiefs, theirs = (comm.broadcast_value(mine, "prepare()", rank) for rank in (0, odd[0]))
         differing = [item for item in {**chiefs, **theirs} if chiefs.get(item) != theirs.get(item)]
         item = min(differing, key=lambda item: item.startswith(("optimizer", "the order")))
         raise ReplicaMismatchError(
@@ -71,20 +71,20 @@ def copy_model_from_chief(
         for tensor in tensors
         if tensor.layout == torch.strided and (0 not in tensor.stride() or tensor.numel() <= 1)
     ]
-    team.broadcast_in_place(writable, "prepare()'s weights")
+    comm.broadcast_in_place(writable, "prepare()'s weights")
 
 
-def copy_optimizer_from_chief(optimizer: Optimizer, team: Communicator) -> None:
+def copy_optimizer_from_chief(optimizer: Optimizer, comm: Communicator) -> None:
     """For an optimizer that has state already: perhaps only the chief has loaded it."""
     tables = {place for place, held in enumerate(parameters_of(optimizer)) if is_partial(held)}
-    if team.size > 1 and any(team.gather_values(bool(optimizer.state), "prepare()'s optimizer")):
+    if comm.size > 1 and any(comm.gather_values(bool(optimizer.state), "prepare()'s optimizer")):
         mine = optimizer.state_dict()
         replicated = {
             **mine,
             "state": {place: state for place, state in mine["state"].items() if place not in tables},
         }
-        chiefs = team.broadcast_value(replicated, "prepare()'s optimizer state")
-        if team.rank != 0:
+        chiefs = comm.broadcast_value(replicated, "prepare()'s optimizer state")
+        if comm.rank != 0:
             chiefs["state"].update(
                 {place: state for place, state in mine["state"].items() if place in tables}
             )

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchdist import gpu
 from torchdist.callsite import user_line
 from torchdist.collectives.failures import Loss
 from torchdist.collectives.peers import PeerCommunicator
 from torchdist.eager import eager
 from torchdist.errors import from_record, to_record
+from torchdist.memory.allocator import is_capturing
+from torchdist.patches import Change, Patches
 
 
 class _Hook:
@@ -51,8 +52,10 @@ def _explain(fault: Loss | Exception) -> Exception:
 
 
 class Soundness:
-    def __init__(self, team: PeerCommunicator) -> None:
-        self._team = team
+    """One strategy's record of a GPU's faults, and of the checks that it has yet to answer."""
+
+    def __init__(self, comm: PeerCommunicator) -> None:
+        self._comm = comm
         self._checks: deque[_Check] = deque()
         self._failed_checks: list[Exception] = []  # those whose step may have changed the weights
         # For each prepared module and optimizer, the faults from before it last got its values.
@@ -60,18 +63,18 @@ class Soundness:
 
     @property
     def _faults(self) -> list[Loss | Exception]:
-        return [*self._team.losses, *self._failed_checks]
+        return [*self._comm.losses, *self._failed_checks]
 
     def check(self, value: Tensor, judge: Callable[[Tensor], None], spoils: bool) -> None:
         """Call `judge`, which may raise, once this value of the GPU's has reached the host."""
-        if not gpu.is_capturing():
+        if not is_capturing():
             copy = value.to("cpu", non_blocking=True)
             copied = torch.cuda.current_stream(value.device).record_event()
             self._checks.append(_Check(copied, copy, judge, spoils, user_line()))
 
     @eager
     def _run_checks(self, waits: bool) -> None:
-        while self._checks and not gpu.is_capturing():
+        while self._checks and not is_capturing():
             if not self._checks[0].copied.query():
                 if not waits:
                     return
@@ -109,30 +112,38 @@ class Soundness:
 
     def poll(self, *objects: Any) -> None:
         """Raise what is known so far."""
-        if self._checks or self._failed_checks or self._team.losses:
+        if self._checks or self._failed_checks or self._comm.losses:
             self._raise_faults(objects)
             self._run_checks(waits=False)
 
     def confirm(self, *objects: Any) -> None:
         """Wait for the GPU, and raise unless its work so far is sound, and these objects' values are."""
-        self._team.await_gpu()
+        self._comm.await_gpu()
         self._raise_faults(objects)
         self._run_checks(waits=True)
 
-    def guard(self, model: nn.Module, optimizers: Iterable[Optimizer]) -> None:
+    def guard(self, model: nn.Module, optimizers: Iterable[Optimizer], patches: Patches) -> None:
         """Have their own `state_dict` confirm, since that is how most loops save."""
         for module in model.modules():
             holds_values = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
             if holds_values and module not in self._harmless:
                 self._note_loaded(module)
-                nn.Module.register_state_dict_pre_hook(module, _Hook(self._before_reading))
+                reading = nn.Module.register_state_dict_pre_hook(module, _Hook(self._before_reading))
                 # The public method refuses scripted modules.
-                nn.Module._register_load_state_dict_pre_hook(module, _Hook(self._before_loading), True)
+                loading = nn.Module._register_load_state_dict_pre_hook(
+                    module, _Hook(self._before_loading), True
+                )
+                patches.hook(Change.SOUND_STATE, module, reading, loading)
         for optimizer in optimizers:
             if optimizer not in self._harmless:
                 self._note_loaded(optimizer)
-                optimizer.register_state_dict_pre_hook(self.confirm)
-                optimizer.register_load_state_dict_post_hook(self._note_loaded)
+                reading = optimizer.register_state_dict_pre_hook(self.confirm)
+                loading = optimizer.register_load_state_dict_post_hook(self._note_loaded)
+                patches.hook(Change.SOUND_STATE, optimizer, reading, loading)
+
+    def in_doubt(self) -> list[Any]:
+        """The modules and optimizers that must stay guarded after the strategy has closed."""
+        return list(self._harmless) if self._checks or self._faults else []
 
     def _before_reading(self, module: nn.Module, prefix: str, keep_vars: bool) -> None:
         if not (keep_vars or torch.compiler.is_compiling()):  # those look at the tensors, not their values

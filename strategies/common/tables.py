@@ -9,10 +9,10 @@ from torchdist.callsite import warn
 from torchdist.embedding.shards import TableStore, shard_of, table_shard
 from torchdist.embedding.tables import Table
 from torchdist.errors import ReplicaMismatchError
+from torchdist.memory.graphs import walk
 from torchdist.optim.base import RowOptimizer
 from torchdist.parameters import parameters_of, uncompiled
 from torchdist.sharding import is_partial
-from torchdist.strategies.common import weighting
 
 _NEED_WHOLE_TENSORS = ("LBFGS", "Adafactor", "Muon")
 _ONLY_LOOKUPS = (
@@ -80,7 +80,7 @@ def _compare(tables: list[Table], optimizers: Iterable[Optimizer], store: TableS
 
 
 def check_only_looked_up(loss: Tensor) -> None:
-    for node in weighting.nodes(loss):
+    for node in walk([loss.grad_fn]):
         for child, _ in () if node.name() == "LookupFunctionBackward" else node.next_functions:
             if (leaf := getattr(child, "variable", None)) is not None and is_partial(leaf):
                 raise ValueError(f"The loss uses a sharded table's weight directly. {_ONLY_LOOKUPS}")

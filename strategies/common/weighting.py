@@ -3,12 +3,10 @@
 import functools
 import math
 import numbers
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from torchdist.collectives.communicator import Communicator
 from torchdist.data import Slice
@@ -47,18 +45,20 @@ def _check_counts(are_constant: list[bool], counts: Tensor) -> None:
 def share(
     count: Count,
     part: Slice | None,
-    team: Communicator,
+    comm: Communicator,
     device: torch.device,
     soundness: Soundness,
     loss: Tensor | None = None,
 ) -> Weight:
     """This replica's fraction of all the items, for `backward` on that loss or else for `reduce`."""
     if count is None:
-        if part is None or len(part.sizes) >= team.size:
-            return 1 / team.size if part is None else part.share_among(team.size)
+        if part is None or len(part.sizes) >= comm.size:
+            return 1 / comm.size if part is None else part.share_among(comm.size)
         count = part.rows  # of a stream whose other readers' sizes are not known here
     if not (count.numel() == 1 if isinstance(count, Tensor) else isinstance(count, numbers.Real)):
         raise TypeError(f"count must be one number, such as mask.sum(), not {count!r:.80}.")
+    if comm.size == 1 and isinstance(count, Tensor) and count.device.type == "xla":
+        return 1.0  # reading it would run the program so far
     mine: Weight = count.detach().reshape(()) if isinstance(count, Tensor) else count
     if not (isinstance(mine, Tensor) and mine.is_cuda and device.type == "cuda"):
         _check_count(mine := float(mine))
@@ -66,29 +66,18 @@ def share(
         mine = 0.0
     call, of_nothing = ("reduce", math.nan) if loss is None else ("backward", 0.0)
     is_constant = loss is not None and not loss.requires_grad
-    counts, are_constant = team.all_gather_number(mine, is_constant, device, f"{call}'s count")
+    counts, are_constant = comm.all_gather_number(mine, is_constant, device, f"{call}'s count")
     if not isinstance(counts, Tensor):
         return mine / sum(counts) if any(counts) else of_nothing
     soundness.check(counts, functools.partial(_check_counts, are_constant), spoils=loss is not None)
-    return (counts[team.rank] / counts.sum()).nan_to_num(of_nothing)
-
-
-def nodes(loss: Tensor) -> Iterator[Node]:
-    """The loss's graph, nearest first."""
-    found = [] if loss.grad_fn is None else [loss.grad_fn]
-    seen = set(found)
-    for node in found:
-        yield node
-        for child, _ in node.next_functions:
-            if child is not None and child not in seen:
-                seen.add(child)
-                found.append(child)
+    return (counts[comm.rank] / counts.sum()).nan_to_num(of_nothing)
 
 
 def run_backward(loss: Tensor, factor: Weight, options: dict[str, Any]) -> None:
     """`(factor * loss).backward(**options)`, without growing the graph."""
     seed = options.get("gradient")
-    if seed is None and loss.numel() != 1:  # torch explains what is wrong
+    # Where a loss of several elements has no seed, torch explains what is wrong.
+    if (type(factor) is float and factor == 1) or (seed is None and loss.numel() != 1):
         loss.backward(**options)
         return
     if seed is not None:

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-from torchdist.strategies.common.weighting import Weight, nodes
+from torchdist.memory.graphs import walk
+from torchdist.strategies.common.weighting import Weight
 
 Cleaner = Callable[[Tensor], Tensor]
 Cleaners = dict[Node, dict[int, Cleaner]]  # for the gradients that leave each node, by their position
@@ -37,13 +38,8 @@ def _makes_our_calls(node: Node) -> bool:
     return function.__module__.startswith(("torchdist.", "torch.utils.checkpoint"))
 
 
-def _descendants(unvisited: list[Node]) -> set[Node]:
-    found: set[Node] = set()
-    while unvisited:
-        new = {child for _, child in _children(unvisited.pop())} - found
-        found |= new
-        unvisited += new
-    return found
+def _descendants(nodes: list[Node]) -> set[Node]:
+    return set(walk(child for node in nodes for _, child in _children(node)))
 
 
 def _may_be_sparse(node: Node) -> bool:
@@ -68,7 +64,7 @@ def _where_needed(graph: list[Node], is_weightless: Tensor) -> Cleaners:
 
     opaque = list(filter(_may_communicate, graph))
     ours = list(filter(_makes_our_calls, opaque))
-    beyond, shared = _descendants(opaque.copy()), _descendants(ours.copy()).union(ours)
+    beyond, shared = _descendants(opaque), _descendants(ours).union(ours)
     cleaners: Cleaners = {}
     for node in graph:
         for place, child in _children(node):
@@ -95,9 +91,11 @@ def guarding(loss: Tensor, weight: Weight) -> Iterator[None]:
     """Around the backward pass."""
     cleaners: Cleaners = {}
     if isinstance(weight, Tensor):
-        cleaners = _where_needed(list(nodes(loss)), weight == 0)
+        cleaners = _where_needed(list(walk([loss.grad_fn])), weight == 0)
     elif weight == 0:
-        cleaners = {node: {place: _without_nan for place, _ in _children(node)} for node in nodes(loss)}
+        cleaners = {
+            node: {place: _without_nan for place, _ in _children(node)} for node in walk([loss.grad_fn])
+        }
     hooks = [node.register_hook(functools.partial(_clean, each)) for node, each in cleaners.items()]
     try:
         yield

@@ -10,9 +10,11 @@ import time
 import traceback
 from multiprocessing.connection import Connection
 
+from torchdist import context
 from torchdist.errors import Dismissed
 from torchdist.strategies.factory import get_strategy
 from torchdist.strategies.launching import pickling
+from torchdist.strategies.setup import Setup
 
 
 def _die_with_parent(parent: int) -> None:
@@ -33,7 +35,7 @@ def main() -> None:
         fn, args, name, options = pickle.loads(work)
         strategy = get_strategy(name, **options)
         result = fn(strategy, *args)
-        strategy._finish_work(None)
+        context.part(Setup, strategy).finish(None)
         report = True, pickling.dumps(result), 0.0, ""
     except Dismissed:
         report = True, pickling.dumps(None), 0.0, ""
@@ -46,7 +48,7 @@ def main() -> None:
         stream.flush()
     pipe.send_bytes(pickle.dumps(report))
     if strategy is not None:
-        strategy._close(failure)
+        context.part(Setup, strategy).close(failure)
 
 
 if __name__ == "__main__":

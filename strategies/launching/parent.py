@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torchdist.errors import CollectiveAbortedError, PeerLostError, RemoteTraceback
 from torchdist.strategies import factory, settings
+from torchdist.strategies.base import accepted_options
 from torchdist.strategies.launching import pickling, processes
 
 T = TypeVar("T")
@@ -113,7 +114,7 @@ def launch(
             f"replicas must be a whole number from 1 to {processes.MAX_PROCESSES}, not {replicas!r}."
         )
     kind = factory.choose(strategy, options)
-    servers = settings.resolve(kind._options if kind else ("num_ps",), options).get("num_ps", 0)
+    servers = settings.resolve(accepted_options(kind) if kind else ("num_ps",), options).get("num_ps", 0)
     if replicas + servers > processes.MAX_PROCESSES:
         raise ValueError(f"replicas and num_ps together may be {processes.MAX_PROCESSES} at most.")
     try:

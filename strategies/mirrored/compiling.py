@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.nn.parallel import DistributedDataParallel
 
+from torchdist.patches import Change, Patches
+
 
 def _can_be_cut(graph: GraphModule) -> bool:
     """torch fails on a cut inside a torch.func transform, or between aliases of a tensor that is changed."""
@@ -26,8 +28,7 @@ def _can_be_cut(graph: GraphModule) -> bool:
     return True
 
 
-@functools.cache
-def _leave_some_graphs_whole() -> None:
+def _leave_some_graphs_whole(patches: Patches) -> None:
     from torch._dynamo.backends.distributed import DDPOptimizer
 
     cut = DDPOptimizer.compile_fn
@@ -38,20 +39,23 @@ def _leave_some_graphs_whole() -> None:
             return self.backend_compile_fn(graph, *args, **kwargs)
         return cut(self, graph, *args, **kwargs)
 
-    DDPOptimizer.compile_fn = compile_fn  # type: ignore[method-assign,assignment]
+    if not patches.has(Change.GRAPH_CUTS, DDPOptimizer):
+        patches.set(Change.GRAPH_CUTS, DDPOptimizer, "compile_fn", compile_fn)
 
 
 class _ActiveModule:
-    def __init__(self, bucket_bytes: int) -> None:
-        self.bucket_bytes_cap = bucket_bytes
+    """What the compiler takes for a DDP module whose `forward` is running."""
+
+    def __init__(self, bucket_bytes: int, patches: Patches) -> None:
+        self.bucket_bytes_cap, self._patches = bucket_bytes, patches
 
     def __bool__(self) -> bool:
         """The compiler asks before each graph. It declines where no backward pass can follow."""
-        _leave_some_graphs_whole()  # only now, since importing the compiler takes seconds
+        _leave_some_graphs_whole(self._patches)  # only now, since importing the compiler takes seconds
         return torch.is_grad_enabled() and not torch.compiler.is_exporting()
 
 
-def cut_graphs(bucket_bytes: int | None) -> None:
-    """None turns it off."""
-    active: Any = None if bucket_bytes is None else _ActiveModule(bucket_bytes)
-    DistributedDataParallel._active_ddp_module = active
+def cut_graphs(bucket_bytes: int, patches: Patches) -> None:
+    if not isinstance(DistributedDataParallel._active_ddp_module, _ActiveModule):
+        active = _ActiveModule(bucket_bytes, patches)
+        patches.set(Change.GRAPH_CUTS, DistributedDataParallel, "_active_ddp_module", active)

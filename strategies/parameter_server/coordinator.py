@@ -6,12 +6,14 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from torchdist import context, trees
 from torchdist.errors import CollectiveTimeoutError, Dismissed, PeerLostError, RemoteTraceback
 from torchdist.strategies.base import Strategy
 from torchdist.strategies.parameter_server import optimizers
+from torchdist.strategies.parameter_server.replicas import ServerReplicas
 from torchdist.strategies.parameter_server.rpc import wire
 from torchdist.strategies.parameter_server.servers import Servers
-from torchdist.strategies.parameter_server.strategy import ParameterServerStrategy
+from torchdist.strategies.step import Step
 
 Function = Callable[..., Any]
 
@@ -60,26 +62,28 @@ class _Future(concurrent.futures.Future[Any]):
 
 
 class _Worker:
-    def __init__(self, strategy: ParameterServerStrategy, functions: dict[str, Function]) -> None:
-        self._strategy, self._functions = strategy, functions
-        self._servers, self._crew = strategy._servers, strategy._team
+    """Takes functions from the queue and runs them, until the chief has left."""
+
+    def __init__(self, strategy: Strategy, replicas: ServerReplicas, functions: dict[str, Function]) -> None:
+        self._strategy, self._functions, self._step = strategy, functions, context.part(Step, strategy)
+        self._servers, self._comm, self._copies = replicas.servers, replicas.comm, replicas.copies
 
     def work(self) -> None:
         is_fresh = False  # whether the weights came with the update that has just been made
         while (task := self._take()) is not None:
             if task["waited"] or not is_fresh:
-                self._strategy._copies.refresh()
-            steps = self._strategy._step_calls
+                self._copies.refresh()
+            steps = self._step.calls
             self._run(task)
-            is_fresh = self._strategy._step_calls > steps
+            is_fresh = self._step.calls > steps
 
     def _take(self) -> Any:
         """The first replica asks, and tells the others often enough that they do not give up on it."""
-        crew, servers, waited = self._crew, self._servers, False
-        seconds = servers.timeout / (1 if crew.size == 1 else 2)
+        comm, servers, waited = self._comm, self._servers, False
+        seconds = servers.timeout / (1 if comm.size == 1 else 2)
         while True:
-            found = _poll(servers, "take", seconds) if crew.rank == 0 else []
-            for task in found if crew.size == 1 else crew.broadcast_value(found, "the next function"):
+            found = _poll(servers, "take", seconds) if comm.rank == 0 else []
+            for task in found if comm.size == 1 else comm.broadcast_value(found, "the next function"):
                 return task and {**task, "waited": task["waited"] or waited}
             waited = True
 
@@ -89,7 +93,7 @@ class _Worker:
                 raise ValueError(
                     f"This worker's Coordinator was not given {task['name']}. List it on every task."
                 )
-            args, kwargs = self._strategy._to_device(task["arguments"])
+            args, kwargs = trees.map_tensors(lambda each: each.to(self._strategy.device), task["arguments"])
             with self._servers.running(task["id"], task["floor"]):
                 outcome = {"result": self._strategy.run(self._functions[task["name"]], *args, **kwargs)}
             wire.encoder().encode(outcome, task["name"])
@@ -105,8 +109,8 @@ class _Worker:
             }
             self._servers.call(0, "complete", task=task["id"], outcome={"failure": failure})
             outcome = {}
-        self._crew.barrier(f"the end of {task['name']}")
-        if outcome and self._crew.rank == 0:
+        self._comm.barrier(f"the end of {task['name']}")
+        if outcome and self._comm.rank == 0:
             self._servers.call(0, "complete", task=task["id"], outcome=outcome)
 
 
@@ -114,25 +118,27 @@ class Coordinator:
     """On the chief it schedules functions. Every other worker runs them inside this call, and then exits."""
 
     def __init__(self, strategy: Strategy, functions: Iterable[Function]) -> None:
-        if not isinstance(strategy, ParameterServerStrategy) or strategy._consistency == "sync":
+        replicas = context.find(ServerReplicas, strategy) if isinstance(strategy, Strategy) else None
+        if replicas is None or replicas.servers.consistency == "sync":
             raise ValueError(
                 "A Coordinator drives asynchronous servers. Use td.get_strategy('parameter_server', "
                 "consistency='async')."
             )
-        if strategy.world_size == strategy._team.size:
+        if strategy.world_size == replicas.comm.size:
             raise ValueError("The chief only hands out work, so a Coordinator needs at least two workers.")
-        self._strategy, self._servers, self._functions = strategy, strategy._servers, _by_name(functions)
-        if strategy.rank >= strategy._team.size:
+        self._servers, self._comm, self._copies = replicas.servers, replicas.comm, replicas.copies
+        self._functions = _by_name(functions)
+        if strategy.rank >= replicas.comm.size:
             with strategy:
-                _Worker(strategy, self._functions).work()
+                _Worker(strategy, replicas, self._functions).work()
             raise Dismissed
         self._servers.call(0, "coordinate")
-        self._tickets = strategy._tickets
+        self._tickets = replicas.tickets
         self._lock = threading.Lock()
         self._pending: dict[int, _Future] = {}
         self._failed: list[_Future] = []
         self._collector: threading.Thread | None = None  # while anything is pending
-        strategy._before_leaving.append(self.join)
+        replicas.setup.before_leaving.append(lambda error: None if error else self.join())
 
     def schedule(self, fn: Function | str, /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[Any]:
         """Have some worker call `fn`, with tensors and JSON-like values. It returns at once."""
@@ -155,7 +161,7 @@ class Coordinator:
                     )
                     self._collector.start()
             try:
-                self._strategy._team.barrier(f"schedule({name})")  # no replica gets an outcome unawares
+                self._comm.barrier(f"schedule({name})")  # no replica gets an outcome unawares
                 task = {"name": name, "arguments": [args, kwargs], "ticket": ticket}
                 self._servers.call(0, "schedule", tag=self._servers.tag("coordinator"), task=task)
             except BaseException:
@@ -163,7 +169,7 @@ class Coordinator:
                 raise
         return future
 
-    def _settle(self, ticket: int, result: Any, error: BaseException | None) -> None:
+    def _resolve(self, ticket: int, result: Any, error: BaseException | None) -> None:
         if (future := self._pending.get(ticket)) is not None:
             if error is None:
                 future.set_result(result)
@@ -186,10 +192,10 @@ class Coordinator:
                         received = list(outcomes)
                         for ticket, outcome in outcomes.items():
                             failure = outcome.get("failure")
-                            self._settle(ticket, outcome.get("result"), failure and _rebuild(failure))
+                            self._resolve(ticket, outcome.get("result"), failure and _rebuild(failure))
                 except Exception as error:
                     for ticket in list(self._pending):
-                        self._settle(ticket, None, error)
+                        self._resolve(ticket, None, error)
         finally:
             servers.close()
 
@@ -201,4 +207,4 @@ class Coordinator:
         for future in failed:
             if not future.is_seen:
                 future.result()
-        self._strategy._copies.refresh()
+        self._copies.refresh()

@@ -49,7 +49,7 @@ def _is_writable(tensor: Tensor) -> bool:
 
 class Copies:
     def __init__(self, servers: Servers, in_step: bool, leads: bool) -> None:
-        """`in_step` is whether only this crew changes the servers' values. Its first rank `leads`."""
+        """`in_step` is whether only these replicas change the servers' values. The first `leads`."""
         self._servers, self._in_step, self._leads = servers, in_step, leads
         self._planner, self._numbers = Planner(servers.count), itertools.count()
         self._parameters = WeakIdKeyDictionary()

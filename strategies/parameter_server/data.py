@@ -11,8 +11,10 @@ import torch
 
 from torchdist import randomness
 from torchdist.data import Slice, agreement, batches, sources
+from torchdist.data.feed import Distributor
 from torchdist.data.reader import Reader, is_indexed
 from torchdist.strategies.parameter_server.servers import Servers
+from torchdist.strategies.setup import Setup
 
 _AHEAD = 256  # lists of indices drawn at a time, since swapping the generators is slow
 
@@ -89,7 +91,20 @@ class Alike(sources.Source):
 
     def _cut(self, batch: Any) -> tuple[Any, Slice]:
         try:
-            sizes = self._sizes_of(batch, self.ranks)
+            sizes = self.sizes_of(batch, self.ranks)
         except ValueError as error:
             raise ValueError(sources.cannot_cut(error)) from None
-        return batches.cut(batch, *sources.bounds(sizes, self.rank), self._collated), Slice(sizes, self.rank)
+        return batches.cut(batch, *sources.bounds(sizes, self.rank), self.collated), Slice(sizes, self.rank)
+
+
+class AsynchronousDistributor(Distributor):
+    """Opens sources that need no call between the workers."""
+
+    def __init__(self, setup: Setup, device: torch.device, servers: Servers) -> None:
+        super().__init__(setup.mesh.batch, device, setup.tracker, setup.seeds)
+        self._worker, self._servers, self._numbers = setup.mesh.step, servers, itertools.count()
+
+    def open(self, loader: Any, sharded: bool) -> sources.Source:
+        if sharded:
+            return sources.Sharded(loader, self._worker)
+        return Alike(loader, next(self._numbers), self._servers, self.comm.size)

@@ -11,8 +11,11 @@ from torch.optim import Optimizer
 
 from torchdist.collectives.matching import Payload
 from torchdist.collectives.transfers import Transfers
+from torchdist.data.slices import Slice
+from torchdist.eager import eager
 from torchdist.errors import CollectiveError
-from torchdist.strategies.mirrored.synchroniser import AllReduceSync, decode_report
+from torchdist.strategies.common.gradients.all_reduce import AllReduceSync, decode_report
+from torchdist.strategies.setup import Setup
 
 _HARMLESS = {
     "__get__", "__set__", "zero_", "_foreach_zero_", "detach_", "requires_grad_", "size", "dim", "numel",
@@ -56,8 +59,26 @@ def _plain(gradient: Tensor) -> Tensor:
 
 
 class ServerSync(AllReduceSync):
+    """Sums gradients only for what needs their total, such as clipping, and guards the others."""
+
+    def __init__(self, setup: Setup, device: torch.device) -> None:
+        super().__init__(setup, device)
+        self.sees_any_step = True
+        self.has_rows = True  # whether the gradients come from more than stand-in rows
+
+    def is_syncing(self) -> bool:
+        return self.is_scaled and not self.in_no_sync  # the loss scaler must judge whole gradients
+
+    def begin_backward(self, part: Slice | None, accumulates: bool) -> None:
+        self.has_rows = (self.has_rows and accumulates) or part is None or part.rows_among(self.comm.size) > 0
+        self.release()
+
+    def end_backward(self) -> None:
+        super().end_backward()
+        self.guard()
+
     def _unsummed(self) -> Iterable[Tensor]:
-        for gradients in list(self._models.values()) if self._team.size > 1 else ():
+        for gradients in self.registry.all() if self.comm.size > 1 else ():
             if gradients.partial:
                 yield from (parameter for parameter in gradients.parameters if parameter.grad is not None)
 
@@ -71,41 +92,42 @@ class ServerSync(AllReduceSync):
             if type(parameter.grad) is LocalGradient:
                 parameter.grad.__class__ = Tensor  # type: ignore[assignment]
             else:
-                parameter.grad = self._weighted(parameter, self._own_weight())
+                parameter.grad = self.weighted(parameter, self.own_weight())
 
-    def _after_bare_backward(self) -> None:
-        if self._syncing():
+    def after_bare_backward(self) -> None:
+        if self.is_syncing():
             self.guard()
             self.release()
-        super()._after_bare_backward()
+        super().after_bare_backward()
         self.guard()
 
-    def settle(self, parameters: Iterable[Tensor], stepping: Optimizer | None) -> bool:
-        if self._aside is None:
+    @eager
+    def finalize(self, parameters: Iterable[Tensor], stepping: Optimizer | None = None) -> bool:
+        if not self.is_aside:
             self.release()
         try:
-            return super().settle(parameters, stepping)
+            return super().finalize(parameters, stepping)
         finally:
             self.guard()
 
     def for_step(self, optimizer: Optimizer) -> Callable[[Tensor], Tensor | None]:
-        """Gives this replica's local gradient of a parameter's gradient."""
-        rewritten = optimizer in self._stepped  # with no backward pass since its last step
-        self._stepped.add(optimizer)
+        """Returns a function that gives this replica's part of a parameter's gradient."""
+        rewritten = optimizer in self.stepped  # with no backward pass since its last step
+        self.stepped.add(optimizer)
 
         def local_gradient(parameter: Tensor) -> Tensor | None:
             gradient = parameter.grad
-            if gradient is None or self._team.size == 1 or type(gradient) is LocalGradient:
+            if gradient is None or self.comm.size == 1 or type(gradient) is LocalGradient:
                 return None if gradient is None else _plain(gradient)
-            gradients, index = self._owners[id(parameter)]
+            gradients, index = self.registry.owners[id(parameter)]
             if gradients.is_summed(index) and not (gradients.partial or rewritten):
-                return gradient.detach() if self._team.rank == 0 else None
-            return self._weighted(parameter, self._own_weight())
+                return gradient.detach() if self.comm.rank == 0 else None
+            return self.weighted(parameter, self.own_weight())
 
         return local_gradient
 
-    def meet(self, signature: str) -> None:
-        """Once every replica's local gradient is on the servers."""
+    def agree(self, signature: str) -> None:
+        """Wait for the other replicas, and compare learning rates with them."""
         mine = self.rates.report()
 
         def compare(transfers: Transfers, differing: list[Payload] | None) -> CollectiveError | None:
@@ -113,4 +135,4 @@ class ServerSync(AllReduceSync):
                 [decode_report(each)[1] for each in differing or ()] or [mine], transfers
             )
 
-        self._team.transfer(signature, compare, json.dumps([{}, mine]).encode())
+        self.comm.transfer(signature, compare, json.dumps([{}, mine]).encode())

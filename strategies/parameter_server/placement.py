@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from torchdist.collectives.operations import share_sizes
 from torchdist.regions import Region
-from torchdist.strategies.mirrored.sharding import is_elementwise
+from torchdist.strategies.common.sharded_updater import is_elementwise
 
 _WORTH_CUTTING = 512 << 10  # bytes
 _PIECE_BYTES = 4 << 20  # one frame's. It also bounds an optimizer's scratch tensors

@@ -10,19 +10,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchdist import gpu
-from torchdist.collectives.communicator import Communicator
+from torchdist.eager import eager
 from torchdist.embedding.shards import shard_of
 from torchdist.parameters import parameters_of
+from torchdist.patches import Change
 from torchdist.regions import Region, Stored
 from torchdist.sharding import Placed, global_shape
 from torchdist.strategies.common import models
-from torchdist.strategies.common.soundness import Soundness
 from torchdist.strategies.parameter_server import optimizers, tables
 from torchdist.strategies.parameter_server.copies import Copies
 from torchdist.strategies.parameter_server.gradients import ServerSync
 from torchdist.strategies.parameter_server.optimizers import Group
 from torchdist.strategies.parameter_server.placement import Piece, need_of
 from torchdist.strategies.parameter_server.servers import Servers
+from torchdist.strategies.setup import Setup
 from torchdist.updater import State, Updater, as_replicated, gathered, is_per_element, stored_options
 from torchdist.values import read_all
 
@@ -50,23 +51,25 @@ class _NoState(collections.defaultdict[Any, Any]):
         self.was_cleared = True
 
 
-class RemoteOptimizer(Updater):
+class ServerUpdater(Updater):
     """Runs one optimizer's updates on the servers, which hold its state."""
+
+    takes_closure = needs_global_gradients = False
 
     def __init__(
         self,
         optimizer: Optimizer,
         key: str,
+        setup: Setup,
         servers: Servers,
         copies: Copies,
-        crew: Communicator,
-        soundness: Soundness,
+        gradients: ServerSync,
     ) -> None:
-        self._soundness = soundness
-        self._key, self._servers, self._copies, self._crew = key, servers, copies, crew
+        comm, self._soundness, self._gradients = setup.mesh.step, setup.soundness, gradients
+        self._key, self._servers, self._copies, self._comm = key, servers, copies, comm
         self._keys: list[dict[int, list[str]]] = []  # for each group, its pieces by server
         self._members: list[list[int]] = []  # the ids of each group's parameters
-        self._source = f"crew {servers.rank // crew.size}"  # journals hold this word
+        self._source = f"crew {servers.rank // comm.size}"  # journals hold this word
         self._options_only = False
         groups, description = self._groups(optimizer), optimizers.describe(optimizer)
         states: dict[int, dict[str, State]] = {server: {} for server in groups}
@@ -92,11 +95,15 @@ class RemoteOptimizer(Updater):
         form = [description["class"], *(sorted(keys.items()) for keys in self._keys)]
         servers.declare(key, form, "make_optimizer", arguments)
         self._no_state = optimizer.state = _NoState(dict)
-        optimizer.register_load_state_dict_post_hook(self._send_loaded_state)
-        optimizer.register_state_dict_pre_hook(
+        loading = optimizer.register_load_state_dict_post_hook(self._send_loaded_state)
+        reading = optimizer.register_state_dict_pre_hook(
             lambda _: None if self._options_only else _refuse_partial_state()
         )
-        vars(optimizer)["__getstate__"] = _refuse_partial_state
+        setup.patches.hook(Change.SHARDED_STATE, optimizer, loading, reading)
+        setup.patches.wrap(Change.SHARDED_STATE, optimizer, "__getstate__", _refuse_partial_state)
+
+    def owns_state(self, optimizer: Optimizer) -> bool:
+        return True
 
     def _groups(self, optimizer: Optimizer) -> dict[int, list[Group]]:
         """As each server has them."""
@@ -159,11 +166,23 @@ class RemoteOptimizer(Updater):
         if optimizer.state is not self._no_state or self._no_state.was_cleared:
             self._send_loaded_state(optimizer)
 
-    def step(self, optimizer: Optimizer, gradients: ServerSync) -> None:
+    @eager
+    def apply(self, optimizer: Optimizer, step: Callable[[], Any], overflow: Tensor | None) -> None:
+        servers = self._servers
+        if isinstance(servers.consistency, int):
+            servers.call(0, "await_turn", bound=servers.consistency)
+        if self._gradients.has_rows and not overflow:
+            Optimizer.profile_hook_step(self._send_update)(optimizer)  # which runs its hooks
+        else:
+            with servers.lock:  # a step without an update still counts towards the staleness bound
+                servers.call(0, "skip_step", tag=servers.tag(self._source))
+        vars(optimizer)["_opt_called"] = True  # or schedulers warn that it has never stepped
+
+    def _send_update(self, optimizer: Optimizer) -> None:
         self._send_reset(optimizer)
         attributes = self._changed_attributes(optimizer)
-        servers, members, groups = self._servers, self._crew.size, self._groups(optimizer)
-        pushes = self._pushes(optimizer, gradients.for_step(optimizer))
+        servers, members, groups = self._servers, self._comm.size, self._groups(optimizer)
+        pushes = self._pushes(optimizer, self._gradients.for_step(optimizer))
         self._soundness.confirm(optimizer)  # free, since the host has just waited for the gradients
         inbox = self._copies.inbox(parameters_of(optimizer))
         with servers.lock:
@@ -185,12 +204,12 @@ class RemoteOptimizer(Updater):
             if members == 1:
                 results = commit(pushes)
             else:
-                # Nothing is applied until all have met, so a lost or stray replica leaves no half-made step.
+                # Nothing is applied until all agree, so a lost or stray replica leaves no half-made step.
                 servers.call_each(
                     "stage",
                     {server: {**which, "push": each} for server, each in pushes.items()},
                 )
-                gradients.meet(f"optimizer.step() of {self._key}")
+                self._gradients.agree(f"optimizer.step() of {self._key}")
                 results = commit(dict.fromkeys(pushes))
                 if lost := {server: pushes[server] for server, result in results.items() if result is None}:
                     results |= commit(lost)
@@ -199,11 +218,6 @@ class RemoteOptimizer(Updater):
             for number, options in result["options"].items():
                 if number < len(optimizer.param_groups):
                     optimizer.param_groups[number].update(options)
-
-    def skip(self) -> None:
-        """A step without an update, which still counts towards the staleness bound."""
-        with self._servers.lock:
-            self._servers.call(0, "skip_step", tag=self._servers.tag(self._source))
 
     # State
 
@@ -247,7 +261,7 @@ class RemoteOptimizer(Updater):
         return whole
 
     def state(self, optimizer: Optimizer) -> State:
-        return self._fetch_state(optimizer, self._crew.rank, self._crew.size)
+        return self._fetch_state(optimizer, self._comm.rank, self._comm.size)
 
     def full_state(self, optimizer: Optimizer) -> State:
         return gathered(self._fetch_state(optimizer, 0, 1))
@@ -256,7 +270,7 @@ class RemoteOptimizer(Updater):
         with self._without_servers():
             optimizer.load_state_dict(stored_options(optimizer, stored))
         if self._servers.takes_restore:
-            self._send_state(optimizer, stored["state"], self._crew.rank, self._crew.size)
+            self._send_state(optimizer, stored["state"], self._comm.rank, self._comm.size)
 
     def _send_state(self, optimizer: Optimizer, states: dict[Any, Any], part: int, parts: int) -> None:
         """Replace the servers' state, by the parameters' positions, for every `parts`th piece."""
@@ -294,5 +308,5 @@ class RemoteOptimizer(Updater):
         }
         states |= optimizers.shared_state(optimizer.state)
         self._no_state = optimizer.state = _NoState(dict)
-        if self._crew.rank == 0 and not self._options_only:
+        if self._comm.rank == 0 and not self._options_only:
             self._send_state(optimizer, states, 0, 1)

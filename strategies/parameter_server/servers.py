@@ -21,6 +21,8 @@ _FAREWELL_SECONDS = 2.0
 
 
 class Servers:
+    """One worker's connections to all the servers."""
+
     def __init__(self, caller: Caller, count: int, rank: int, ranks: int, life: str, timeout: float) -> None:
         """With a `count` of 0, the one server is central storage in the chief."""
         self.count, self.is_central, self.timeout = max(count, 1), not count, timeout
@@ -128,6 +130,7 @@ class Servers:
             self._task = None
 
     def join(self, job: dict[str, Any]) -> None:
+        self.consistency: str | int = job["consistency"]
         self._histories = self.call_each("join", {server: {"job": job} for server in range(self.count)})
         together = {"key": "The servers", "value": list(self._histories.values())}
         for server, known in self.call_each("agree", dict.fromkeys(self._histories, together)).items():

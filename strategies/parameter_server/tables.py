@@ -120,10 +120,10 @@ class ServerStore(TableStore):
     """Each server holds a shard. The replicas of one update share out saving, loading and clipping."""
 
     def __init__(
-        self, servers: Servers, crew: Communicator, device: torch.device, factor: Callable[[], float]
+        self, servers: Servers, comm: Communicator, device: torch.device, factor: Callable[[], float]
     ) -> None:
-        self.shards, self.device, self.across = servers.count, device, crew
-        self._servers, self._crew, self._factor = servers, crew, factor
+        self.shards, self.device, self.across = servers.count, device, comm
+        self._servers, self._comm, self._factor = servers, comm, factor
         self._numbers = itertools.count()
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
@@ -194,11 +194,11 @@ class ServerStore(TableStore):
         return [(Region(piece.block(part, parts), True), found[piece.server]) for piece in shard.place.pieces]
 
     def pieces(self, shard: Shard, rows: Tensor) -> Pieces:
-        return self._read(shard, self._crew.rank, self._crew.size)
+        return self._read(shard, self._comm.rank, self._comm.size)
 
     def restore(self, shard: Shard, weight: Tensor, source: Stored) -> Tensor:
         if self._servers.takes_restore:
-            self._write(shard, source, self._crew.rank, self._crew.size)
+            self._write(shard, source, self._comm.rank, self._comm.size)
         shard.place.version = None
         return weight.detach()
 
@@ -218,20 +218,20 @@ class ServerStore(TableStore):
 
     def load(self, shard: Shard, whole: Tensor) -> Tensor:
         """Between meetings, so that no replica's lookup sees a table half loaded."""
-        self._crew.barrier("load_state_dict of a table")
-        if self._crew.rank == 0:
+        self._comm.barrier("load_state_dict of a table")
+        if self._comm.rank == 0:
             self._write(shard, whole.detach(), 0, 1)
-        self._crew.barrier("the end of load_state_dict")
+        self._comm.barrier("the end of load_state_dict")
         shard.place.version = None
         return whole[:0]
 
     def separate_gradients(self, parameters: Iterable[Tensor]) -> None:
-        crew = self._crew
-        for weight in (each for each in parameters if crew.size > 1 and shard_of(each)):
+        comm = self._comm
+        for weight in (each for each in parameters if comm.size > 1 and shard_of(each)):
             terms = _summed(weight)
-            owners = [terms.ids % crew.size == rank for rank in range(crew.size)]
+            owners = [terms.ids % comm.size == rank for rank in range(comm.size)]
             ids, vectors = (
-                torch.cat(crew.all_to_all([values[each] for each in owners], "a table's gradient"))
+                torch.cat(comm.all_to_all([values[each] for each in owners], "a table's gradient"))
                 for values in (terms.ids, terms.vectors)
             )
             if weight.grad is not None or len(ids):

@@ -8,21 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.operations import describe
 from torchdist.strategies.parameter_server import roles
-from torchdist.strategies.parameter_server.server.state import Tag
+from torchdist.strategies.parameter_server.server.state import GLOBAL_STEP, Tag
 from torchdist.strategies.parameter_server.servers import Servers
+from torchdist.strategies.setup import Setup
+from torchdist.variables import StepCounter, VariableHome, VariableStore
 
 _colocated: ContextVar[int | None] = ContextVar("torchdist_colocated", default=None)
 
 _in_update = ContextVar("torchdist_in_update", default=False)
 
 
-class RemoteVariableStore:
-    def __init__(self, cells: "ServerVariables", server: int, key: str) -> None:
-        self.server, self._key = server, key
-        self._servers, self._worker, self._home = cells.servers, cells.worker, cells.home
+class RemoteVariableStore(VariableStore):
+    """A value on one server."""
+
+    def __init__(self, home: "ServerVariables", server: int, key: str) -> None:
+        self.server, self._key, self._comm = server, key, home.comm
+        self._servers, self._worker, self._home = home.servers, home.updating, home.device
         self.placement = self._servers.placement(server)
         self.device = roles.central_device() if self._servers.is_central else roles.CPU
 
@@ -66,6 +69,10 @@ class RemoteVariableStore:
         with self._servers.lock:
             self._set(self._tag(), value, adds)
 
+    def restore(self, value: Tensor) -> None:
+        if self._servers.takes_restore and self._comm.rank == 0:
+            self.set_alone(value)
+
     def update(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """Tries again if another worker changed the value in the meantime."""
         with self._servers.lock:
@@ -84,16 +91,23 @@ class RemoteVariableStore:
                     return result.to(self._home)
 
 
-class ServerVariables:
+class ServerVariables(VariableHome):
     """Places variables round the servers, in the order in which they are made."""
 
-    def __init__(self, servers: Servers, worker: Communicator, home: torch.device) -> None:
-        self.servers, self.worker, self.home = servers, worker, home
+    def __init__(
+        self, setup: Setup, device: torch.device, servers: Servers, replicas_per_worker: int
+    ) -> None:
+        super().__init__(setup.mesh.step, device, setup.tracker.note_combining)
+        self.servers, self.updating = servers, setup.mesh.split(replicas_per_worker)
+        self.steps = RemoteVariableStore(self, 0, GLOBAL_STEP)
         self._made = self._turns = 0
 
+    def step_store(self, counter: StepCounter) -> VariableStore:
+        return self.steps  # the first server counts the updates of all workers
+
     @contextlib.contextmanager
-    def beside(self, cell: object) -> Iterator[None]:
-        token = _colocated.set(cell.server if isinstance(cell, RemoteVariableStore) else _colocated.get())
+    def beside(self, store: VariableStore) -> Iterator[None]:
+        token = _colocated.set(store.server if isinstance(store, RemoteVariableStore) else _colocated.get())
         try:
             yield
         finally:

@@ -1,6 +1,5 @@
 """Keeps running statistics as torch does. XLA's own have the biased variance."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from torchdist.eager import eager
-from torchdist.strategies.common import models
+from torchdist.patches import Change, Patches
 from torchdist.strategies.common.batchnorm import keeps_statistics, plain_forward
 from torchdist.strategies.tpu.runtime import Runtime
 from torchdist.strategies.tpu.scalars import ScalarsAsData
@@ -47,15 +46,15 @@ class _Intercept(TorchFunctionMode):
 
 
 class RunningStatistics:
-    def __init__(self, runtime: Runtime) -> None:
-        self._scalars = ScalarsAsData(runtime)
-        self._installed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+    """Has the norm layers of a model update their statistics through `_Intercept`."""
+
+    def __init__(self, runtime: Runtime, patches: Patches) -> None:
+        self._scalars, self._patches = ScalarsAsData(runtime), patches
 
     def install(self, model: nn.Module) -> None:
         for layer in model.modules():
-            if keeps_statistics(layer) and layer not in self._installed:
-                models.wrap_forward(layer, self._around)
-                self._installed.add(layer)
+            if keeps_statistics(layer) and not self._patches.has(Change.BATCH_NORM, layer):
+                self._patches.wrap_forward(Change.BATCH_NORM, layer, self._around)
 
     @eager
     def _around(self, forward: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchdist import trees
 from torchdist.embedding import inputs
 from torchdist.embedding.shards import shard_of
+from torchdist.patches import Change, Patches
 from torchdist.strategies.tpu.runtime import Runtime, plain_class
 
 
@@ -75,7 +76,7 @@ def _check_ids(table: nn.Module, arguments: tuple[Any, ...]) -> None:
         inputs.check_ids(ids, table.num_embeddings, ids.device)  # type: ignore[arg-type]
 
 
-def move(model: nn.Module, runtime: Runtime) -> None:
+def move(model: nn.Module, runtime: Runtime, patches: Patches) -> None:
     """`model.to` would untie weights, and leave optimizers with the old tensors."""
     model.apply(_let_go_of_parameters)
     for name, parameter in model.named_parameters():
@@ -85,9 +86,9 @@ def move(model: nn.Module, runtime: Runtime) -> None:
     buffers: dict[int, tuple[Tensor, Tensor]] = {}
     for module in model.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            module.sparse = False  # XLA has no sparse tensors, and a dense gradient has the same values
+            patches.set(Change.XLA_IDS, module, "sparse", False)  # a dense gradient has the same values
             if _check_ids not in module._forward_pre_hooks.values():
-                module.register_forward_pre_hook(_check_ids)
+                patches.hook(Change.XLA_IDS, module, module.register_forward_pre_hook(_check_ids))
         if isinstance(module, nn.RNNBase):
             module._init_flat_weights()
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):

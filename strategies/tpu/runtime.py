@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchdist.callsite import warn
+from torchdist.patches import Change, Patches
 from torchdist.strategies.tpu import detection
 
 
@@ -23,7 +24,9 @@ def plain_class(kind: type) -> type:
 
 
 class Runtime:
-    def __init__(self, address: str) -> None:
+    """The devices of a TPU, or of XLA on a CPU, as one SPMD mesh."""
+
+    def __init__(self, address: str, patches: Patches) -> None:
         detection.require_torch_xla()
         was_chosen = bool(os.environ.get("PJRT_DEVICE"))
         import torch_xla
@@ -46,19 +49,25 @@ class Runtime:
         self.device: torch.device = torch_xla.device()
         self.devices: int = xr.global_runtime_device_count()
         self.hosts: int = xr.process_count()
-        self._register_generator()
-        torch.nn.GRU = plain_class(torch.nn.GRU)  # type: ignore[misc,assignment]
+        self.launches = 0
+        self._register_generator(patches)
+        patches.set(Change.XLA_TORCH, torch.nn, "GRU", plain_class(torch.nn.GRU))
 
-    def _register_generator(self) -> None:
+    def _register_generator(self, patches: Patches) -> None:
         """torch looks for a device's generator in `torch.xla`, as in activation checkpointing."""
         module: Any = getattr(torch, "xla", None) or sys.modules.get("torch.xla")
         if module is None:
             module = types.ModuleType("torch.xla")
             torch._register_device_module("xla", module)
         if not hasattr(module, "get_rng_state"):
-            module.get_rng_state = lambda device=None: self._xm.get_rng_state()
-            module.set_rng_state = lambda seed, device=None: self._xm.set_rng_state(seed)
-            module._initialized, module.device = True, lambda index: contextlib.nullcontext()
+            members = {
+                "get_rng_state": lambda device=None: self._xm.get_rng_state(),
+                "set_rng_state": lambda seed, device=None: self._xm.set_rng_state(seed),
+                "device": lambda index: contextlib.nullcontext(),
+                "_initialized": True,
+            }
+            for name, member in members.items():
+                patches.set(Change.XLA_TORCH, module, name, member)
 
     def pod(self) -> tuple[int, str]:
         """This host's number and the first one's address, from the runtime."""
@@ -119,6 +128,7 @@ class Runtime:
     def launch(self) -> None:
         """Start all that has been traced. Left alone, this would also reseed, and a save change the draws."""
         seed = self._xm.get_rng_state()
+        self.launches += 1
         self._xla.sync()
         self._xm.set_rng_state(seed)
 

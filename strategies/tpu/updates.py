@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchdist.eager import eager
 from torchdist.embedding.shards import shard_of
 from torchdist.parameters import parameters_of
+from torchdist.patches import Change, Patches
 from torchdist.sharding import global_shape
-from torchdist.strategies.mirrored import sharding
+from torchdist.strategies.common import sharded_updater
 from torchdist.strategies.tpu import placing
+from torchdist.strategies.tpu.recompiling import Recompilations
 from torchdist.strategies.tpu.runtime import Runtime
 from torchdist.strategies.tpu.scalars import ScalarsAsData
-from torchdist.updater import is_per_element
+from torchdist.updater import Updater, is_per_element
 
 
 def check(optimizer: Optimizer) -> None:
@@ -44,14 +47,20 @@ def _unfused(optimizer: Optimizer) -> Iterator[None]:
             group[option] = True
 
 
-class Updates:
-    """It does not hold the optimizer, so that dropping that frees both."""
+class XlaUpdater(Updater):
+    """Traces one optimizer's update, and then starts the step's program."""
 
-    def __init__(self, optimizer: Optimizer, runtime: Runtime) -> None:
-        self._runtime, self._scalars = runtime, ScalarsAsData(runtime)
-        self.cuts_everything = False
-        optimizer.register_load_state_dict_post_hook(self.place_state)
-        optimizer.register_state_dict_post_hook(self._without_padding)
+    def __init__(
+        self, optimizer: Optimizer, runtime: Runtime, recompilations: Recompilations, patches: Patches
+    ) -> None:
+        self._runtime, self._scalars, self._recompilations = runtime, ScalarsAsData(runtime), recompilations
+        self.cuts_everything, self.takes_closure = False, isinstance(optimizer, torch.optim.LBFGS)
+        loading = optimizer.register_load_state_dict_post_hook(self.place_state)
+        reading = optimizer.register_state_dict_post_hook(self._without_padding)
+        patches.hook(Change.SHARDED_STATE, optimizer, loading, reading)
+
+    def owns_state(self, optimizer: Optimizer) -> bool:
+        return any(self._dim(parameter) is not None for parameter in parameters_of(optimizer))
 
     def _dim(self, parameter: Tensor) -> int | None:
         """Along which its state is cut: the first that divides, or else the longest."""
@@ -96,19 +105,27 @@ class Updates:
                 if (dim := self._dim(parameter)) is not None and parameter.shape[dim] % runtime.devices:
                     pieces[parameter] = placing.padded(parameter.detach(), dim, runtime.devices)
                     pieces[parameter].grad = placing.padded(parameter.grad, dim, runtime.devices)
-        with sharding.holding(optimizer, pieces):
+        with sharded_updater.holding(optimizer, pieces):
             yield
         for parameter, piece in pieces.items():
             if piece is not parameter:
                 with torch.no_grad():
                     parameter.copy_(piece[tuple(map(slice, parameter.shape))])
 
-    def step(self, optimizer: Optimizer, step: Callable[[], Any]) -> None:
+    @eager
+    def apply(self, optimizer: Optimizer, step: Callable[[], Any], overflow: Tensor | None) -> Any:
+        result = step() if self.takes_closure else self._trace(optimizer, step)
+        self._runtime.launch()
+        self._recompilations.note_step()
+        return result
+
+    def _trace(self, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
         cut = self._cut(optimizer) if self.cuts_everything else contextlib.nullcontext()
         with _unfused(optimizer), cut, self._scalars.afresh():
-            step()
+            result = step()
         for parameter in parameters_of(optimizer):
             if self._dim(parameter) is not None and parameter.grad is not None:
                 placing.hold_in_place(parameter, self._runtime)
                 for _, value, dim in self._entries(parameter, optimizer.state.get(parameter, {})):
                     self._runtime.shard(value, dim)
+        return result

@@ -165,7 +165,7 @@ def test_strangers_on_the_hubs_port_are_ignored(jobs):
     script = """
     strategy = td.get_strategy()
     if strategy.is_chief:
-        print("port", strategy._world._session._link._listener.getsockname())
+        print("port", strategy._mesh._connection._session._link._listener.getsockname())
     while not os.path.exists("done"):
         time.sleep(0.05)
     strategy.barrier()

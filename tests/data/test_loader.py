@@ -99,7 +99,7 @@ def test_the_position_counts_epochs_and_global_batches():
         for epoch in batches.epochs(2):
             for x in batches:
                 strategy.gather(x)
-                mark = batches._bookmark()
+                mark = batches._feed.bookmark()
                 seen.append((epoch, mark["epoch"], mark["batches"]))
         return len(batches.epochs(5)), seen
 

@@ -108,7 +108,7 @@ def make_table(strategy, spec, sparse):
         if spec["kind"] == "ids":
             return nn.Embedding.from_pretrained(values, **options)
         return nn.EmbeddingBag.from_pretrained(values, mode=pooling, **options)
-    options["mode"] = {"first": "localized:0", "last": f"localized:{strategy._table_store.shards - 1}"}.get(
+    options["mode"] = {"first": "localized:0", "last": f"localized:{strategy._parts.tables.shards - 1}"}.get(
         spec["mode"], spec["mode"]
     )
     if spec["kind"] == "ids":

@@ -100,8 +100,10 @@ def test_a_collection_makes_one_exchange_each_way_with_few_vectors():
         tables = {f"ids{n}": td.ShardedEmbedding(100, 16) for n in range(3)} | {
             "bags": td.ShardedEmbeddingBag(100, 16)
         }
-        collection, sent, exchange = td.EmbeddingCollection(tables), [], strategy._team.exchange
-        strategy._team.exchange = lambda data, *rest: (sent.append(data.nbytes), exchange(data, *rest))[1]
+        collection, sent, exchange = td.EmbeddingCollection(tables), [], strategy._mesh.step.exchange
+        strategy._mesh.step.exchange = lambda data, *rest: (sent.append(data.nbytes), exchange(data, *rest))[
+            1
+        ]
         before = strategy._mesh.step._driver.completed
         inputs = {name: torch.arange(4).repeat(500) for name in tables} | {
             "bags": torch.arange(100).view(2, 50)

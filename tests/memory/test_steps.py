@@ -32,7 +32,7 @@ injects = pytest.mark.skipif(not standin.is_active(), reason="only the stand-in 
 def trained(strategy, run, doomed, with_table=False):
     """Three steps, the last of which accumulates on the one before, and fails at that allocation."""
     gc.collect()  # earlier models would add copies of their buffers
-    getattr(strategy, "_replicas_in_run", steps.ALONE).crowded_steps = 0
+    (strategy._step._retrying if isinstance(strategy, td.Strategy) else steps.ALONE).crowded_steps = 0
     for seed in (torch.manual_seed, np.random.seed, random.seed):
         seed(0)
     model = copy.deepcopy(loops.mlp(nn.BatchNorm1d(9), nn.Dropout(0.3)))

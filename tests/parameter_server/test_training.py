@@ -158,7 +158,7 @@ def test_what_cannot_work_raises(tasks):
             table(torch.tensor([0]))
         if strategy.is_chief:
             with pytest.raises(ValueError, match="before that call"), strategy.local():
-                strategy._servers.declare(
+                strategy._parts.replicator.servers.declare(
                     "late", "", "make_optimizer", {0: late(TooLate(model.parameters()))}
                 )
 
@@ -203,10 +203,12 @@ def test_a_table_is_the_same_on_servers_and_only_its_used_rows_travel(tasks):
         local = td.ShardedEmbedding(9, 2, mode="localized:1")
         whole = [table.full_weight() for table in tables]
         strategy.prepare(nn.ModuleDict({"spread": tables[0], "local": local}))
-        call_each = strategy._servers.call_each
-        strategy._servers.call_each = lambda *args: sizes.append(found := call_each(*args)) or found
+        call_each = strategy._parts.replicator.servers.call_each
+        strategy._parts.replicator.servers.call_each = lambda *args: (
+            sizes.append(found := call_each(*args)) or found
+        )
         tables[0](torch.tensor([4, 7, 7, 9, 4]))
-        strategy._servers.call_each = call_each
+        strategy._parts.replicator.servers.call_each = call_each
         return whole, {server: len(rows[0]) for server, rows in sizes[0].items()}, strategy.placement
 
     whole, sizes, placement = tasks(work, ranks=1, servers=2).results()[0]

@@ -143,9 +143,9 @@ def test_an_argument_beats_the_environment(monkeypatch):
     monkeypatch.setenv("TORCHDIST_TIMEOUT", "7")
     monkeypatch.setenv("TORCHDIST_NUM_PS", "2")
     with td.get_strategy(tpu="ignored") as strategy:
-        assert (type(strategy), strategy._timeout) == (td.MultiWorkerMirroredStrategy, 7)
+        assert (type(strategy), strategy._setup.timeout) == (td.MultiWorkerMirroredStrategy, 7)
     with td.get_strategy("mirrored", timeout=9) as strategy:
-        assert (type(strategy), strategy._timeout) == (td.MirroredStrategy, 9)
+        assert (type(strategy), strategy._setup.timeout) == (td.MirroredStrategy, 9)
 
 
 def test_flags():
@@ -156,7 +156,7 @@ def test_flags():
         parser.parse_args(["--strategy=mirrored", "--timeout=5", "--defrag=off"])
     ) as strategy:
         assert strategy.name == "mirrored"
-        assert strategy._settings == {"device": torch.device("cpu"), "timeout": 5, "defrag": False}
+        assert strategy._setup.settings == {"device": torch.device("cpu"), "timeout": 5, "defrag": False}
     assert td.from_arguments(parser.parse_args(["--num-ps=2", "--consistency=async"])).name == "one_device"
 
 

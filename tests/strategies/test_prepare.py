@@ -161,7 +161,7 @@ def test_all_replicas_skip_an_overflow_together(shard_update):
             nn.utils.clip_grad_value_(model.parameters(), 1.0)
             optimizer.step()
             moved.append(not torch.equal(model.weight, before))
-        return moved, int(strategy.global_step.read()), float(strategy._scaler.scale)
+        return moved, int(strategy.global_step.read()), float(strategy._step.scaler.scale)
 
     assert pool.run(work) == [([True, False, True, True], 3, 2.0**15)] * 2
 
@@ -191,7 +191,7 @@ def test_each_replica_holds_its_share_of_the_optimizers_state(transport):
         for call in (optimizer.state_dict, lambda: copy.deepcopy(optimizer)):
             with pytest.raises(RuntimeError, match=r"strategy.state_dict\(optimizer\)"):
                 call()
-        spans = strategy._shards[optimizer].spans(optimizer)
+        spans = strategy._parts.replicator.updater(optimizer).spans(optimizer)
         held = sum(state["exp_avg"].untyped_storage().nbytes() // 4 for state in optimizer.state.values())
         return held, {name: spans[parameter] for name, parameter in model.named_parameters()}
 
@@ -222,7 +222,7 @@ def test_over_gloo_buckets_leave_during_backward():
         under_way = []
         for _ in range(3):
             hidden = model[0](torch.ones(1, 4))
-            hidden.register_hook(lambda _: under_way.append(strategy._gradients.buckets.has_launched))
+            hidden.register_hook(lambda _: under_way.append(strategy._parts.gradients.buckets.has_launched))
             strategy.backward(model[1](hidden).sum())
         return under_way
 
@@ -383,3 +383,19 @@ def test_the_compiler_leaves_communicating_functions_alone():
 
     with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
         assert torch.compile(caller, backend="eager")(torch.zeros(())) == 15
+
+
+def test_a_model_that_fully_shard_has_sharded_is_refused():
+    def work(strategy):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        model = fully_shard(nn.Linear(4, 2), mesh=init_device_mesh("cpu", (2,)))
+        with pytest.raises(ValueError, match="weight is a DTensor, from fully_shard"):
+            strategy.prepare(model)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        strategy.backward(model(torch.ones(1, 4)).sum())
+        with pytest.raises(ValueError, match="parameter is a DTensor"):
+            optimizer.step()
+
+    pool.run(work, device="cpu")

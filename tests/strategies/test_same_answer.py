@@ -10,6 +10,7 @@ from tests import pool
 from tests.gpu.marks import NCCL, ONE_GPU, gpus
 from tests.strategies.loops import LOOPS, run_loop
 from tests.strategies.plain import Plain
+from tests.strategies.toy import ChiefStrategy
 
 TOLERANCE = 1e-9
 
@@ -67,3 +68,9 @@ def test_replicas_match_the_plain_loop(setup, shard_update, name):
 @pytest.mark.parametrize("device", DEVICES)
 def test_one_device_matches_the_plain_loop(name, device):
     assert_same(run_loop(td.get_strategy("one_device", device=device), name, True), oracle(name), TOLERANCE)
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_strategy_that_only_builds_its_parts_matches_the_plain_loop(name):
+    for result in pool.run(run_loop, name, False, strategy=ChiefStrategy, device="cpu"):
+        assert_same(result, oracle(name), TOLERANCE)

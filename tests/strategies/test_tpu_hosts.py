@@ -48,7 +48,7 @@ def test_each_host_of_a_pod_loads_only_its_devices_rows(indexed):
         rows = Rows()
         loader = DataLoader(rows, 8) if indexed else list(DataLoader(Rows(), 8))
         return [
-            batch for batch, _ in data.OwnRows(loader, False, strategy._team, devices=4).start()
+            batch for batch, _ in data.OwnRows(loader, False, strategy._mesh.step, devices=4).start()
         ], rows.loaded
 
     (first, first_loaded), (second, second_loaded) = pool.run(work)
@@ -76,7 +76,7 @@ def test_a_pod_refuses_batches_that_would_give_its_hosts_different_programs():
             ([torch.ones(2, 1 + strategy.rank)], True, "fixed length"),
         ):
             with pytest.raises(ValueError, match=words):
-                next(data.OwnRows(loader, sharded, strategy._team, devices=4).start())
+                next(data.OwnRows(loader, sharded, strategy._mesh.step, devices=4).start())
 
     pool.run(work)
 
@@ -85,7 +85,7 @@ def test_the_hosts_of_a_pod_draw_alike_between_batches():
     def work(strategy):
         torch.manual_seed(strategy.rank)
         batches = data.OwnRows(
-            DataLoader(range(8), 4, shuffle=True), False, strategy._team, devices=4
+            DataLoader(range(8), 4, shuffle=True), False, strategy._mesh.step, devices=4
         ).start()
         return [torch.rand(()).item() for _ in batches] + [random.random()]
 

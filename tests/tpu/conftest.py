@@ -8,10 +8,11 @@ import os
 import pytest
 
 import torchdist as td
+from torchdist.patches import Patches
 from torchdist.strategies.tpu.runtime import Runtime
 
 if os.environ.get("PJRT_DEVICE"):
-    Runtime("local")
+    Runtime("local", Patches())
 else:
     collect_ignore_glob = ["test_*.py"]
 

@@ -19,11 +19,11 @@ from torchdist import context
 from torchdist.callsite import warn
 from torchdist.checkpoint import folder, items, preemption
 from torchdist.checkpoint.folder import Entry, Folder
-from torchdist.checkpoint.keeper import Keeper
 from torchdist.checkpoint.manifest import Checkpoint, Damaged
 from torchdist.checkpoint.saving import Save
 from torchdist.checkpoint.shares import Share
 from torchdist.checkpoint.tensorfile import Stage
+from torchdist.checkpoint.training import Training
 from torchdist.collectives.relayed import Alone
 from torchdist.eager import eager
 from torchdist.errors import CheckpointError, CheckpointMismatchError, name_ranks, quote
@@ -81,29 +81,27 @@ class Checkpointer:
         self._put_off: list[Any] = []  # the count of updates at each step() that a save has waited
 
     @functools.cached_property
-    def _keeper(self) -> Keeper:
+    def _training(self) -> Training:
         """Found at the first use, since the strategy may be made after the checkpointer."""
-        if (strategy := context.current()) is not None:
-            keeper: Keeper = strategy._keeper
-            return keeper
-        return Keeper(Alone(), torch.device("cuda" if torch.cuda.is_initialized() else "cpu"))
+        device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+        return context.find(Training) or Training(Alone(), device)
 
     def _together(self, call: str, work: Callable[[], T]) -> T:
         """Do it on every rank. If it fails on one, all raise."""
-        team, fault = self._keeper.team, None
+        comm, fault = self._training.comm, None
         try:
             result = work()
         except CheckpointError as error:
             fault = [type(error).__name__, str(error)]
         except OSError as error:
-            fault = ["CheckpointError", f"Rank {team.rank} cannot use {self._folder.path} ({quote(error)})."]
-        for kind, message in filter(None, team.gather_values(fault, call)):
+            fault = ["CheckpointError", f"Rank {comm.rank} cannot use {self._folder.path} ({quote(error)})."]
+        for kind, message in filter(None, comm.gather_values(fault, call)):
             raise _FAULTS[kind](message)
         return result
 
     def _by_chief(self, call: str, work: Callable[[], Any]) -> Any:
-        team = self._keeper.team
-        return team.broadcast_value(self._together(call, work if team.rank == 0 else lambda: None), call)
+        comm = self._training.comm
+        return comm.broadcast_value(self._together(call, work if comm.rank == 0 else lambda: None), call)
 
     def _check_shared(self, call: str, name: str) -> None:
         """That every rank sees this entry of the directory, which the chief does."""
@@ -113,7 +111,7 @@ class Checkpointer:
                 break
             time.sleep(0.05)
         if blind := [
-            rank for rank, sees in enumerate(self._keeper.team.gather_values(seen, call)) if not sees
+            rank for rank, sees in enumerate(self._training.comm.gather_values(seen, call)) if not sees
         ]:
             raise CheckpointError(
                 f"The directory {self._folder.path} is not shared: {name_ranks(blind)} cannot see what rank "
@@ -127,31 +125,32 @@ class Checkpointer:
         """Load the newest whole checkpoint, or the one with that name. False if the directory has none."""
         folder.check_name(name)
         self.wait()
-        call, team = "checkpointer.restore()", self._keeper.team
+        with self._training.restoring():
+            return self._restore(name)
+
+    def _restore(self, name: str | None) -> bool:
+        call, comm = "checkpointer.restore()", self._training.comm
         entries = [
             Entry(*each) for each in self._by_chief(call, lambda: list(map(list, self._folder.entries())))
         ]
         if name is None or any(each.name == name for each in entries):
             self._since = 0  # this run goes on from what is there, and may rotate it away
-        self._keeper.before_restoring()
         # A named one is often saved in the middle of the code that ends an epoch, so it is the last resort.
         entries = sorted(
             (each for each in entries if name in (None, each.name)), key=lambda each: bool(each.name)
         )
         if not entries:
             self._probe(call)
-            self._keeper.restored()
             return False
         self._check_shared(call, str(entries[0]))
-        checkpoint = folder.first_whole(self._folder.path, entries, self._open, report=team.rank == 0)
+        checkpoint = folder.first_whole(self._folder.path, entries, self._open, report=comm.rank == 0)
         stored = self._together(call, lambda: [self._fetch(checkpoint, item) for item in self._items])
 
         def load() -> None:
             for item, state in zip(self._items, stored, strict=True):
-                item.load(self._keeper, state)
+                item.load(self._training, state)
 
         self._together(call, load)
-        self._keeper.restored()
         self.steps, self._due = checkpoint.manifest["steps"], False
         return True
 
@@ -164,17 +163,17 @@ class Checkpointer:
                 return mark.name
             return None
 
-        if self._keeper.team.size > 1 and (name := self._by_chief(call, leave_mark)):
+        if self._training.comm.size > 1 and (name := self._by_chief(call, leave_mark)):
             try:
                 self._check_shared(call, name)
             finally:
-                if self._keeper.team.rank == 0:
+                if self._training.comm.rank == 0:
                     (self._folder.path / name).rmdir()
 
     def _open(self, entry: Entry) -> Checkpoint:
         def verified() -> Checkpoint:
             checkpoint = Checkpoint(self._folder.path / str(entry))
-            checkpoint.verify(self._keeper.team.rank, self._keeper.team.size)
+            checkpoint.verify(self._training.comm.rank, self._training.comm.size)
             return checkpoint
 
         try:
@@ -184,9 +183,9 @@ class Checkpointer:
             raise
 
     def _fetch(self, checkpoint: Checkpoint, item: items.Item) -> Any:
-        team, kind = self._keeper.team, checkpoint.kind(item.name)
+        comm, kind = self._training.comm, checkpoint.kind(item.name)
         if kind == item.kind:
-            stored = item.fetch(checkpoint, self._keeper.rank_offset + team.rank, team.size)
+            stored = item.fetch(checkpoint, self._training.first_rank + comm.rank, comm.size)
             if (fault := item.fault(stored)) is None:
                 return stored
         elif kind is None:
@@ -206,22 +205,22 @@ class Checkpointer:
         """Copy the state, and write it in the background. A named checkpoint is never rotated away."""
         folder.check_name(name)
         self.wait()
-        keeper = self._keeper
-        if not keeper.writes:
+        training = self._training
+        if not training.writes:
             return
-        if (other := _latest_to_save.get(self._folder.path)) is not None and other._keeper is keeper:
+        if (other := _latest_to_save.get(self._folder.path)) is not None and other._training is training:
             other.wait()  # or this save would clear away that one, as left over from a crash
         _latest_to_save[self._folder.path] = self
-        keeper.before_saving()
-        states = {item.name: (item.kind, item.state(keeper)) for item in self._items}
-        keeper.confirm([item.held for item in self._items])
-        share, call = Share(states, keeper.team), f"checkpointer.save({name!r}) at step {self.steps}"
+        training.before_saving()
+        states = {item.name: (item.kind, item.state(training)) for item in self._items}
+        training.confirm([item.held for item in self._items])
+        share, call = Share(states, training.comm), f"checkpointer.save({name!r}) at step {self.steps}"
         entry = Entry(*self._by_chief(call, lambda: list(self._begin(name))))
         self._check_shared(call, self._folder.partial(entry).name)
         self._since = entry.serial if self._since is None else self._since
         rotate = functools.partial(self._folder.rotate, entry, self._keep, self._since, self._damaged)
-        self._saving = Save(self._folder, entry, share, self._stage, keeper.team, rotate)
-        keeper.before_closing.append(self._saving.finish_alone)
+        self._saving = Save(self._folder, entry, share, self._stage, training.comm, rotate)
+        training.before_closing.append(self._saving.finish_alone)
 
     def _begin(self, name: str | None) -> Entry:
         if self._since is None and any(entry.name is None for entry in self._folder.entries()):
@@ -237,8 +236,8 @@ class Checkpointer:
         saving, self._saving = self._saving, None
         if saving is not None:
             with contextlib.suppress(ValueError):
-                self._keeper.before_closing.remove(saving.finish_alone)
-            if self._keeper.team.refusal:
+                self._training.before_closing.remove(saving.finish_alone)
+            if self._training.comm.refusal:
                 self._saving = saving
                 saving.finish_alone()
             else:
@@ -247,9 +246,9 @@ class Checkpointer:
     @eager
     def step(self) -> None:
         """Count a step. Save if it is time, and after a signal inside `watch()`, save and exit."""
-        self._keeper.team.check_allowed("checkpointer.step()")
+        self._training.comm.check_allowed("checkpointer.step()")
         for loader in self._loaders:
-            loader._move_on()
+            loader.move_on()
         self.steps += 1
         self._due |= self._every is not None and self.steps % self._every == 0
         self._hear_news("checkpointer.step()")
@@ -261,14 +260,14 @@ class Checkpointer:
     def _hear_news(self, call: str) -> None:
         """One call tells every rank of a signal or a failed write on any."""
         has_failed = self._saving is not None and self._saving.fault is not None
-        news = self._keeper.team.agree(call, _SIGNALLED * self._watch.signalled | _FAILED * has_failed)
+        news = self._training.comm.agree(call, _SIGNALLED * self._watch.signalled | _FAILED * has_failed)
         self._stopping |= bool(news & _SIGNALLED)
         if news & _FAILED:
             self.wait()
 
     def _is_accumulating(self) -> bool:
         """Gradients are not saved, so a save waits for the update that uses them."""
-        updates, waiting = self._keeper.updates()
+        updates, waiting = self._training.updates()
         if waiting and self._put_off[-1:] in ([], [updates]) and len(self._put_off) < _LONGEST_ACCUMULATION:
             self._put_off.append(updates)
             return True
@@ -284,7 +283,7 @@ class Checkpointer:
         if self._stopping:
             self._stopping = False
             self.wait()
-            if self._keeper.writes and self._keeper.team.rank == 0:
+            if self._training.writes and self._training.comm.rank == 0:
                 print(
                     f"torchdist: signalled, so saved step {self.steps} in {self._folder.path}",
                     file=sys.stderr,
@@ -296,7 +295,7 @@ class Checkpointer:
         """Inside, a signal to any rank makes all save at the next `step()`, and exit with code 75."""
         with self._watch.catching(preemption.parse(signals)):
             yield self
-            if self._watch.depth == 1 and not self._keeper.team.refusal:
+            if self._watch.depth == 1 and not self._training.comm.refusal:
                 self._hear_news("the end of checkpointer.watch()")
                 if self._stopping or self._due:
                     self._due = False

@@ -11,13 +11,14 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from torchdist import randomness, values
-from torchdist.checkpoint.keeper import Keeper
 from torchdist.checkpoint.manifest import Checkpoint
+from torchdist.checkpoint.training import Training
 from torchdist.data import DistributedLoader
+from torchdist.data.loader import feed_of
 from torchdist.parameters import parameters_of, uncompiled
 from torchdist.regions import Stored
 from torchdist.sharding import Placed, global_shape, sharding_of, state_dicts_hold
-from torchdist.variables import Variable
+from torchdist.variables import Variable, store_of
 
 
 class Item:
@@ -28,7 +29,7 @@ class Item:
     def __init__(self, name: str, held: Any) -> None:
         self.name, self.held = name, held
 
-    def state(self, keeper: Keeper) -> Any:
+    def state(self, training: Training) -> Any:
         return self.held.state_dict()
 
     def fetch(self, checkpoint: Checkpoint, rank: int, ranks: int) -> Any:
@@ -38,7 +39,7 @@ class Item:
         """Why it cannot take this state."""
         return None
 
-    def load(self, keeper: Keeper, stored: Any) -> None:
+    def load(self, training: Training, stored: Any) -> None:
         try:
             like = self.held.state_dict()
         except Exception:  # it may have no state until it is given one
@@ -49,10 +50,10 @@ class Item:
 class DictItem(Item):
     kind = "dict"
 
-    def state(self, keeper: Keeper) -> Any:
+    def state(self, training: Training) -> Any:
         return dict(self.held)
 
-    def load(self, keeper: Keeper, stored: Any) -> None:
+    def load(self, training: Training, stored: Any) -> None:
         loaded = values.read_all(stored, self.held)
         self.held.clear()
         for key, value in loaded.items():
@@ -65,7 +66,7 @@ class ModelItem(Item):
     def __init__(self, name: str, held: Any) -> None:
         super().__init__(name, uncompiled(held))  # torch.compile's wrapper renames the keys
 
-    def state(self, keeper: Keeper) -> Any:
+    def state(self, training: Training) -> Any:
         with state_dicts_hold("own"):
             state = dict(self.held.state_dict(keep_vars=True))
         place = functools.cache(lambda weight: Placed(weight.detach(), sharding_of(weight)))  # keeps ties
@@ -91,7 +92,7 @@ class ModelItem(Item):
                     return f"{name} has shape {list(there)} in the checkpoint but {list(here)} here"
         return None
 
-    def load(self, keeper: Keeper, stored: Any) -> None:
+    def load(self, training: Training, stored: Any) -> None:
         with state_dicts_hold("own"):
             live = self.held.state_dict(keep_vars=True)
             state = copy.copy(live)  # with the modules' version numbers
@@ -112,8 +113,8 @@ class OptimizerItem(Item):
             "shapes": [list(global_shape(parameter)) for parameter in parameters_of(self.held)],
         }
 
-    def state(self, keeper: Keeper) -> Any:
-        return {"outline": self._outline(), "state_dict": keeper.updater(self.held).state(self.held)}
+    def state(self, training: Training) -> Any:
+        return {"outline": self._outline(), "state_dict": training.updater(self.held).state(self.held)}
 
     def fault(self, stored: Any) -> str | None:
         for key, here in self._outline().items():
@@ -121,15 +122,15 @@ class OptimizerItem(Item):
                 return f"it has the {key} {there!s:.200} in the checkpoint but {here!s:.200} here"
         return None
 
-    def load(self, keeper: Keeper, stored: Any) -> None:
-        keeper.updater(self.held).load(self.held, stored["state_dict"])
+    def load(self, training: Training, stored: Any) -> None:
+        training.updater(self.held).load(self.held, stored["state_dict"])
 
 
 class VariableItem(Item):
     kind = "variable"
 
-    def state(self, keeper: Keeper) -> Any:
-        return {"value": self.held._cell.read()}
+    def state(self, training: Training) -> Any:
+        return {"value": store_of(self.held).read()}
 
     def fetch(self, checkpoint: Checkpoint, rank: int, ranks: int) -> Any:
         """An "on_read" variable reads the same on another number of replicas."""
@@ -146,22 +147,22 @@ class VariableItem(Item):
             return None
         return f"it has shape {list(stored.shape)} in the checkpoint but {list(self.held.shape)} here"
 
-    def load(self, keeper: Keeper, stored: Any) -> None:
-        keeper.load_variable(self.held, stored)
+    def load(self, training: Training, stored: Any) -> None:
+        store_of(self.held).restore(stored.to(self.held.dtype))
 
 
 class LoaderItem(Item):
     kind = "loader"
 
     def __init__(self, name: str, held: Any) -> None:
-        super().__init__(name, held)
-        held._position.tracked = True
+        super().__init__(name, feed_of(held))
+        self.held.position.tracked = True
 
-    def state(self, keeper: Keeper) -> Any:
-        return self.held._bookmark()
+    def state(self, training: Training) -> Any:
+        return self.held.bookmark()
 
-    def load(self, keeper: Keeper, stored: Any) -> None:
-        self.held._go_to(stored)
+    def load(self, training: Training, stored: Any) -> None:
+        self.held.go_to(stored)
 
 
 class RunItem(Item):
@@ -169,12 +170,12 @@ class RunItem(Item):
 
     kind = "run"
 
-    def state(self, keeper: Keeper) -> Any:
-        return {"random": randomness.capture(device=keeper.device), "strategy": keeper.own_state()}
+    def state(self, training: Training) -> Any:
+        return {"random": randomness.capture(device=training.device), "strategy": training.state()}
 
-    def load(self, keeper: Keeper, stored: Any) -> None:
-        keeper.load_own_state(values.read_all(stored["strategy"]))
-        randomness.restore(stored["random"], device=keeper.device)
+    def load(self, training: Training, stored: Any) -> None:
+        training.load(values.read_all(stored["strategy"]))
+        randomness.restore(stored["random"], device=training.device)
 
 
 _BY_CLASS: dict[type, type[Item]] = {

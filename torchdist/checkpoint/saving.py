@@ -25,10 +25,10 @@ class Save:
         entry: Entry,
         share: Share,
         stage: Stage,
-        team: Communicator,
+        comm: Communicator,
         rotate: Callable[[], None],
     ) -> None:
-        self._folder, self._entry, self._team, self._rotate = folder, entry, team, rotate
+        self._folder, self._entry, self._comm, self._rotate = folder, entry, comm, rotate
         self.fault: str | None = None
         stage.fill(share.tensors)
         facts = {
@@ -46,16 +46,16 @@ class Save:
         try:
             work()
         except Exception as error:
-            self.fault = f"rank {self._team.rank}: {quote(error)}"
+            self.fault = f"rank {self._comm.rank}: {quote(error)}"
 
     def _write(self, stage: Stage, receipt: dict[str, Any]) -> None:
-        rank = self._team.rank
+        rank = self._comm.rank
         receipt["file"] = stage.write(self._folder.partial(self._entry) / manifest.file_name(rank))
-        if self._folder.hand_in(self._entry, rank, self._team.size, receipt):
+        if self._folder.hand_in(self._entry, rank, self._comm.size, receipt):
             self._commit()
 
     def _commit(self) -> None:
-        self._folder.commit(self._entry, self._team.size)
+        self._folder.commit(self._entry, self._comm.size)
         self._rotate()
 
     def _error(self, fault: str) -> CheckpointError:
@@ -72,12 +72,12 @@ class Save:
     def finish(self) -> None:
         """On every rank: return once the checkpoint is safe, or raise why it is not."""
         self._thread.join()
-        team, partial = self._team, self._folder.partial(self._entry)
-        fault = next(filter(None, team.gather_values(self.fault, "checkpointer.wait()")), None)
-        if team.rank == 0:
+        comm, partial = self._comm, self._folder.partial(self._entry)
+        fault = next(filter(None, comm.gather_values(self.fault, "checkpointer.wait()")), None)
+        if comm.rank == 0:
             if fault is None and partial.exists():  # a network file system hid the last receipt
                 self._attempt(self._commit)
                 fault = self.fault
             shutil.rmtree(partial, ignore_errors=True)
-        if (fault := team.broadcast_value(fault, "checkpointer.wait()")) is not None:
+        if (fault := comm.broadcast_value(fault, "checkpointer.wait()")) is not None:
             raise self._error(fault)

@@ -35,11 +35,11 @@ def _digest(tree: Any, tensors: list[Tensor]) -> str:
 class Share:
     """What this rank writes of `states`, which has each item's kind and state. All make one together."""
 
-    def __init__(self, states: dict[str, tuple[str, Any]], team: Communicator) -> None:
+    def __init__(self, states: dict[str, tuple[str, Any]], comm: Communicator) -> None:
         self.tensors: dict[str, Tensor] = {}  # by their names in this rank's file
         self.index: dict[str, Any] = {}
         self.items: dict[str, Any] = {}  # the chief's, or those that differ from the chief's
-        self._rank = team.rank
+        self._rank = comm.rank
         placed: dict[str, Placed] = {}
         plain: dict[str, dict[str, Tensor]] = {}  # by item; they may differ between ranks
         for item, (kind, state) in states.items():
@@ -48,14 +48,14 @@ class Share:
             leaves = encoder.tensors.items()
             plain[item] = {name: _fetched(leaf) for name, leaf in leaves if isinstance(leaf, Tensor)}
             placed |= {name: leaf for name, leaf in leaves if isinstance(leaf, Placed)}
-        if team.size > 1:
+        if comm.size > 1:
             digests = {item: _digest(self.items[item], list(plain[item].values())) for item in states}
-            chiefs = team.broadcast_value(digests, f"a save of {', '.join(states)}"[:200])
+            chiefs = comm.broadcast_value(digests, f"a save of {', '.join(states)}"[:200])
             for item in states:
-                if team.rank != 0 and digests[item] == chiefs[item]:
+                if comm.rank != 0 and digests[item] == chiefs[item]:
                     del self.items[item], plain[item]
         for name, tensor in ((name, tensor) for own in plain.values() for name, tensor in own.items()):
-            name = manifest.own_name(name, team.rank) if team.rank else name
+            name = manifest.own_name(name, comm.rank) if comm.rank else name
             self._add(name, tensor.shape, tensor.dtype, [(everything(tensor.shape), tensor)])
         replicated = {}
         for name, leaf in placed.items():
@@ -64,7 +64,7 @@ class Share:
                 self._add(name, sharding.global_shape(tensor), tensor.dtype, sharding.pieces(tensor))
             else:
                 replicated[name] = _fetched(sharding.full(tensor))
-        self._share_out(replicated, team.size)
+        self._share_out(replicated, comm.size)
 
     def _share_out(self, tensors: dict[str, Tensor], ranks: int) -> None:
         """Laid end to end, they are cut into equal runs, between rows."""

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from torchdist import context
 from torchdist.cli import command
 from torchdist.errors import CollectiveError
 from torchdist.strategies.base import Strategy
 from torchdist.strategies.factory import get_strategy
+from torchdist.strategies.setup import Setup
 
 _LARGE_BYTES = 16 << 20
 
@@ -35,7 +37,7 @@ def _check(args: argparse.Namespace) -> int:
             "launcher": strategy.cluster.launcher,
             "strategy": strategy.name,
             "world_size": strategy.world_size,
-            "hosts": len(set(strategy._mesh.hosts())),
+            "hosts": len(set(context.part(Setup, strategy).mesh.hosts())),
             "device": strategy.device.type,
             "latency_us": round(_seconds(strategy, 1, 101) * 1e6),
             "bandwidth_mb_per_s": round(_LARGE_BYTES / _seconds(strategy, _LARGE_BYTES // 4, 7) / 1e6),

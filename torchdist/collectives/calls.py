@@ -11,7 +11,7 @@ from torchdist.callsite import user_line
 from torchdist.collectives.control import job as jobs
 from torchdist.collectives.matching import Match, Payload
 from torchdist.collectives.transports.selection import Transports
-from torchdist.errors import quote
+from torchdist.errors import cause_of, quote
 
 T = TypeVar("T")
 
@@ -150,7 +150,9 @@ class CancelScope:
         _open_scopes.set(_open_scopes.get()[:-1])
         if error is not None and self._calls:
             if self._on_error == "abort":
-                jobs.abort(f"{quote(error)} left a CancelScope with calls in flight")
+                jobs.current().abort(
+                    f"{quote(error)} left a CancelScope with calls in flight", cause_of(error)
+                )
             else:
                 self.cancel()
 

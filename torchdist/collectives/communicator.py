@@ -47,6 +47,11 @@ class Communicator(ABC):
     def call(self, operation: Operation, async_op: bool = False, **options: Unpack[Options]) -> Any:
         """Run it once every rank has made the same call. With `async_op` it returns a `Handle`."""
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether there is no other rank to make a call with, at least for now."""
+        return self.size == 1 or self.refusal is not None
+
     def check_allowed(self, what: str) -> None:
         if self.refusal is not None:
             raise RuntimeError(f"{what} needs every rank, but {self.refusal}")

@@ -30,6 +30,7 @@ from torchdist.errors import (
     CollectiveError,
     CollectiveTimeoutError,
     PeerLostError,
+    cause_of,
     from_record,
     quote,
     to_record,
@@ -157,6 +158,7 @@ class CallDriver:
             f"{reason}, so the ranks are out of step. Call td.reset() in every process to go on.",
             [self.rank],
             reason,
+            cause_of(error),
         )
         if self.failure is None:
             self._send(

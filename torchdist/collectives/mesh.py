@@ -25,7 +25,8 @@ class Mesh:
 
     def __init__(self, connection: World, transport: str, timeout: float) -> None:
         self._connection, self._timeout = connection, timeout
-        self.step = self.grad = connection.communicator(transport, timeout)
+        self.step = connection.communicator(transport, timeout)
+        self.grad: Communicator = self.step
         self.world: Communicator = self.step
         self.batch: Communicator = self.step
         self._own = [self.step]
@@ -59,7 +60,7 @@ class Mesh:
         self._connection.start_default_group(self.step, name, backend, self._timeout)
 
     def _refuse(self, why: str | None) -> None:
-        for communicator in (self.world, self.batch, *self._own):
+        for communicator in (self.world, self.batch, self.grad, *self._own):
             communicator.refusal = _CLOSED if self.is_closed else why
 
     @contextlib.contextmanager

@@ -79,11 +79,6 @@ class World:
             return cluster.local_rank
         return self.hosts[: cluster.rank].count(self.hosts[cluster.rank])
 
-    @property
-    def is_inherited(self) -> bool:
-        """Whether this process is a forked child, which must leave the job alone."""
-        return os.getpid() != self._pid
-
     def communicator(self, transport: str, timeout: float, size: int | None = None) -> PeerCommunicator:
         """Of all ranks, or of each run of `size` consecutive ones."""
         key = f"world {next(self._numbers)}" if self._session else f"alone {self._pid} {next(self._numbers)}"

@@ -98,8 +98,8 @@ def _check_lengths(lengths: list[tuple[int, int | None]]) -> None:
         )
 
 
-def check_same_length(dataset: Any, team: Communicator) -> None:
-    _check_lengths(list(enumerate(team.gather_values(length_of(dataset), "iter(loader)"))))
+def check_same_length(dataset: Any, comm: Communicator) -> None:
+    _check_lengths(list(enumerate(comm.gather_values(length_of(dataset), "iter(loader)"))))
 
 
 def summarise(loader: Any, indexed: bool) -> list[Any]:
@@ -124,5 +124,5 @@ def compare(summaries: list[tuple[int, list[Any]]]) -> None:
         )
 
 
-def check_same_data(loader: Any, indexed: bool, team: Communicator) -> None:
-    compare(list(enumerate(team.gather_values(summarise(loader, indexed), "distribute()"))))
+def check_same_data(loader: Any, indexed: bool, comm: Communicator) -> None:
+    compare(list(enumerate(comm.gather_values(summarise(loader, indexed), "distribute()"))))

@@ -1,38 +1,20 @@
 """What `strategy.distribute` returns."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-import torch
-
-from torchdist import randomness
-from torchdist.callsite import user_line, warn
-from torchdist.collectives.communicator import Communicator
-from torchdist.data import agreement, batches, sources
-from torchdist.data.position import Epochs, Position, Progress
-from torchdist.data.slices import Pass, Slice, SliceTracker
+from torchdist.data import agreement
+from torchdist.data.feed import Distributor, Feed
+from torchdist.data.position import Epochs
 from torchdist.eager import eager
-from torchdist.errors import CheckpointMismatchError
 
 T = TypeVar("T")
-
-_END = object()
 
 
 class DistributedLoader(Generic[T]):
     """Yields this replica's slice of each batch. Other attributes are the plain loader's."""
 
-    def __init__(
-        self,
-        loader: Iterable[T],
-        sharded: bool,
-        team: Communicator,
-        tracker: SliceTracker,
-        seed_ranks: Callable[[], None],
-        open_source: Callable[[Any, bool], sources.Source],
-        device: torch.device,
-        move: Callable[[Any], Any] | None = None,
-    ) -> None:
+    def __init__(self, loader: Iterable[T], sharded: bool, distributor: Distributor) -> None:
         if isinstance(loader, DistributedLoader):
             raise ValueError(
                 "This loader is already distributed. Call strategy.distribute once for each loader."
@@ -43,37 +25,15 @@ class DistributedLoader(Generic[T]):
             )
         if not sharded:
             agreement.refuse_distributed_sampler(loader)
-        self._loader, self._sharded, self._device = loader, sharded, device
-        self._team, self._tracker, self._seed_ranks, self._open_source = (
-            team,
-            tracker,
-            seed_ranks,
-            open_source,
-        )
-        is_fresh = getattr(loader, "pin_memory", False) is True  # a DataLoader pins each batch anew
-        self._move = move or (lambda batch: batches.move(batch, device, is_fresh))
-        self._position = Position()
-        self._slice: Slice | None = None
-        self._whole_batch: list[Any] = [()]  # the latest, where batches are not cut
-        self._drawn = 0  # over all tracker, which is the place in an iterator that never starts again
-        self._opened = None if team.refusal else open_source(loader, sharded)
-
-    @property
-    def _source(self) -> sources.Source:
-        if self._opened is None:
-            self._opened = self._open_source(self._loader, self._sharded)
-        return self._opened
-
-    def _is_whole(self) -> bool:
-        return self._team.size == 1 or bool(self._team.refusal)
+        self._feed = Feed(loader, sharded, distributor)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._loader, name)
+        return getattr(self._feed.loader, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name[0] != "_" and hasattr(self._loader, name):
+        if name[0] != "_" and hasattr(self._feed.loader, name):
             raise AttributeError(
                 f"Setting {name} here would have no effect. Set it on the plain loader, before distribute."
             )
@@ -81,193 +41,26 @@ class DistributedLoader(Generic[T]):
 
     def __len__(self) -> int:
         """The number of global batches in a pass."""
-        lengths = [agreement.length_of(self._loader)]
-        if isinstance(self._opened, sources.Sharded) and not self._is_whole():
-            lengths = self._opened.lengths
-        if None in lengths:
-            raise TypeError("This loader has no length, because the iterable that it was made from has none.")
-        return max(length or 0 for length in lengths)
+        return len(self._feed)
+
+    @eager
+    def __iter__(self) -> Iterator[T]:
+        return self._feed.start()
 
     @property
     def local_rows(self) -> int:
         """The rows of the latest slice: 0 if it holds only a stand-in."""
-        if self._slice is None or self._is_whole():
-            return batches.guess_rows(self._whole_batch[0])
-        self._slice.rows_seen = True
-        return self._slice.rows
+        return self._feed.local_rows()
 
     @property
     def offset(self) -> int:
         """Where the latest slice starts in its global batch."""
-        return 0 if self._slice is None or self._is_whole() else self._slice.offset
+        return self._feed.offset()
 
     def epochs(self, n: int) -> Sequence[int]:
-        """`range(n)`, starting at the restored epoch."""
-        return Epochs(n, self._position, self._resume_between_passes)
+        """`range(n)`, starting at the epoch that a checkpoint has restored."""
+        return Epochs(n, self._feed.position, self._feed.resume_between_passes)
 
-    # SliceTracker
 
-    @eager
-    def __iter__(self) -> Iterator[T]:
-        if self._team.refusal:
-            return self._alone(iter(self._loader))
-        current = None if self._team.size == 1 else self._tracker.begin(self, user_line())
-        return self._run(current, *self._begin())
-
-    def _alone(self, loaded: Iterator[T]) -> Iterator[T]:
-        latest = self._whole_batch
-        for latest[0] in loaded:
-            yield self._move(latest[0])
-
-    def _draws(self) -> dict[str, Any]:
-        return randomness.capture(self._source.generators(), self._device)
-
-    def _set_draws(self, state: dict[str, Any]) -> None:
-        randomness.restore(state, self._source.generators(), self._device)
-        self._seed_ranks()  # a rank that is new to the run was given the chief's
-
-    def _begin(self) -> tuple[Iterator[Any], Progress, Any]:
-        """The batches of a new pass, its progress, and the bookmark that it has dealt with."""
-        self._seed_ranks()
-        position, reader = self._position, self._source.reader
-        if (mark := position.bookmark_for_new_pass()) is not None:
-            stream, progress = self._resume(mark)
-        else:
-            progress = Progress(self._draws(), dict(reader.workers), reader.launched)
-            stream = self._source.start()
-        position.begin(progress)
-        return stream, progress, position.bookmark
-
-    def _run(self, current: Pass | None, stream: Iterator[Any], progress: Progress, mark: Any) -> Iterator[T]:
-        position, exhausted = self._position, False
-        try:
-            while True:
-                if position.bookmark is not None and position.bookmark is not mark:  # restored since `iter`
-                    position.end(progress, False)
-                    stream, progress, mark = self._begin()
-                if progress.at_first is None:
-                    progress.at_first = self._draws()
-                # No name here may hold a batch: whether the loop still holds one tells if it looks ahead.
-                if not (box := self._next(stream, current, progress)):
-                    break
-                yield box.pop()
-            exhausted = True
-        finally:
-            self._tracker.named = None
-            if exhausted and position.bookmark and position.in_epochs >= position.bookmark["in_epochs"]:
-                position.bookmark = None
-            position.end(progress, exhausted)
-            if current is not None:
-                self._tracker.end(current, exhausted)
-
-    def _next(self, stream: Iterator[Any], current: Pass | None, progress: Progress) -> list[T]:
-        if current is not None:
-            self._team.check_allowed("A pass that began outside local()")
-            self._seed_ranks()
-        loaded: Any = next(stream, _END)
-        if loaded is _END:
-            return []
-        if current is None:
-            self._whole_batch[0] = loaded
-            batch = self._move(loaded)
-        else:
-            batch, self._slice = self._move(loaded[0]), loaded[1]
-            self._tracker.advance(current, loaded[1], batch)
-        progress.batches += 1
-        vars(self)["_drawn"] += 1
-        if self._position.tracked:
-            progress.remember(batch)
-        return [batch]
-
-    # For the checkpointer
-
-    def _describe(self) -> dict[str, Any]:
-        """What must stay the same for a place in a pass to mean the same rows."""
-        return {
-            "length": agreement.length_of(self),
-            "batch_size": getattr(self._loader, "batch_size", None),
-            "streams": self._team.size if self._sharded else 1,
-        }
-
-    def _bookmark(self) -> dict[str, Any]:
-        position, reader = self._position, self._source.reader
-        if position.bookmark is not None:  # the loop has not moved since it was restored
-            return position.bookmark
-        progress = position.under_way[-1] if position.under_way else None
-        named = None if self._tracker.named is None else self._tracker.named()
-        if progress is None and position.ended is not None and position.ended.up_to(named):
-            progress = position.ended  # a loop that looks ahead is still at work on its last batches
-        now = self._draws()
-        epoch = position.epoch + (progress is None and position.passed)
-        progress = progress or Progress(now, reader.workers, reader.launched, in_epochs=position.in_epochs)
-        used = progress.up_to(named) or progress.batches
-        return {
-            **self._describe(),
-            **{key: getattr(progress, key) for key in ("at_start", "launched", "in_epochs", "peeks")},
-            "epoch": epoch,
-            "batches": used,
-            "drawn": self._drawn - (progress.batches - used),
-            "at_first": progress.at_first,
-            "now": now,
-            "workers_at_start": progress.workers,
-            "workers_now": reader.workers,
-            "workers": [self._team.size, reader.num_workers],
-        }
-
-    def _go_to(self, mark: dict[str, Any]) -> None:
-        changed = [key for key, value in self._describe().items() if mark[key] != value]
-        if changed and mark["batches"]:
-            what = {"streams": "number of sharded streams"}.get(changed[0], changed[0])
-            warn(
-                f"The loader's {what} was {mark[changed[0]]} and is now {self._describe()[changed[0]]}, so "
-                f"its place in epoch {mark['epoch']} is unknown. That epoch starts again, and repeats some "
-                "rows."
-            )
-            mark = {**mark, **self._describe(), "batches": 0, "at_first": None, "at_start": mark["now"]}
-        if mark["workers"] != [self._team.size, self._source.reader.num_workers]:
-            mark = {**mark, "workers_at_start": {}, "workers_now": {}}
-        position = self._position
-        position.bookmark, position.passed, position.peeks = mark, False, 0
-        position.epoch = position.first_epoch = mark["epoch"]
-
-    def _move_on(self) -> None:
-        """The loop has trained, so a new pass is no longer the restored one."""
-        position = self._position
-        if position.bookmark is not None and not (position.under_way or position.passed):
-            self._wind_reader(position.bookmark, 0)  # an idle loader, such as one for validation
-        position.bookmark = None
-
-    def _wind_reader(self, mark: dict[str, Any], batches: int) -> int:
-        return self._source.reader.wind_to(
-            batches, mark["launched"], mark["workers_at_start"], mark["workers_now"]
-        )
-
-    def _resume_between_passes(self) -> None:
-        """The code above the inner loop then draws what it would have drawn."""
-        mark = self._position.bookmark
-        if mark is not None and mark["at_first"] is None and not isinstance(self._loader, Iterator):
-            self._wind_reader(mark, 0)
-            self._set_draws(mark["now"])
-            self._position.bookmark = None
-
-    def _resume(self, mark: dict[str, Any]) -> tuple[Iterator[Any], Progress]:
-        """Start the pass as it was started, bring it to where it was, and only then restore the draws."""
-        self._set_draws(mark["at_start"])
-        skipped = self._wind_reader(mark, mark["batches"])
-        stream = self._source.start()
-        if mark["at_first"] is not None:
-            self._set_draws(mark["at_first"])
-            self._source.reader.catch_up()
-        once = isinstance(self._loader, Iterator)
-        for _ in range(mark["drawn"] - self._drawn if once else mark["batches"] - skipped):
-            if next(stream, _END) is _END:
-                raise CheckpointMismatchError(
-                    f"The checkpoint was made after {mark['batches']} batches of a pass, but the loader now "
-                    "has fewer. Give it the same data, or restore without it."
-                )
-            self._drawn += 1
-        if mark["at_first"] is not None:
-            self._set_draws(mark["now"])
-        return stream, Progress(
-            mark["at_start"], mark["workers_at_start"], mark["launched"], mark["at_first"], mark["batches"]
-        )
+def feed_of(loader: DistributedLoader[Any]) -> Feed:
+    return loader._feed

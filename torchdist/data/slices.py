@@ -68,22 +68,24 @@ class SliceTracker:
         self._under_way: list[Pass] = []  # the one advanced last is last
         self._fresh: list[Pass] = []  # advanced since the last call that used a slice
         self._last: Pass | None = None
-        self._unsettled: Pass | None = None  # an evaluation that ended with something left to check
+        self._unjudged: Pass | None = None  # an evaluation that ended with something left to check
         self._slices: dict[int, Slice] = {}  # by the id of each live tensor
         self._warned: set[str] = set()
+        self.is_quiet = False  # where the loop sees whole batches, and so has nothing to get wrong
+        self.known: Slice | None = None  # the slice that is being computed on, where that is certain
         self.named: weakref.ref[Tensor] | None = None  # from the latest backward's `batch=`
 
     def note_trained_on(self, batch: Any) -> None:
         self.named = None if batch is None else next(map(weakref.ref, trees.tensors(batch)), None)
 
     def warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
+        if topic not in self._warned and not self.is_quiet:
             self._warned.add(topic)
             warn(message)
 
     def begin(self, loader: object, where: str) -> Pass:
-        if self._unsettled is not None and self._unsettled.loader == id(loader):
-            self.settle(combining=False)
+        if self._unjudged is not None and self._unjudged.loader == id(loader):
+            self.judge_evaluation(combining=False)
         return Pass(id(loader), where)
 
     def advance(self, current: Pass, part: Slice, batch: Any) -> None:
@@ -106,8 +108,8 @@ class SliceTracker:
         self._under_way = [other for other in self._under_way if other is not current]
         if exhausted and current.latest is not None and len(current.latest.sizes) > 1:
             doubtful = not current.combined or (current.stand_in is not None and not current.stand_in.used)
-            if doubtful and (self._unsettled is None or current.stand_in is not None):
-                self._unsettled = current
+            if doubtful and (self._unjudged is None or current.stand_in is not None):
+                self._unjudged = current
 
     @property
     def latest(self) -> Slice | None:
@@ -140,15 +142,15 @@ class SliceTracker:
             )
         self._fresh = []
         if batch is not None:
-            self._unsettled = None  # a loop that names its slices may well use them after their pass
-        self.settle(combining=not trains)
+            self._unjudged = None  # a loop that names its slices may well use them after their pass
+        self.judge_evaluation(combining=not trains)
         return part
 
     def note_combining(self) -> None:
         """The loop is combining results in some way of its own."""
         for current in self._under_way[-1:]:
             current.combined = True
-        self.settle(combining=True)
+        self.judge_evaluation(combining=True)
 
     def _doubt(self, call: str, part: Slice | None, weighs: bool, trains: bool) -> None:
         if part is None:
@@ -158,7 +160,7 @@ class SliceTracker:
                 and self._last is not None
                 and self._trains_after_its_pass(self._last)
             ):
-                self._unsettled = None
+                self._unjudged = None
                 self._ask_for_batch(call, "no slice")
             self._last = None if trains else self._last  # judged once, since it may hold a whole dataset
             return
@@ -177,7 +179,7 @@ class SliceTracker:
             for other in suspects
         ):
             self._ask_for_batch(call, "the latest slice")
-        ended = self._unsettled
+        ended = self._unjudged
         if (
             ended is not None
             and ended in self._fresh
@@ -212,9 +214,9 @@ class SliceTracker:
             f"meant with {call}(..., batch=x), where x is any tensor of that slice as the loader yielded it.",
         )
 
-    def settle(self, combining: bool) -> None:
+    def judge_evaluation(self, combining: bool) -> None:
         """Judge the evaluation that ended last, now that it is known whether its results are combined."""
-        ended, self._unsettled = self._unsettled, None
+        ended, self._unjudged = self._unjudged, None
         if ended is None:
             return
         stand_in = ended.stand_in

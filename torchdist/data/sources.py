@@ -26,7 +26,7 @@ class Source:
 
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
-        self._collated = getattr(reader.loader, "collate_fn", None) is default_collate
+        self.collated = getattr(reader.loader, "collate_fn", None) is default_collate
 
     def generators(self) -> list[Any]:
         return self.reader.generators()
@@ -34,21 +34,21 @@ class Source:
     def start(self) -> Iterator[Any]:
         return self.reader.start()
 
-    def _sizes_of(self, batch: Any, replicas: int) -> list[int]:
-        sizes = share_sizes(batches.count_rows(batch, self._collated), replicas)
+    def sizes_of(self, batch: Any, replicas: int) -> list[int]:
+        sizes = share_sizes(batches.count_rows(batch, self.collated), replicas)
         if not sizes[0]:
             raise ValueError("it has no rows")
         return sizes
 
 
-def open_source(loader: Any, sharded: bool, team: Communicator) -> Source:
+def open_source(loader: Any, sharded: bool, comm: Communicator) -> Source:
     """For replicas that fetch each batch together."""
-    if team.size == 1:
+    if comm.size == 1:
         return Source(Reader(loader))
     if sharded:
-        return Sharded(loader, team)
-    check_same_data(loader, is_indexed(loader), team)
-    return Indexed(loader, team) if is_indexed(loader) else Cut(loader, team)
+        return Sharded(loader, comm)
+    check_same_data(loader, is_indexed(loader), comm)
+    return Indexed(loader, comm) if is_indexed(loader) else Cut(loader, comm)
 
 
 def bounds(sizes: list[int], rank: int) -> tuple[int, int]:
@@ -82,82 +82,82 @@ def cannot_cut(why: object) -> str:
 class _SliceSampler:
     """Runs the user's batch sampler on the chief, at the moments when the plain loader would."""
 
-    def __init__(self, sampler: Iterable[Any], team: Communicator) -> None:
-        self._sampler, self._team = sampler, team
+    def __init__(self, sampler: Iterable[Any], comm: Communicator) -> None:
+        self._sampler, self._comm = sampler, comm
         self.sizes: deque[list[int]] = deque()  # of the latest pass's batches that are on their way
 
     def __iter__(self) -> Iterator[list[Any]]:
         self.sizes = deque()
-        return self._slices(iter(self._sampler if self._team.rank == 0 else ()), self.sizes)
+        return self._slices(iter(self._sampler if self._comm.rank == 0 else ()), self.sizes)
 
     def _slices(self, index_lists: Iterator[Any], queued: deque[list[int]]) -> Iterator[list[Any]]:
-        team = self._team
+        comm = self._comm
         while True:
             indices = next(index_lists, None)
             if indices is not None:
                 indices = index_list(indices)
-            if (indices := team.broadcast_value(indices, _NEXT)) is None:
+            if (indices := comm.broadcast_value(indices, _NEXT)) is None:
                 return
-            queued.append(divide(indices, team.size))
-            yield indices[slice(*bounds(queued[-1], team.rank))]
+            queued.append(divide(indices, comm.size))
+            yield indices[slice(*bounds(queued[-1], comm.rank))]
 
 
 class Indexed(Source):
     """Each replica loads and collates its own rows."""
 
-    def __init__(self, loader: Any, team: Communicator) -> None:
-        super().__init__(Reader(loader, lambda sampler: _SliceSampler(sampler, team)))
-        self._team = team
-        if team.rank != 0:
+    def __init__(self, loader: Any, comm: Communicator) -> None:
+        super().__init__(Reader(loader, lambda sampler: _SliceSampler(sampler, comm)))
+        self._comm = comm
+        if comm.rank != 0:
             self.reader.seed_workers_apart()
 
     def start(self) -> Slices:
-        team = self._team
-        check_same_length(self.reader.loader.dataset, team)
+        comm = self._comm
+        check_same_length(self.reader.loader.dataset, comm)
         # With workers, batches are requested ahead; the sampler queues their sizes in the same order.
         loaded, sizes = self.reader.start(), self.reader.sampler.sizes
-        return with_slices(loaded, sizes, team.rank)
+        return with_slices(loaded, sizes, comm.rank)
 
 
 class Cut(Source):
     """The chief reads each batch and deals it out, since no other rank can be trusted to read the same."""
 
-    def __init__(self, loader: Iterable[Any], team: Communicator) -> None:
+    def __init__(self, loader: Iterable[Any], comm: Communicator) -> None:
         super().__init__(Reader(loader))
-        self._team = team
+        self._comm = comm
 
     def start(self) -> Slices:
-        stream = iter(self.reader if self._team.rank == 0 else ())
+        stream = iter(self.reader if self._comm.rank == 0 else ())
         return iter(lambda: self._next(stream), None)
 
     def _deal(self, batch: Any) -> list[bytes]:
-        size = self._team.size
+        size = self._comm.size
         if batch is _END:
             return [codec.encode(None)] * size
         try:
-            sizes = self._sizes_of(batch, size)
+            sizes = self.sizes_of(batch, size)
             return [
-                codec.encode((batches.cut(batch, *bounds(sizes, rank), self._collated), sizes))
+                codec.encode((batches.cut(batch, *bounds(sizes, rank), self.collated), sizes))
                 for rank in range(size)
             ]
         except (ValueError, TypeError) as error:
             return [codec.encode(cannot_cut(str(error).rstrip(".")))] * size
 
     def _next(self, stream: Iterator[Any]) -> Any:
-        messages = self._deal(next(stream, _END)) if self._team.rank == 0 else []
-        dealt = codec.decode(self._team.scatter_bytes(messages, _NEXT))
+        messages = self._deal(next(stream, _END)) if self._comm.rank == 0 else []
+        dealt = codec.decode(self._comm.scatter_bytes(messages, _NEXT))
         if isinstance(dealt, str):
             raise ValueError(dealt)
-        return dealt and (dealt[0], Slice(dealt[1], self._team.rank))
+        return dealt and (dealt[0], Slice(dealt[1], self._comm.rank))
 
 
 class Sharded(Source):
     """Each replica reads its own stream. One that has ended borrows a stand-in until all have."""
 
-    def __init__(self, loader: Iterable[Any], team: Communicator) -> None:
+    def __init__(self, loader: Iterable[Any], comm: Communicator) -> None:
         super().__init__(Reader(loader))
-        self._team = team
-        self.lengths: list[int | None] = team.gather_values(length_of(loader), "distribute(sharded=True)")
+        self._comm = comm
+        self.lengths: list[int | None] = comm.gather_values(length_of(loader), "distribute(sharded=True)")
 
     def start(self) -> Slices:
         stream = itertools.chain(self.reader.start(), itertools.repeat(_END))
@@ -167,16 +167,16 @@ class Sharded(Source):
         """The next batch that has rows, and their number or why they cannot be counted."""
         while (batch := next(stream)) is not _END:
             try:
-                if rows := batches.count_rows(batch, self._collated):
+                if rows := batches.count_rows(batch, self.collated):
                     return batch, rows
             except ValueError as error:
                 return batch, str(error)
         return None, 0
 
     def _next(self, stream: Iterator[Any]) -> Any:
-        team = self._team
+        comm = self._comm
         batch, rows = self._read(stream)
-        sizes = team.gather_values(rows, f"{_NEXT} with sharded=True")
+        sizes = comm.gather_values(rows, f"{_NEXT} with sharded=True")
         for rank, size in enumerate(sizes):
             if isinstance(size, str):
                 raise ValueError(cannot_cut(f"on rank {rank}, {size}"))
@@ -184,7 +184,7 @@ class Sharded(Source):
             return None
         if not all(sizes):
             lender = next(rank for rank, size in enumerate(sizes) if size)
-            row = batches.cut(batch, 0, 1, self._collated) if team.rank == lender else None
-            stand_in = team.broadcast_value(row, f"{_NEXT}'s stand-in", lender)
+            row = batches.cut(batch, 0, 1, self.collated) if comm.rank == lender else None
+            stand_in = comm.broadcast_value(row, f"{_NEXT}'s stand-in", lender)
             batch = batch if rows else stand_in
-        return batch, Slice(sizes, team.rank)
+        return batch, Slice(sizes, comm.rank)

@@ -27,9 +27,9 @@ def raise_complaints(complaints: Sequence[Any]) -> None:
 class Lookup:
     """One lookup's requests, which it keeps for the backward pass."""
 
-    def __init__(self, queries: Sequence[Query], team: Communicator, signature: str) -> None:
-        self._team, self._signature = team, signature
-        self._rank, self._size = team.rank, team.size
+    def __init__(self, queries: Sequence[Query], comm: Communicator, signature: str) -> None:
+        self._comm, self._signature = comm, signature
+        self._rank, self._size = comm.rank, comm.size
         self._weights = [query.weight for query in queries]
         self._device = self._weights[0].device
         self._routes = []
@@ -73,7 +73,7 @@ class Lookup:
         for targets, packed in zip(buffer.contents, packs, strict=True):
             for target, tensor in zip(targets, packed, strict=True):
                 target.copy_(tensor)
-        received, complaints = buffer.send(self._team, self._signature)
+        received, complaints = buffer.send(self._comm, self._signature)
         raise_complaints(complaints)
         self._served = [
             self._read_requests(packed) if peer != self._rank else self._sent[peer]
@@ -111,7 +111,7 @@ class Lookup:
             for requests, out in zip(self._served, outs, strict=True):
                 if table in requests:
                     kernels.for_tensor(weight).pool(weight.detach(), *requests[table], out[table])
-        received, _ = buffer.send(self._team, f"the reply to {self._signature}")
+        received, _ = buffer.send(self._comm, f"the reply to {self._signature}")
         replies = [
             outs[owner]
             if owner == self._rank
@@ -138,7 +138,7 @@ class Lookup:
             if gradient is not None:
                 route = self._routes[table]
                 route.split(gradient, {owner: outs[owner][table] for owner in route.requests})
-        received, uses = buffer.send(self._team, f"backward through {self._signature}", used)
+        received, uses = buffer.send(self._comm, f"backward through {self._signature}", used)
         vectors = []
         for peer, (requests, tables) in enumerate(zip(self._served, uses, strict=True)):
             served = {table: requests[table] for table in tables if table in requests}
@@ -199,7 +199,7 @@ class Lookup:
         for each, outs in zip(owed, buffer.contents, strict=True):
             for (table, part), out in zip(each.items(), outs, strict=True):
                 torch.sum(self._weights[table].detach()[part.ids] * part.vectors[part.sources], 1, out=out)
-        received, _ = buffer.send(self._team, f"per_sample_weights' gradient in {self._signature}")
+        received, _ = buffer.send(self._comm, f"per_sample_weights' gradient in {self._signature}")
         pieces: dict[int, list[Tensor]] = {table: [] for table in scaled if table in used}
         for owner, sent in enumerate(self._sent):
             tables = [table for table in pieces if table in sent]

@@ -45,6 +45,6 @@ class SendBuffer:
             for peer, each in enumerate(forms)
         ]
 
-    def send(self, team: Communicator, signature: str, note: Any = None) -> tuple[list[Tensor], list[Any]]:
+    def send(self, comm: Communicator, signature: str, note: Any = None) -> tuple[list[Tensor], list[Any]]:
         """What each rank sent here, and each rank's note."""
-        return team.exchange(self._buffer, self._sizes, note, signature)
+        return comm.exchange(self._buffer, self._sizes, note, signature)

@@ -20,14 +20,14 @@ class PeerStore(TableStore):
     def __init__(
         self,
         device: torch.device,
-        team: Communicator | None = None,
+        comm: Communicator | None = None,
         gradient_factor: Callable[[], float] = lambda: 1.0,
     ) -> None:
         """The ranks' gradients are summed, and then multiplied by `gradient_factor()`."""
         self.device, self._gradient_factor = device, gradient_factor
-        self._team = team if team is not None and team.size > 1 else Alone()
-        self.rank, self.shards = self._team.rank, self._team.size
-        self.across = self._team if self.shards > 1 else None
+        self._comm = comm if comm is not None and comm.size > 1 else Alone()
+        self.rank, self.shards = self._comm.rank, self._comm.size
+        self.across = self._comm if self.shards > 1 else None
 
     def __reduce__(self) -> Any:
         if self.shards > 1:
@@ -48,13 +48,13 @@ class PeerStore(TableStore):
 
     def refuse(self, error: Exception, signature: str) -> NoReturn:
         nothing = SendBuffer([[]] * self.shards, self.rank, self.device)
-        raise_complaints(nothing.send(self._team, signature, (type(error).__name__, str(error)))[1])
+        raise_complaints(nothing.send(self._comm, signature, (type(error).__name__, str(error)))[1])
         raise error
 
     def look_up(self, queries: Sequence[Query], signature: str) -> Sequence[Tensor]:
         inputs = [query.weight for query in queries] + [query.scales for query in queries]
         outputs: Sequence[Tensor] = LookupFunction.apply(
-            Lookup(queries, self._team, signature), self._gradient_factor, *inputs
+            Lookup(queries, self._comm, signature), self._gradient_factor, *inputs
         )
         return outputs
 
@@ -62,7 +62,7 @@ class PeerStore(TableStore):
         rows = rows.detach()
         if self.shards == 1:
             return rows.clone()
-        parts = self._team.all_to_all(
+        parts = self._comm.all_to_all(
             [rows if to in (None, rank) else rows[:0] for rank in range(self.shards)], "full_weight"
         )
         if to not in (None, self.rank):

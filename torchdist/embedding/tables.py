@@ -24,12 +24,6 @@ _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 Finish = Callable[[Tensor], Tensor]
 
 
-def _current_store() -> TableStore:
-    strategy = context.current()
-    store: TableStore = PeerStore(torch.get_default_device()) if strategy is None else strategy._table_store
-    return store
-
-
 def _positive(value: object, name: str) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 1 <= int(value) < 1 << 56:
         raise ValueError(f"{name} must be a positive whole number, not {value!r}.")
@@ -67,7 +61,7 @@ class Table(nn.Module):
         self.mode, self.sparse = mode, bool(sparse)
         self.padding_idx = None if padding_idx is None else int(padding_idx) % rows
         self.name: str | None = None  # in its collection or model
-        store = _current_store()
+        store = context.find(TableStore) or PeerStore(torch.get_default_device())  # type: ignore[type-abstract]
         self._shard = Shard(
             store, parse_mode(mode, rows, store.shards), self.embedding_dim, self.sparse, None
         )

@@ -156,10 +156,10 @@ class Training(Service):
             raise NotYet(f"optimizer.step(), with consistency={bound},", behind)
 
     def stage(self, sender: Sender, tag: Tag, members: int, push: dict[str, Any]) -> None:
-        crew = sender.rank // members
-        if crew not in self._staged or self._staged[crew][0] != tag:
-            self._staged[crew] = tag, {}
-        self._staged[crew][1][sender.rank % members] = push
+        comm = sender.rank // members
+        if comm not in self._staged or self._staged[comm][0] != tag:
+            self._staged[comm] = tag, {}
+        self._staged[comm][1][sender.rank % members] = push
 
     def step(
         self, sender: Sender, tag: Tag, members: int, push: dict[str, Any] | None, **update: Any
@@ -170,13 +170,13 @@ class Training(Service):
         else:
             if push is not None:
                 self.stage(sender, tag, members, push)
-            crew = sender.rank // members
-            staged, pushes = self._staged.get(crew, (None, {}))
+            comm = sender.rank // members
+            staged, pushes = self._staged.get(comm, (None, {}))
             if staged != tag or sender.rank % members not in pushes:
                 return None
-            if missing := [crew * members + member for member in range(members) if member not in pushes]:
+            if missing := [comm * members + member for member in range(members) if member not in pushes]:
                 raise self._workers.wait_for(missing, "optimizer.step()")
-            del self._staged[crew]
+            del self._staged[comm]
             gradients: dict[str, Tensor] = {}
             for member in range(members):  # in one order, so that every run rounds alike
                 for key, gradient in pushes[member]["gradients"].items():

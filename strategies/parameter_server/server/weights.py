@@ -12,7 +12,7 @@ from torchdist.embedding.layout import DISTRIBUTED, Layout
 from torchdist.embedding.peers import PeerStore
 from torchdist.optim.base import RowOptimizer
 from torchdist.sharding import mark
-from torchdist.strategies.mirrored.sharding import is_elementwise
+from torchdist.strategies.common.sharded_updater import is_elementwise
 from torchdist.strategies.parameter_server import optimizers, placement
 from torchdist.strategies.parameter_server.optimizers import Group
 

@@ -18,6 +18,7 @@ from torchdist.collectives.control.wire import Message
 from torchdist.errors import CollectiveAbortedError, CollectiveError, PeerLostError
 
 DEFAULT_TIMEOUT = 1800.0
+_RESET = "called td.reset(), which every process must do before the next call"
 
 
 class Participant(Protocol):
@@ -118,28 +119,31 @@ class Job:
             f"Collectives were aborted by rank {rank}: {reason}. Call td.reset() in every process to go on.",
             [rank],
             reason,
+            message["cause"],
         )
         self.aborts.setdefault(message["generation"], error)
         self.troubled |= message["generation"] == self.generation
 
-    def abort(self, reason: str) -> None:
+    def abort(self, reason: str, cause: str = "") -> None:
         message = {
             "type": "abort",
             "generation": self.generation,
             "reason": reason,
+            "cause": cause,
             "rank": self.process.rank,
         }
         self.receive(message)
         self.send(message)
 
-    def reset(self, why: str = "called td.reset(), which every process must do before the next call") -> None:
+    def reset(self, why: str = _RESET, cause: str = "") -> None:
         with self.lock:
             # Threads may each call reset after one failure; the second must not undo the first's new work.
             if self.alone and not self.troubled:
                 return
             reason = "td.reset() was called while this call was in flight"
             self._end_generation(
-                {"type": "reset", "why": why}, CollectiveAbortedError(f"{reason}.", [], reason)
+                {"type": "reset", "why": why, "cause": cause},
+                CollectiveAbortedError(f"{reason}.", [], reason),
             )
             self.aborts.pop(self.generation - 1, None)
 

@@ -261,7 +261,7 @@ class Monitor:
         self._retire(
             process,
             message["completed"],
-            lambda who, rank: CollectiveAbortedError(f"{who} {reason}.", [rank], reason),
+            lambda who, rank: CollectiveAbortedError(f"{who} {reason}.", [rank], reason, message["cause"]),
         )
         oldest = min(self._generations[rank] for rank in self._outlets)
         for group in self._all_groups():

@@ -17,6 +17,7 @@ from torch import Tensor
 from torchdist import gpu
 from torchdist.collectives.transports.backend import NEVER, Backend, reduce_options
 from torchdist.collectives.transports.base import Watchdog, off_thread, settings_for_torch
+from torchdist.memory.allocator import is_capturing
 
 SHARED_GPU = "NCCL needs a GPU for each rank"
 
@@ -90,7 +91,7 @@ class Nccl(Backend):
                 work.wait()  # only makes the current stream wait
         except dist.DistError as error:
             self.watchdog.explain(error)
-        if self.started and not gpu.is_capturing():  # an event in a CUDA graph cannot be queried
+        if self.started and not is_capturing():  # an event in a CUDA graph cannot be queried
             done = torch.cuda.current_stream(self._device).record_event()
             with self._polling:  # so that the sentry either sees this transfer, or has said that it aborts
                 self._running.append(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchdist.collectives import ordering
 from torchdist.errors import CollectiveError, CollectiveMismatchError
-from torchdist.strategies.mirrored.overlap import Overlap
+from torchdist.strategies.common.gradients.overlap import Overlap
 
 _OUT_OF_STEP = (
     "Some ranks are sending gradients that the others are not. Every rank must keep the same prepared "

@@ -1,15 +1,14 @@
 """Decides when the replicas add up their gradients, and whose.
 
 Each replica's loss is weighted by its share, so the global gradient is the plain sum of theirs.
-A backward pass ends with one meeting, at which each rank says which parameters have a gradient.
+A backward pass ends with one call, at which each rank says which parameters have a gradient.
 """
 
 import contextlib
 import functools
-import itertools
 import json
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,21 +16,23 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
-from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.matching import Payload
 from torchdist.collectives.transfers import Transfers
-from torchdist.data import SliceTracker
+from torchdist.eager import eager
 from torchdist.embedding.shards import shard_of
 from torchdist.errors import CollectiveError
+from torchdist.memory import graphs, undo
 from torchdist.sharding import is_partial
-from torchdist.strategies.common import models, weighting
-from torchdist.strategies.common.comm_hooks import CommHook
-from torchdist.strategies.common.soundness import Soundness
-from torchdist.strategies.mirrored import ddp_reducer
-from torchdist.strategies.mirrored.gradients import ModelGradients, merge_layouts, sum_gradients
-from torchdist.strategies.mirrored.overlap import Overlap
-from torchdist.strategies.mirrored.rates import LearningRates, Rates
-from torchdist.strategies.mirrored.sending import BucketQueue
+from torchdist.strategies.common import models
+from torchdist.strategies.common.gradients import ddp_reducer
+from torchdist.strategies.common.gradients.comm_hooks import CommHook
+from torchdist.strategies.common.gradients.model import ModelGradients, merge_layouts, sum_gradients
+from torchdist.strategies.common.gradients.overlap import Overlap
+from torchdist.strategies.common.gradients.rates import LearningRates, Rates
+from torchdist.strategies.common.gradients.registry import Registry
+from torchdist.strategies.common.gradients.sending import BucketQueue
+from torchdist.strategies.common.gradients.sync import GradientSync
+from torchdist.strategies.setup import Setup
 
 # By their numbers: the layouts of each model's gradients, and each optimizer's learning rates.
 _Report = tuple[dict[int, str], Rates]
@@ -39,117 +40,78 @@ _Report = tuple[dict[int, str], Rates]
 _DROPPED = ""  # the layouts of a model that this rank has collected as garbage, and others perhaps not yet
 
 
-class AllReduceSync:
-    def __init__(
-        self,
-        team: Communicator,
-        tracker: SliceTracker,
-        seed_ranks: Callable[[], None],
-        syncing: Callable[[], bool],
-        soundness: Soundness,
-    ) -> None:
-        self._team, self._tracker, self._seed_ranks, self._syncing = team, tracker, seed_ranks, syncing
-        self._models: dict[int, ModelGradients] = {}
-        self._owners: dict[int, tuple[ModelGradients, int]] = {}  # by the parameter's id
-        self.rates = LearningRates(soundness)
-        self.buckets = BucketQueue(team.rank)
+class AllReduceSync(GradientSync):
+    """Sums the replicas' gradients in buckets during each backward pass, or else at its end."""
+
+    sums_slices = True
+
+    def __init__(self, setup: Setup, device: torch.device) -> None:
+        comm = setup.mesh.step
+        self.comm, self._setup, self._tracker = setup.mesh.grad, setup, setup.tracker
+        self.sees_any_step = setup.cluster.world_size > 1
+        self.rates, self.buckets = LearningRates(setup.soundness), BucketQueue(comm.rank)
+        self.registry = Registry(self._on_gradient, self.buckets, setup.patches)
+        self.has_channel = comm.transfer("get_strategy()", lambda transfers, _: transfers.has_channel(device))
+        comm.background = self.buckets if self.has_channel else None
+        self.stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # since the last backward pass
+        self._pending = False  # a pass has run since the last sum, even if it left no gradient here
         self._ever_bucketed: set[int] = set()  # models' numbers; the same on every rank
-        self._numbers = itertools.count()
-        self._managed = False  # inside strategy.backward
-        self._overlapping = False
+        self._managed = self._overlapping = False  # the first is whether this is inside strategy.backward
         self._bare_task: int | None = None
         self._aside: dict[ModelGradients, list[Tensor | None]] | None = None
-        self._loose: set[int] = set()  # ids of parameters that a loss used and no prepared model holds
-        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # since the last backward pass
         self._versions: int | None = None  # of the local gradients, as a pass inside no_sync left them
-        self._suspicious = True  # some module, anywhere, has been given a parameter or a child
-        self._registrations = [
-            nn.modules.module.register_module_parameter_registration_hook(self._suspect),
-            nn.modules.module.register_module_module_registration_hook(self._suspect),
-        ]
         self._reported: _Report = {}, {}
         self._encoded = json.dumps(self._reported).encode()
-        # A backward pass has run since the last meeting, even if it left no gradient here.
-        self._pending = False
+
+    def is_syncing(self) -> bool:
+        """Whether a backward pass ends with the sum."""
+        return not self.in_no_sync
 
     def use_hook(self, model: nn.Module, hook: CommHook) -> None:
-        for gradients in {self._owners[id(each)][0] for each in model.parameters() if not shard_of(each)}:
+        for gradients in {
+            self.registry.owners[id(each)][0] for each in model.parameters() if not shard_of(each)
+        }:
             gradients.use_hook(hook)
 
-    def add(self, model: nn.Module) -> None:
-        named = {
-            name: parameter
-            for name, parameter in model.named_parameters()
-            if id(parameter) not in self._owners and not shard_of(parameter)
-        }
-        if not named:
-            return
-        number = next(self._numbers)
-        gradients = self._models[number] = ModelGradients(model, named, self._on_gradient, self.buckets)
-        self._owners.update(
-            {id(parameter): (gradients, index) for index, parameter in enumerate(gradients.parameters)}
-        )
-        gradients.when_dropped(functools.partial(self._drop, number))
+    def trains(self, parameters: list[Tensor]) -> bool:
+        if any(
+            id(each) in self.registry.owners or self._setup.prepared.holds_table(each) for each in parameters
+        ):
+            return True
+        if not self.comm.refusal and not self.registry.loose.isdisjoint(map(id, parameters)):
+            self._tracker.warn_once("loose", str(models.stranger(parameters[0])))
+        return False
 
-    def _drop(self, number: int) -> None:
-        if (gradients := self._models.pop(number, None)) is not None:
-            for parameter in gradients.parameters:
-                del self._owners[id(parameter)]
-            gradients.unhook()
+    def keep_undo_point(self) -> None:
+        before = self._pending, self.stepped.copy()
 
-    def _suspect(self, *_: object) -> None:
-        self._suspicious = True
+        def restore() -> None:
+            (self._pending, self.stepped), self._bare_task, self._versions = before, None, None
 
-    def close(self) -> None:
-        for registration in self._registrations:
-            registration.remove()
-        for number in list(self._models):
-            self._drop(number)
+        for each in (restore, *(gradients.undo_point() for gradients in self.registry.all())):
+            undo.on_undo(each)
 
-    def owns(self, parameter: Tensor) -> bool:
-        return id(parameter) in self._owners or shard_of(parameter) is not None
+    # During a backward pass
 
-    def is_loose(self, parameter: Tensor) -> bool:
-        return id(parameter) in self._loose
-
-    def note_local_gradients(self) -> None:
+    def end_backward(self) -> None:
         self._versions = self._version() if self._pending else None
 
     def _version(self) -> int:
-        return sum(gradients.version() for gradients in list(self._models.values()))
-
-    def undo_point(self) -> Callable[[], None]:
-        """How to forget later backward tracker, once the gradients themselves have been put back."""
-        by_model = [each.undo_point() for each in list(self._models.values())]
-        state = {
-            "_pending": self._pending,
-            "_stepped": self._stepped.copy(),
-            "_bare_task": None,
-            "_versions": None,
-        }
-
-        def restore() -> None:
-            vars(self).update(state)
-            for each in by_model:
-                each()
-
-        return restore
-
-    # During a backward pass
+        return sum(gradients.version() for gradients in self.registry.all())
 
     def table_factor(self) -> float:
         """Tables sum the replicas' gradients, but a bare `loss.backward()` asks for their mean."""
         if self._managed:
             return 1.0
         self._note_bare_pass()
-        return 1 / self._team.size
+        return 1 / self.comm.size
 
     def _on_gradient(self, gradients: ModelGradients, index: int, incoming: tuple[Tensor | None, ...]) -> Any:
         """Runs just before autograd adds to a parameter's `.grad`."""
         if not self._managed:
             return self._on_bare_gradient(gradients, incoming[0])
         if not gradients.arrivals:
-            gradients.begin(self._team)
+            gradients.begin(self.comm)
             if self._overlapping:
                 gradients.overlap_reduction()
         gradients.arrivals.append(index)
@@ -157,32 +119,20 @@ class AllReduceSync:
 
     @contextlib.contextmanager
     def collecting(self, loss: Tensor, options: dict[str, Any]) -> Iterator[None]:
-        """Around a weighted backward pass."""
-        syncing, everyone = self._syncing(), list(self._models.values())
+        syncing = self.is_syncing()
         may_overlap = syncing and not options.get("create_graph")
-        graph = list(weighting.nodes(loss)) if may_overlap and self._ever_bucketed else []
-        is_reentrant = any("Checkpoint" in type(node).__name__ for node in graph)
-        self._overlapping = may_overlap and not is_reentrant
-        for gradients in everyone:
-            gradients.arrivals.clear()
-            gradients.keep_hooked()
-        if self._suspicious:
-            leaves = (getattr(node, "variable", None) for node in weighting.nodes(loss))
-            self._loose |= {
-                id(leaf) for leaf in leaves if isinstance(leaf, nn.Parameter) and not self.owns(leaf)
-            }
+        graph = list(graphs.walk([loss.grad_fn])) if may_overlap and self._ever_bucketed else []
+        self._overlapping = may_overlap and not any("Checkpoint" in type(node).__name__ for node in graph)
+        self.registry.before_pass(loss)
         if syncing:
             self.buckets.begin_pass(self._sending_early(graph) if may_overlap else [])
         self._managed = self._pending = True
-        self._stepped.clear()
+        self.stepped.clear()
         try:
             yield
             self._managed = False
             self.buckets.end_pass()
-            if self._suspicious:
-                for gradients in everyone:
-                    gradients.audit(self._owners)
-                self._suspicious = False
+            self.registry.after_pass()
             if syncing:
                 self._synchronise("backward()")
         except BaseException as error:
@@ -192,22 +142,22 @@ class AllReduceSync:
 
     def _abandon_buckets(self, error: BaseException) -> None:
         if self.buckets.has_launched:
-            self._team.fail("backward()", error)  # they would meet the wrong step's
+            self.comm.fail("backward()", error)  # they would meet the wrong step's
         self.buckets.clear()
-        for overlap in filter(None, (gradients.overlap for gradients in list(self._models.values()))):
+        for overlap in filter(None, (gradients.overlap for gradients in self.registry.all())):
             overlap.disarm()
 
     def _sending_early(self, graph: list[Node]) -> list[Overlap]:
         """The buckets that may leave during this pass. With several models, the ranks must agree on whose."""
-        known = dict(self._models)
+        known = dict(self.registry.models)
         numbers = [number for number, gradients in known.items() if gradients.overlap is not None]
         if len(self._ever_bucketed) > 1:
             by_gradients = {known[number]: number for number in numbers}
-            owners = (self._owners.get(id(getattr(node, "variable", None))) for node in graph)
+            owners = (self.registry.owners.get(id(leaf)) for leaf in graphs.leaves(graph))
             reached = dict.fromkeys(
                 by_gradients[each[0]] for each in owners if each and each[0] in by_gradients
             )
-            chiefs, *others = self._team.gather_values(list(reached), "backward()")
+            chiefs, *others = self.comm.gather_values(list(reached), "backward()")
             numbers = [number for number in chiefs if all(number in theirs for theirs in others)]
         return [overlap for number in numbers if (overlap := known[number].overlap) is not None]
 
@@ -216,33 +166,32 @@ class AllReduceSync:
             if gradients not in self._aside:
                 self._aside[gradients] = gradients.swap([None] * len(gradients.parameters))
             return None
-        gradients.begin(self._team)
+        gradients.begin(self.comm)
         self._note_bare_pass()
-        return None if gradient is None else (gradient / self._team.size,)
+        return None if gradient is None else (gradient / self.comm.size,)
 
     def _note_bare_pass(self) -> None:
         self._pending = True
         if ddp_reducer.current_pass() != self._bare_task:
             self._bare_task = ddp_reducer.current_pass()
-            ddp_reducer.after_pass(self._after_bare_backward)
+            ddp_reducer.after_pass(self.after_bare_backward)
 
-    def _after_bare_backward(self) -> None:
+    def after_bare_backward(self) -> None:
         self._bare_task = self._versions = None
-        self._stepped.clear()
-        self._seed_ranks()
-        part = self._tracker.use("backward", None, weighs=False, trains=True) if self._team.size > 1 else None
+        self.stepped.clear()
+        self._setup.seeds()
+        part = self._tracker.use("backward", None, weighs=False, trains=True) if self.comm.size > 1 else None
         if part is not None and not part.is_even:
             self._tracker.warn_once(
                 "bare",
                 f"loss.backward() weighs all replicas alike, but their slices have {part.sizes[:16]} rows, "
                 "so the gradient is not the global batch's. Use strategy.backward(loss).",
             )
-        if self._syncing() and self._pending:
+        if self.is_syncing() and self._pending:
             self._synchronise("loss.backward()")
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
-        """Gradients computed inside are this rank's own affair, and are gone afterwards."""
         outer, self._aside = self._aside, {}
         try:
             yield
@@ -251,14 +200,14 @@ class AllReduceSync:
                 gradients.swap(kept)
             self._aside = outer
 
-    # The meeting
+    # The call that ends a pass
 
     def _report(self, layouts: dict[int, str]) -> bytes:
-        # A hook may block until every rank has run it, so none may leave its own until the meeting.
+        # A hook may block until every rank has run it, so none may leave its own until that call.
         urgent = self.buckets.hooked()
-        for number, gradients in list(self._models.items()):
+        for number, gradients in list(self.registry.models.items()):
             if (overlap := gradients.overlap) in urgent:
-                gradients.begin(self._team)
+                gradients.begin(self.comm)
             if gradients.partial and number not in layouts:
                 layouts[number] = gradients.layouts()
                 if overlap is not None and (overlap.armed or overlap in urgent):
@@ -272,9 +221,9 @@ class AllReduceSync:
 
     def _synchronise(self, signature: str) -> None:
         own_layouts: dict[int, str] = {}
-        add_up = functools.partial(self._add_up, dict(self._models), own_layouts)
+        add_up = functools.partial(self._add_up, dict(self.registry.models), own_layouts)
         try:
-            while (outcome := self._team.transfer(signature, add_up, self._report(own_layouts))) is None:
+            while (outcome := self.comm.transfer(signature, add_up, self._report(own_layouts))) is None:
                 pass  # some rank had no gradient for a model, and now knows that it takes part
         except BaseException as error:
             self._abandon_buckets(error)
@@ -282,7 +231,7 @@ class AllReduceSync:
         plans, fault = outcome
         self._pending = False
         for gradients, layouts in plans:
-            gradients.finish(layouts, self._team)
+            gradients.finish(layouts, self.comm)
         if fault is not None:
             raise fault
 
@@ -297,8 +246,8 @@ class AllReduceSync:
         numbers = sorted({number for layouts, _ in reports for number in layouts})
         if any(len(layouts) < len(numbers) for layouts, _ in reports):
             for number in numbers:
-                if number in self._models:
-                    known[number].begin(self._team)
+                if number in self.registry.models:
+                    known[number].begin(self.comm)
                 else:
                     own_layouts.setdefault(number, _DROPPED)
             return None
@@ -318,14 +267,15 @@ class AllReduceSync:
 
     # Before gradients are used
 
-    def settle(self, parameters: Iterable[Tensor], stepping: Optimizer | None) -> bool:
+    @eager
+    def finalize(self, parameters: Iterable[Tensor], stepping: Optimizer | None = None) -> bool:
         if self._aside:
             return False
         owned = []
         for parameter in parameters:
-            if (owner := self._owners.get(id(parameter))) is not None:
+            if (owner := self.registry.owners.get(id(parameter))) is not None:
                 owned.append((parameter, *owner))
-            elif self._team.size > 1 and not is_partial(parameter):
+            elif self.comm.size > 1 and not is_partial(parameter):
                 raise models.stranger(parameter)
         unsynchronised = self._pending
         if unsynchronised:
@@ -336,38 +286,44 @@ class AllReduceSync:
                     "each replica changed only its own part. If that was clipping, use "
                     "strategy.clip_grad_norm_.",
                 )
+            undo.keep_gradients()
             self._synchronise("a step after no_sync()")
         # With no backward pass since its last step, whatever an optimizer finds was written by the loop.
-        rewritten = stepping is not None and stepping in self._stepped
+        rewritten = stepping is not None and stepping in self.stepped
         if stepping is not None:
-            self._stepped.add(stepping)
+            self.stepped.add(stepping)
         assigned = [
             parameter
             for parameter, gradients, index in owned
             if parameter.grad is not None and (rewritten or not gradients.is_summed(index))
         ]
         if assigned:
+            undo.keep_gradients()
             self._average(assigned)
             for parameter in assigned:
-                gradients, index = self._owners[id(parameter)]
+                gradients, index = self.registry.owners[id(parameter)]
                 gradients.note_summed(index)
         return unsynchronised or bool(assigned)
 
-    def _own_weight(self) -> float:
+    def own_weight(self) -> float:
         """Gradients that the loop assigned itself, from torch.autograd.grad say, are each slice's own."""
-        part = self._tracker.use("step", None, weighs=True, trains=True) if self._team.size > 1 else None
-        return 1 / self._team.size if part is None else part.share_among(self._team.size)
+        part = self._tracker.use("step", None, weighs=True, trains=True) if self.comm.size > 1 else None
+        return 1 / self.comm.size if part is None else part.share_among(self.comm.size)
 
-    def _weighted(self, parameter: Tensor, weight: float) -> Tensor:
+    @property
+    def is_aside(self) -> bool:
+        return self._aside is not None
+
+    def weighted(self, parameter: Tensor, weight: float) -> Tensor:
         assert parameter.grad is not None
         gradient = parameter.grad.detach()
         return gradient * weight if weight else torch.zeros_like(gradient)
 
     def _average(self, parameters: list[Tensor]) -> None:
-        weight = self._own_weight()
+        weight = self.own_weight()
         for parameter in parameters:
-            parameter.grad = self._weighted(parameter, weight)
-        sum_gradients(parameters, self._team)
+            parameter.grad = self.weighted(parameter, weight)
+        sum_gradients(parameters, self.comm)
 
 
 def decode_report(payload: Payload) -> _Report:

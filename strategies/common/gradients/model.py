@@ -4,7 +4,7 @@ import functools
 import json
 import weakref
 import zlib
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +12,10 @@ from torch import Tensor, nn
 
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.transfers import Transfers
-from torchdist.embedding.shards import shard_of
-from torchdist.strategies.common.comm_hooks import CommHook
-from torchdist.strategies.mirrored import ddp_reducer
-from torchdist.strategies.mirrored.overlap import Layout, Overlap, lay_out
-from torchdist.strategies.mirrored.sending import BucketQueue
+from torchdist.strategies.common.gradients import ddp_reducer
+from torchdist.strategies.common.gradients.comm_hooks import CommHook
+from torchdist.strategies.common.gradients.overlap import Layout, Overlap, lay_out
+from torchdist.strategies.common.gradients.sending import BucketQueue
 
 # A gradient's layout is one character. A sparse one's is its number of sparse dimensions.
 # They sort in this order, so the greatest among the ranks' is the layout of their sum.
@@ -38,20 +37,20 @@ def _dense_gradient(parameter: Tensor) -> Tensor:
     return gradient
 
 
-def _sum_sparse(parameter: Tensor, sparse_dims: int, team: Communicator) -> None:
+def _sum_sparse(parameter: Tensor, sparse_dims: int, comm: Communicator) -> None:
     if parameter.grad is None:
         indices = torch.empty((sparse_dims, 0), dtype=torch.int64, device=parameter.device)
         values = parameter.new_empty((0, *parameter.shape[sparse_dims:]))
     else:
         mine = parameter.grad.detach().coalesce()
         indices, values = mine.indices(), mine.values()
-    indices, values = (team.all_gather(part, "backward's sparse gradient")[0] for part in (indices.T, values))
+    indices, values = (comm.all_gather(part, "backward's sparse gradient")[0] for part in (indices.T, values))
     parameter.grad = torch.sparse_coo_tensor(
         indices.T, values, parameter.shape, check_invariants=False
     ).coalesce()
 
 
-def sum_gradients(parameters: Sequence[Tensor], team: Communicator) -> None:
+def sum_gradients(parameters: Sequence[Tensor], comm: Communicator) -> None:
     """For parameters that have a gradient of the same layout on every rank."""
     layouts = [_layout(parameter.grad) for parameter in parameters]
     dense = [
@@ -61,27 +60,29 @@ def sum_gradients(parameters: Sequence[Tensor], team: Communicator) -> None:
     ]
     checksum = zlib.crc32(json.dumps([layouts, [parameter.shape for parameter in parameters]]).encode())
     signature = f"a step with {len(parameters)} assigned gradients (checksum {checksum})"
-    team.transfer(signature, lambda transfers, _: transfers.all_reduce(dense))
+    comm.transfer(signature, lambda transfers, _: transfers.all_reduce(dense))
     for parameter, layout in zip(parameters, layouts, strict=True):
         if layout != DENSE:
-            _sum_sparse(parameter, int(layout), team)
+            _sum_sparse(parameter, int(layout), comm)
 
 
 class ModelGradients:
+    """Hooks one model's parameters, keeps its buckets, and knows which of its gradients have been summed."""
+
     def __init__(
         self,
         model: nn.Module,
-        named: dict[str, nn.Parameter],
+        parameters: Sequence[Tensor],
         on_gradient: Callable[..., Any],
         queue: BucketQueue,
     ) -> None:
         self.hook: CommHook | None = None
         self._queue = queue
-        self.parameters: list[Tensor] = list(named.values())
-        self.partial = False  # whether the gradients are local gradients
+        self.parameters = list(parameters)
+        self.partial = False  # whether the gradients are local
         self.arrivals: list[int] = []  # in the backward pass that is running, or ran last
-        self._model, self._on_gradient = weakref.ref(model), on_gradient
-        self._summed: list[weakref.ref[Tensor] | None] = [None] * len(named)
+        self.model, self._on_gradient = weakref.ref(model), on_gradient
+        self._summed: list[weakref.ref[Tensor] | None] = [None] * len(parameters)
         self._overlap: Overlap | None = None
         self._reentrant = False  # some gradient has arrived twice in one pass, which the Reducer refuses
         sparse = {
@@ -100,7 +101,7 @@ class ModelGradients:
 
     def when_dropped(self, callback: Callable[[], None]) -> None:
         """Call it once every module that holds one of the parameters is gone."""
-        model = self._model()
+        model = self.model()
         assert model is not None
         holders = [
             module for module in model.modules() if next(module.parameters(recurse=False), None) is not None
@@ -150,16 +151,6 @@ class ModelGradients:
             self._overlap.close()
             self._overlap = None
 
-    def audit(self, owned: Container[int]) -> None:
-        """Raise if the model has gained a parameter, whose gradient would slip past the hooks."""
-        model = self._model()
-        for name, parameter in () if model is None else model.named_parameters():
-            if parameter.requires_grad and id(parameter) not in owned and not shard_of(parameter):
-                raise RuntimeError(
-                    f"The parameter {name} was added or replaced after prepare, so replicas would "
-                    "train it apart. Call strategy.prepare again after changing the model."
-                )
-
     def version(self) -> int:
         """Grows when a local gradient is changed in place."""
         gradients = [parameter.grad for parameter in self.parameters if self.partial]
@@ -172,7 +163,12 @@ class ModelGradients:
         return before
 
     def undo_point(self) -> Callable[[], None]:
-        return functools.partial(vars(self).update, partial=self.partial, _summed=list(self._summed))
+        before = self.partial, list(self._summed)
+
+        def restore() -> None:
+            self.partial, self._summed = before
+
+        return restore
 
     def is_summed(self, index: int) -> bool:
         gradient, known = self.parameters[index].grad, self._summed[index]
@@ -182,7 +178,7 @@ class ModelGradients:
         gradient = self.parameters[index].grad
         self._summed[index] = None if gradient is None else weakref.ref(gradient)
 
-    def begin(self, team: Communicator) -> None:
+    def begin(self, comm: Communicator) -> None:
         """Make global gradients local again: the chief keeps them and the others start from nothing."""
         if self.partial:
             return
@@ -191,8 +187,8 @@ class ModelGradients:
             if parameter.grad is None:
                 continue
             if not self.is_summed(index):
-                parameter.grad = parameter.grad.detach() / team.size  # assigned by the loop: take the mean
-            elif team.rank != 0:
+                parameter.grad = parameter.grad.detach() / comm.size  # assigned by the loop: take the mean
+            elif comm.rank != 0:
                 parameter.grad = None
 
     def layouts(self) -> str:
@@ -210,7 +206,7 @@ class ModelGradients:
         if self._overlap is not None and self.can_overlap():
             self._overlap.arm()
 
-    # Inside the meeting, where `layouts` is the same on every rank
+    # Inside the call that ends the pass, where `layouts` is the same on every rank
 
     def fill_buckets(self) -> Overlap | None:
         self._reentrant |= len(set(self.arrivals)) < len(self.arrivals)
@@ -263,9 +259,9 @@ class ModelGradients:
         transfers.broadcast([shared])
         return shared.tolist()
 
-    def finish(self, layouts: str, team: Communicator) -> None:
+    def finish(self, layouts: str, comm: Communicator) -> None:
         for index, layout in enumerate(layouts):
             if layout not in (NONE, DENSE):
-                _sum_sparse(self.parameters[index], int(layout), team)
+                _sum_sparse(self.parameters[index], int(layout), comm)
             self.note_summed(index)
         self.partial = False

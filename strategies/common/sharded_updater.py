@@ -17,6 +17,7 @@ from torchdist.collectives.communicator import Communicator
 from torchdist.eager import eager
 from torchdist.optim.base import RowOptimizer, step_function
 from torchdist.parameters import parameters_of
+from torchdist.patches import Change, Patches
 from torchdist.sharding import FlatRange, Placed, Sharding, global_shape, is_partial, sharding_of
 from torchdist.updater import State, Updater, gathered, is_per_element
 
@@ -79,30 +80,29 @@ def holding(optimizer: Optimizer, pieces: dict[Tensor, Tensor]) -> Iterator[None
 class ShardedUpdater(Updater):
     """Each rank updates its own rows of the tables, and with `shard_update` its own range of the rest."""
 
-    def __init__(self, optimizer: Optimizer, team: Communicator) -> None:
-        self._team = team
+    def __init__(self, optimizer: Optimizer, comm: Communicator, patches: Patches) -> None:
+        self._comm = comm
         self._by_shares = self.cuts_everything = False
         self._keep_own_share(optimizer)
-        optimizer.register_load_state_dict_post_hook(self._keep_own_share)
-        optimizer.register_state_dict_pre_hook(self._refuse_if_partial)
-        plain_state = optimizer.__getstate__
+        loading = optimizer.register_load_state_dict_post_hook(self._keep_own_share)
+        reading = optimizer.register_state_dict_pre_hook(self._refuse_if_partial)
+        patches.hook(Change.SHARDED_STATE, optimizer, loading, reading)
+        patches.wrap(Change.SHARDED_STATE, optimizer, "__getstate__", self._pickled_state)
 
-        def pickled_state() -> dict[str, Any]:
-            self._refuse_if_partial(optimizer)
-            return plain_state()
-
-        vars(optimizer)["__getstate__"] = pickled_state
+    def _pickled_state(self, get_state: Callable[[Optimizer], State], optimizer: Optimizer) -> State:
+        self._refuse_if_partial(optimizer)
+        return get_state(optimizer)
 
     def shard_update(self, optimizer: Optimizer) -> None:
         if not self.cuts_everything:
-            self.cuts_everything = True
+            self.cuts_everything, self.takes_closure = True, False
             self._keep_own_share(optimizer)
 
-    def is_partial(self, optimizer: Optimizer) -> bool:
+    def owns_state(self, optimizer: Optimizer) -> bool:
         return self.cuts_everything or any(map(is_partial, parameters_of(optimizer)))
 
     def _refuse_if_partial(self, optimizer: Optimizer) -> None:
-        if self.is_partial(optimizer) and not self._by_shares:
+        if self.owns_state(optimizer) and not self._by_shares:
             raise RuntimeError(
                 "With shard_update=True or sharded tables, this optimizer holds only one replica's share "
                 "of its state. Call strategy.state_dict(optimizer) on every rank to get all of it."
@@ -110,10 +110,10 @@ class ShardedUpdater(Updater):
 
     def spans(self, optimizer: Optimizer) -> dict[Tensor, range]:
         """This replica's elements of each parameter but the tables, counted in logical (row-major) order."""
-        rank, spans = self._team.rank, {}
+        rank, spans = self._comm.rank, {}
         for position, parameter in enumerate(parameters_of(optimizer) if self.cuts_everything else ()):
             if not is_partial(parameter):
-                counts = shares(parameter.numel(), position, self._team.size)
+                counts = shares(parameter.numel(), position, self._comm.size)
                 spans[parameter] = range(sum(counts[:rank]), sum(counts[: rank + 1]))
         return spans
 
@@ -135,8 +135,11 @@ class ShardedUpdater(Updater):
                     if is_per_element(key, value) and value.dim() and len(value) == rows != len(parameter):
                         state[key] = region.cut(value.to_dense()).clone()
 
+    def apply(self, optimizer: Optimizer, step: Callable[[], Any], overflow: Tensor | None) -> Any:
+        return self._update_own_ranges(optimizer, step) if self.cuts_everything else step()
+
     @eager
-    def step(self, optimizer: Optimizer, step: Callable[[], Any]) -> None:
+    def _update_own_ranges(self, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
         pieces, flats, counts, spans = {}, {}, [], self.spans(optimizer)
         for position, parameter in enumerate(parameters_of(optimizer)):
             if parameter.grad is None:
@@ -145,20 +148,21 @@ class ShardedUpdater(Updater):
                 pieces[parameter] = parameter  # a table's shard is this replica's already
                 continue
             flats[parameter] = flat = parameter.detach().reshape(-1)  # a copy, for channels_last
-            counts.append(shares(len(flat), position, self._team.size))
+            counts.append(shares(len(flat), position, self._comm.size))
             if span or not len(flat):  # an empty parameter has state too
                 pieces[parameter] = piece = flat[span.start : span.stop]
                 piece.grad = _cut(parameter.grad, span)
         with holding(optimizer, pieces):
-            step()
+            result = step()
         signature = f"optimizer.step() on {len(flats)} parameters, {sum(map(sum, counts))} elements"
-        self._team.transfer(
+        self._comm.transfer(
             signature, lambda transfers, _: transfers.all_gather(list(flats.values()), counts)
         )
         for parameter, flat in flats.items():
             if flat.data_ptr() != parameter.data_ptr():
                 parameter.detach().copy_(flat.view_as(parameter))
         torch.autograd.graph.increment_version(list(flats))
+        return result
 
     @contextlib.contextmanager
     def _handling_shares(self) -> Iterator[None]:
@@ -171,12 +175,12 @@ class ShardedUpdater(Updater):
 
     def state_shardings(self, optimizer: Optimizer) -> dict[Tensor, Sharding]:
         ranges = {
-            each: FlatRange(each.shape, span, self._team) for each, span in self.spans(optimizer).items()
+            each: FlatRange(each.shape, span, self._comm) for each, span in self.spans(optimizer).items()
         }
         return super().state_shardings(optimizer) | ranges
 
     def state(self, optimizer: Optimizer) -> State:
-        if not self.is_partial(optimizer):
+        if not self.owns_state(optimizer):
             return super().state(optimizer)
         with self._handling_shares():
             whole = optimizer.state_dict()
@@ -189,7 +193,7 @@ class ShardedUpdater(Updater):
             }
             for position, state in mine.items()
         }
-        outlines = self._team.gather_values(outline, "state_dict(optimizer)")
+        outlines = self._comm.gather_values(outline, "state_dict(optimizer)")
         whole["state"] = {}
         for position, parameter in enumerate(parameters_of(optimizer)):
             entries: State = next((each[position] for each in outlines if each.get(position)), {})
@@ -205,7 +209,7 @@ class ShardedUpdater(Updater):
         return whole
 
     def full_state(self, optimizer: Optimizer) -> State:
-        return gathered(self.state(optimizer)) if self.is_partial(optimizer) else optimizer.state_dict()
+        return gathered(self.state(optimizer)) if self.owns_state(optimizer) else optimizer.state_dict()
 
     def load(self, optimizer: Optimizer, stored: State) -> None:
         with self._handling_shares():

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchdist.collectives.transfers import Transfers, plan_buckets
-from torchdist.strategies.common.comm_hooks import CommHook
-from torchdist.strategies.mirrored import ddp_reducer
+from torchdist.strategies.common.gradients import ddp_reducer
+from torchdist.strategies.common.gradients.comm_hooks import CommHook
 
 # DDP's sizes: a small first bucket starts the network early, and large ones keep it efficient.
 _FIRST_BUCKET_BYTES = 1 << 20

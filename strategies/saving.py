@@ -1,0 +1,59 @@
+"""Answers a checkpointer's questions from a strategy's parts."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from torchdist.checkpoint.training import Training
+from torchdist.strategies.parts import Parts
+from torchdist.strategies.setup import Setup, is_failure
+from torchdist.strategies.step import Step
+from torchdist.updater import Updater
+from torchdist.variables import Variable, store_of
+
+
+class StrategyTraining(Training):
+    """The run under a strategy."""
+
+    def __init__(self, setup: Setup, parts: Parts, step: Step, global_step: Variable) -> None:
+        super().__init__(setup.mesh.step, parts.device, setup.mesh.world.rank - setup.mesh.step.rank)
+        self._setup, self._replicator, self._step, self._global_step = (
+            setup,
+            parts.replicator,
+            step,
+            global_step,
+        )
+        setup.before_leaving.insert(0, self._finish)
+
+    def _finish(self, error: BaseException | None) -> None:
+        while self.before_closing:
+            self.before_closing.pop()()
+        if not is_failure(error):
+            self.confirm([])
+
+    def updater(self, optimizer: Optimizer) -> Updater:
+        return self._replicator.updater(optimizer)
+
+    def updates(self) -> tuple[int, bool]:
+        return self._step.calls, self._step.is_unapplied and bool(self._setup.prepared.optimizers)
+
+    def state(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"global_step": int(self._global_step.read())}
+        if (scaler := self._step.scaler) is not None:
+            state["loss_scale"] = {"scale": float(scaler.scale), "good_steps": int(scaler.good_steps)}
+        return state
+
+    def load(self, state: dict[str, Any]) -> None:
+        store_of(self._global_step).restore(torch.tensor(state.get("global_step", 0), device="cpu"))
+        self._step.restore_scale(state.get("loss_scale", {}))
+
+    def before_saving(self) -> None:
+        self._replicator.before_saving()
+
+    def confirm(self, objects: list[Any]) -> None:
+        self._setup.soundness.confirm(*objects)
+
+    def restoring(self) -> contextlib.AbstractContextManager[None]:
+        return self._replicator.restoring()

@@ -1,0 +1,89 @@
+"""What a strategy builds its parts from, and closing all of it again."""
+
+import atexit
+import contextlib
+import ctypes
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torchdist.cluster import Cluster
+from torchdist.collectives.control.job import DEFAULT_TIMEOUT
+from torchdist.collectives.mesh import Mesh
+from torchdist.collectives.world import World
+from torchdist.data import SliceTracker
+from torchdist.patches import Patches
+from torchdist.randomness import RankSeeds
+from torchdist.strategies import settings
+from torchdist.strategies.common.models import Prepared
+from torchdist.strategies.common.soundness import Soundness
+
+Closer = Callable[[BaseException | None], object]  # is given the exception that is ending the job, if any
+
+
+def is_failure(error: BaseException | None) -> bool:
+    return error is not None and not (isinstance(error, SystemExit) and not error.code)
+
+
+class Setup:
+    """One strategy's settings and connection, and the records that its parts share."""
+
+    def __init__(self, name: str, accepted: tuple[str, ...], options: dict[str, Any]) -> None:
+        settings.refuse_foreign(name, accepted, options)
+        self.name, self.accepted, self.settings = name, accepted, settings.resolve(accepted, options)
+        self.timeout: float = self.settings.get("timeout", DEFAULT_TIMEOUT)
+        self.tracker, self.prepared, self.patches = SliceTracker(), Prepared(), Patches()
+        # Each list runs from its end: first the work that needs the other ranks, and then leaving them.
+        self.before_leaving: list[Closer] = []
+        self.on_close: list[Closer] = [lambda error: None if error else self.tracker.judge_evaluation(False)]
+        self.after_leaving: list[Callable[[], object]] = [self.patches.undo]
+        self.closes_with_uncaught = False  # whether closing at exit is told of an uncaught exception
+        self.is_closed, self._pid = False, os.getpid()
+
+    def connect(self, cluster: Cluster, world: World | None = None) -> Mesh:
+        """Meet the other ranks, unless they have met in `world` already."""
+        if world is None and cluster.servers and cluster.role != "evaluator":
+            raise ValueError(
+                f"The cluster has parameter servers, which {self.name} cannot use. Remove them from "
+                "TF_CONFIG, or use the parameter_server strategy."
+            )
+        self.cluster, self.seeds = cluster, RankSeeds(cluster.rank)
+        world = world or World.join(cluster, self.timeout)
+        self.mesh = Mesh(world, self.settings.get("transport", "auto"), self.timeout)
+        self.soundness = Soundness(self.mesh.step)
+        self.on_close.append(self.mesh.close)
+        return self.mesh
+
+    def finish(self, error: BaseException | None) -> None:
+        """Complete what is under way, such as a save."""
+        for closer in reversed(self.before_leaving):
+            closer(error)
+
+    def close(self, error: BaseException | None) -> None:
+        if self.is_closed or os.getpid() != self._pid:  # a forked child must leave the job alone
+            return
+        self.is_closed = True
+        atexit.unregister(self.close_at_exit)
+        try:
+            self.finish(error)
+        except BaseException as failure:
+            error = error or failure
+            raise
+        finally:
+            with contextlib.ExitStack() as stack:  # one that raises keeps no other from running
+                for callback in self.after_leaving:
+                    stack.callback(callback)
+                while self.on_close:
+                    stack.callback(self.on_close.pop(0), error)
+
+    def close_at_exit(self) -> None:
+        is_told = self.closes_with_uncaught and not hasattr(sys, "ps1")
+        try:
+            self.close(getattr(sys, "last_value", None) if is_told else None)
+        except BaseException:
+            # Python prints an exception from an `atexit` function, but exits with 0. C's own exit handlers
+            # run after Python's, so with this one those still run, and files are flushed.
+            libc = ctypes.CDLL(None)
+            libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+            raise

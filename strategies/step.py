@@ -1,0 +1,223 @@
+"""One training step under every strategy: the backward pass, clipping and the update.
+
+Up to `Step._commit` a step changes only gradients, and `run` can undo it. After that it cannot.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from torchdist.data import Slice
+from torchdist.eager import eager
+from torchdist.memory import steps, undo
+from torchdist.parameters import parameters_of
+from torchdist.patches import Change
+from torchdist.strategies.common import combining, models, tables, weighting, weightless
+from torchdist.strategies.common.clipping import clip_by_global_norm
+from torchdist.strategies.common.precision import LossScaler
+from torchdist.strategies.common.repeating import RetryingReplicas
+from torchdist.strategies.common.skipping import step_unless
+from torchdist.strategies.common.weighting import Count, Weight
+from torchdist.strategies.parts import Parts
+from torchdist.strategies.setup import Setup
+from torchdist.variables import StepCounter
+
+T = TypeVar("T")
+
+
+class Step:
+    """Owns the count of updates and the loss scale, and decides when an update counts."""
+
+    def __init__(self, setup: Setup, parts: Parts) -> None:
+        self._setup, self._parts, self._gradients = setup, parts, parts.gradients
+        self._mesh, self._tracker, self._soundness = setup.mesh, setup.tracker, setup.soundness
+        self._retrying = RetryingReplicas(setup.mesh.step, parts.device, setup.prepared)
+        self.counter = StepCounter(parts.device)
+        self.calls = 0  # of optimizer.step(), skipped ones included
+        self.is_unapplied = False  # whether a backward pass has come since the last of them
+        self.scaler: LossScaler | None = None
+        self._restored_scale: dict[str, Any] = {}
+        self._weight: Weight = 1.0  # of the latest loss
+        self._adopted: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        if parts.gradients.sees_any_step:
+            setup.patches.hook(Change.ANY_STEP, None, register_optimizer_step_pre_hook(self._before_any_step))
+        setup.after_leaving += [undo.uninstall, self._keep_guards]
+
+    def add(self, optimizers: Iterable[Optimizer], scales_loss: bool) -> None:
+        """Take charge of these optimizers' `step`."""
+        if scales_loss and self.scaler is None:
+            self.scaler, self._gradients.is_scaled = (
+                LossScaler(self._parts.device, self._setup.prepared),
+                True,
+            )
+            self.scaler.resume(**self._restored_scale)
+        for optimizer in optimizers:
+            if optimizer not in self._setup.prepared.optimizers:
+                self._setup.prepared.optimizers[optimizer] = None
+                self._setup.patches.wrap(Change.STEP, optimizer, "step", self._update)
+
+    def restore_scale(self, state: dict[str, Any]) -> None:
+        """From a checkpoint, which may come before `prepare`."""
+        self._restored_scale = state
+        if self.scaler is not None:
+            self.scaler.resume(**state)
+
+    def _keep_guards(self) -> None:
+        """After closing, what would give a wrong result as a plain object must go on raising."""
+        updaters = self._parts.replicator.updaters.items()
+        for held in (
+            *self._soundness.in_doubt(),
+            *(each for each, updater in updaters if updater.owns_state(each)),
+        ):
+            self._setup.patches.keep(held)
+
+    # The backward pass
+
+    @eager
+    def backward(
+        self, loss: Tensor, count: Count, reduction: str, batch: Any, options: dict[str, Any]
+    ) -> None:
+        gradients, tracker = self._gradients, self._tracker
+        self._soundness.poll()
+        undo.keep_gradients()
+        tracker.note_trained_on(batch)
+        part, weight = self._weigh(loss, count, reduction, batch) if gradients.sums_slices else (None, 1.0)
+        gradients.begin_backward(part, self.is_unapplied)
+        # Activation checkpointing runs batch norm again, which must know the slice.
+        outer, tracker.known, self.is_unapplied, self._weight = tracker.known, part, True, weight
+        try:
+            if self.scaler is None:
+                self._differentiate(loss, weight, weight, options)
+            else:
+                with self.scaler.scaling() as scale:
+                    self._differentiate(loss, weight, weight * scale, options)
+        finally:
+            tracker.known = outer
+            gradients.end_backward()
+
+    def _weigh(self, loss: Tensor, count: Count, reduction: str, batch: Any) -> tuple[Slice | None, Weight]:
+        """The slice, and its share of the global loss. With that weight, the gradients just add up."""
+        self._setup.seeds()
+        if self._setup.prepared.has_sharded_tables:
+            tables.check_only_looked_up(loss)
+        part = self.slice_for("backward", batch, weighs=count is None and reduction == "mean", trains=True)
+        if reduction == "sum":
+            return part, float(not weighting.is_stand_in(part))
+        return part, weighting.share(count, part, self._mesh.grad, self._parts.device, self._soundness, loss)
+
+    def slice_for(self, call: str, batch: Any, weighs: bool, trains: bool = False) -> Slice | None:
+        """The slice that a call refers to. None where the replicas weigh equally."""
+        return None if self._mesh.batch.size == 1 else self._tracker.use(call, batch, weighs, trains)
+
+    def _differentiate(self, loss: Tensor, weight: Weight, factor: Weight, options: dict[str, Any]) -> None:
+        with self._gradients.collecting(loss, options):
+            if not isinstance(weight, Tensor) and weight != 0:
+                weighting.run_backward(loss, factor, options)
+            elif loss.requires_grad:  # a replica with nothing to learn from may well return a constant
+                with weightless.guarding(loss, weight):
+                    weighting.run_backward(loss, factor, options)
+
+    # Using the gradients
+
+    def _finalize(self, parameters: Iterable[Tensor], stepping: Optimizer | None = None) -> None:
+        if self._gradients.finalize(parameters, stepping) and self.scaler is not None:
+            self.scaler.inspect()
+
+    def clip(self, parameters: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
+        undo.keep_gradients()
+        self._parts.tables.separate_gradients(parameters)
+        self._finalize(parameters)
+        return clip_by_global_norm(parameters, max_norm, norm_type)
+
+    def _evaluate(
+        self, optimizer: Optimizer, closure: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Call a closure. An optimizer may branch on the loss, as LBFGS does, so all get the global one."""
+        comm = self._mesh.grad
+        self._weight = 1 / comm.size
+        with torch.enable_grad():
+            loss = closure(*args, **kwargs)
+        self._finalize(parameters_of(optimizer))
+        if loss is None or not self._gradients.sums_slices:
+            return loss
+        return combining.reduce_weighted(loss, "mean", self._weight, comm)
+
+    def _update(
+        self, plain: Callable[..., Any], optimizer: Optimizer, /, closure: Any = None, **options: Any
+    ) -> Any:
+        """What a prepared optimizer's `step` does."""
+        if self._mesh.world.size > 1 or not self._mesh.is_closed:
+            self._mesh.step.check_allowed("optimizer.step()")
+        self._soundness.poll(optimizer)
+        updater, scaler, loss = self._parts.replicator.updater(optimizer), self.scaler, None
+        step: Callable[..., Any] = functools.partial(plain, optimizer, **options)
+        if closure is None:
+            if updater.needs_global_gradients or scaler is not None:
+                self._finalize(parameters_of(optimizer), optimizer)
+        elif updater.takes_closure and scaler is None:
+            step = functools.partial(step, functools.partial(self._evaluate, optimizer, closure))
+        else:
+            loss = self._evaluate(optimizer, closure)
+        overflow = None if scaler is None else scaler.overflowed(optimizer)
+        self._commit()
+        if scaler is not None and overflow is not None:
+            scaler.adjust(optimizer, overflow)
+            step = functools.partial(step_unless, overflow, optimizer, step)
+        result = updater.apply(optimizer, step, overflow)
+        self.counter.counted = self.counter.counted + (1 if overflow is None else ~overflow * 1)
+        self.is_unapplied = False
+        return result if loss is None else loss
+
+    def _commit(self) -> None:
+        """The point of no return. Inside `run`, no rank passes it until all have come this far."""
+        if undo.current() is not None and not self._mesh.step.is_alone:
+            self._mesh.step.barrier("optimizer.step() in run()")
+        undo.forbid("the optimizer had begun its update")
+        self.calls += 1
+
+    @eager
+    def _before_any_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Keeps the replicas together under an optimizer made after `prepare`, as is usual with DDP."""
+        if optimizer in self._setup.prepared.optimizers:
+            return None
+        if not self._gradients.trains(parameters := list(parameters_of(optimizer))):
+            for parameter in parameters if self.is_unapplied else ():
+                models.refuse_dtensor(parameter, "After strategy.backward, this optimizer's parameter")
+            return None
+        self._mesh.step.check_allowed("optimizer.step()")
+        self._soundness.poll()
+        if optimizer not in self._adopted:
+            self._parts.replicator.adopt(optimizer)
+            self._adopted.add(optimizer)
+        if (closure := args[1] if len(args) > 1 else kwargs.get("closure")) is None:
+            self._finalize(parameters)
+            return None
+        return args[:1], {**kwargs, "closure": functools.partial(self._evaluate, optimizer, closure)}
+
+    # A step that can be repeated
+
+    def run(self, fn: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+        if not (self._setup.settings.get("defrag", True) and steps.is_needed()):
+            with self._mesh.step.numbered_step():
+                return fn(*args, **kwargs)
+
+        def attempt() -> T:
+            if self._parts.shares_one_program:
+                undo.forbid("the hosts of a pod run one program")
+            was_unapplied = self.is_unapplied
+
+            def restore() -> None:
+                self.is_unapplied = was_unapplied
+
+            undo.on_undo(restore)
+            undo.on_undo(self._mesh.step.undo_point())
+            self._gradients.keep_undo_point()
+            return fn(*args, **kwargs)
+
+        return steps.run_together(self._retrying, attempt, (args, kwargs))

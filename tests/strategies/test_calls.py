@@ -1,0 +1,39 @@
+"""How many collective calls a steady step makes. Each is a wait for the slowest rank."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+
+import torchdist as td
+from tests import pool
+
+
+def calls_in_a_step(strategy, kind):
+    norm = nn.BatchNorm1d(4) if kind == "batch norm" else nn.Identity()
+    first = td.ShardedEmbedding(8, 4) if kind == "table" else nn.Embedding(8, 4)
+    model = nn.Sequential(first, norm, nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    strategy.prepare(
+        model, optimizer, shard_update=kind == "shard_update", precision={"fp16": "fp16"}.get(kind)
+    )
+    driver, counts = strategy._mesh.step._driver, []
+    for ids in strategy.distribute(torch.utils.data.DataLoader(torch.arange(16) % 8, 4)):
+        optimizer.zero_grad()
+        with strategy.no_sync() if kind == "no_sync" else contextlib.nullcontext():
+            strategy.backward(model(ids).mean(), count=2 if kind == "count" else None)
+        strategy.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        counts.append(driver.completed)
+    return counts[-1] - counts[-2]
+
+
+# One is the loader's, and one ends the backward pass.
+CALLS = {"plain": 2, "no_sync": 2, "fp16": 2, "count": 3, "shard_update": 3, "batch norm": 4, "table": 6}
+
+
+@pytest.mark.parametrize("transport", ["shm", "gloo"])
+@pytest.mark.parametrize("kind", CALLS)
+def test_calls_in_a_step(kind, transport):
+    assert pool.run(calls_in_a_step, kind, transport=transport, device="cpu") == [CALLS[kind]] * 2

@@ -1,0 +1,44 @@
+"""What a checkpointer asks of the strategy."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from torchdist.collectives.communicator import Communicator
+from torchdist.updater import Updater
+
+
+class Training:
+    """The run that is being saved. This base class is that of a process with no strategy."""
+
+    def __init__(self, comm: Communicator, device: torch.device, first_rank: int = 0) -> None:
+        """`comm` has the ranks that save together. They write only if they start at the job's rank 0."""
+        self.comm, self.device, self.first_rank, self.writes = comm, device, first_rank, first_rank == 0
+        self.before_closing: list[Callable[[], None]] = []
+
+    def updater(self, optimizer: Optimizer) -> Updater:
+        return Updater()
+
+    def updates(self) -> tuple[int, bool]:
+        """How often optimizers have stepped, and whether gradients are waiting for the next step."""
+        return 0, False
+
+    def state(self) -> dict[str, Any]:
+        """What the strategy itself must remember."""
+        return {}
+
+    def load(self, state: dict[str, Any]) -> None:
+        """Take what `state` gave, perhaps under another strategy."""
+
+    def before_saving(self) -> None:
+        """Bring what this process holds up to date."""
+
+    def confirm(self, objects: list[Any]) -> None:
+        """Raise if the values that these objects hold cannot be trusted."""
+
+    def restoring(self) -> contextlib.AbstractContextManager[None]:
+        """Around each `restore`, whether or not it finds a checkpoint."""
+        return contextlib.nullcontext()
