@@ -19,6 +19,8 @@ _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
 
 class Failure(NamedTuple):
+    """A request that the allocator could not meet."""
+
     device: int
     size: int  # of the segment that the allocator wanted, or 0 if that is not known
     stream: int

@@ -22,6 +22,8 @@ _CAPTURED = "perhaps read by a live CUDA graph"
 
 
 class Census(NamedTuple):
+    """Which live blocks can be moved, and why the others cannot."""
+
     movable: dict[int, UntypedStorage]  # by address
     fixed: dict[str, int]  # the other live bytes, by the reason
 
@@ -57,6 +59,8 @@ def _is_captured(graph: Any) -> bool:
 
 
 class _Search:
+    """Finds every tensor that Python or autograd holds, and counts the references to it."""
+
     def __init__(self) -> None:
         self.tensors: dict[int, Tensor] = {}
         self.references = collections.Counter[int]()  # to each tensor, besides its Python object's

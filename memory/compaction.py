@@ -18,7 +18,7 @@ _inside = threading.local()
 
 @dataclass(frozen=True)
 class Compaction:
-    """`unmoved` has the live bytes that could not have been moved, by the reason."""
+    """What `defragment` did. `unmoved` has the live bytes that could not have been moved, by the reason."""
 
     moved_bytes: int = 0
     released_bytes: int = 0

@@ -69,7 +69,12 @@ class Evictable(Generic[T]):
 
 
 def evictable(load: Callable[[], T], *, name: str | None = None) -> Evictable[T]:
-    """A handle to what `load()` returns. It is loaded on first use, and again after being unloaded."""
+    """Return a handle to what `load()` builds, which may be unloaded while idle, and is then built again.
+
+        with memory.evictable(build_cache, name="cache") as cache: ...
+
+    Raises TypeError unless `load` is a function.
+    """
     if not callable(load):
         raise TypeError(f"evictable takes a function that builds the value, not {type(load).__name__}.")
     return Evictable(load, str(name or getattr(load, "__name__", "evictable")))

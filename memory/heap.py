@@ -11,7 +11,7 @@ _GRAIN = 512
 
 
 class Pool(NamedTuple):
-    """A free block serves only requests of its own pool."""
+    """The kind of request that a segment's free blocks can serve."""
 
     stream: int
     is_small: bool  # for requests of up to 1 MiB
@@ -19,12 +19,16 @@ class Pool(NamedTuple):
 
 
 class Block(NamedTuple):
+    """One allocation, or a hole."""
+
     address: int
     size: int
     needs: int  # what it would take elsewhere, or 0 if it is free
 
 
 class Segment(NamedTuple):
+    """One allocation from the device, which the allocator cuts into blocks."""
+
     address: int
     size: int
     pool: Pool
@@ -70,7 +74,7 @@ def describe(size: float) -> str:
 
 @dataclass(frozen=True)
 class Report:
-    """In bytes. `fragmentation` is the share of the free memory that lies outside its largest piece."""
+    """A device's memory, in bytes. `fragmentation` is the share of the free ones outside the largest hole."""
 
     allocated: int = 0
     reserved: int = 0
@@ -92,6 +96,8 @@ class Report:
 
 
 class Heap(NamedTuple):
+    """All of one device's segments."""
+
     segments: list[Segment]
     unreserved: int
 

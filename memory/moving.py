@@ -32,6 +32,8 @@ class Greed(NamedTuple):
 
 
 class _Staged(NamedTuple):
+    """A storage whose values wait in host memory."""
+
     storage: UntypedStorage
     copy: UntypedStorage  # on the host
     device: int
@@ -98,6 +100,8 @@ def _edges(regions: Iterable[Region]) -> list[int]:
 
 
 class Mover:
+    """Moves one plan's blocks: on the device where there is room, and else through the host."""
+
     def __init__(self, device: int, plan: Plan, storages: dict[int, UntypedStorage]) -> None:
         self._device, self._plan, self._storages = device, plan, storages
         self._edges = _edges(plan.regions)

@@ -34,6 +34,8 @@ def generator_states(*others: Any) -> Callable[[], None]:
 
 
 class RetryingOperations(TorchDispatchMode):
+    """A mode in which an operation that runs out of memory is repeated after recovery."""
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or torch.compile would stop compiling

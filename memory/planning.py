@@ -15,7 +15,7 @@ _TRIED = 6  # of the cheapest runs
 
 
 class Request(NamedTuple):
-    """Met by a free block of the pool, or else by a new segment."""
+    """An allocation to make room for: a free block of the pool, or else a new segment."""
 
     pool: Pool
     block: int
@@ -33,6 +33,8 @@ class Region(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """Which regions to empty, and where their blocks go."""
+
     regions: list[Region]
     homeless: dict[Pool, list[Block]]  # for which no hole outside the regions has room
     slabs: dict[Pool, int]  # new segments for those; where there is none, they return to their region
@@ -76,6 +78,8 @@ def _small_segments(sizes: list[int]) -> int:
 
 
 class Planner:
+    """Makes plans for one heap."""
+
     def __init__(self, heap: Heap, movable: Container[int]) -> None:
         """`movable` has addresses."""
         self._unreserved = heap.unreserved

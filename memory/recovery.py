@@ -41,7 +41,7 @@ def _requests(failure: Failure) -> list[Request]:
 
 
 class Recovery:
-    """Call `advance` after each failure of the same work."""
+    """Frees memory for one piece of work. Call `advance` after each of its failures."""
 
     def __init__(self) -> None:
         self._failure: Failure | None = None

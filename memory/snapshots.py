@@ -17,6 +17,8 @@ _WASTEFUL = 0.1  # of the reserved memory, lying free between live blocks
 
 
 class Device(NamedTuple):
+    """What a snapshot shows of one GPU."""
+
     number: int
     heap: Heap
     request: int | None  # the last that failed, if the snapshot has a history

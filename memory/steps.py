@@ -62,6 +62,8 @@ def _let_go(error: BaseException | None) -> None:
 
 
 class _Attempts:
+    """The attempts at one step, with a recovery after each that fails."""
+
     def __init__(self, group: RetryGroup) -> None:
         self._group, self._recovery, self._repeats = group, Recovery(), 0
         self._is_cuda = allocator.is_present()
@@ -128,7 +130,12 @@ def run_together(group: RetryGroup, step: Callable[[], T], inputs: Any) -> T:
 
 
 def run(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Call `fn` as one step. If it runs out of memory, undo it, recover, and repeat it."""
+    """Return `fn(*args, **kwargs)`. If it runs out of memory, undo it, recover, and call it again.
+
+        loss = memory.run(train_step, x, y)
+
+    Raises `ResourceExhaustedError` if recovery cannot help, or the step cannot be undone.
+    """
     if not is_needed():
         return fn(*args, **kwargs)
     return run_together(ALONE, functools.partial(fn, *args, **kwargs), (args, kwargs))

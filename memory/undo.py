@@ -130,6 +130,8 @@ def _copy(tensor: Tensor, on_host: bool) -> Tensor:
 
 
 class Undo:
+    """Records one attempt at a step, so that it can be taken back."""
+
     def __init__(self, trained: Callable[[], Iterable[Tensor]], copies: bool, on_host: bool) -> None:
         """Any backward pass may change the gradients of the `trained`. Without `copies` it only watches."""
         self._trained, self._copies, self._on_host = trained, copies, on_host

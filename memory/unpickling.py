@@ -15,6 +15,8 @@ _SECONDS = 60
 
 
 class _DataOnly(pickle.Unpickler):
+    """An unpickler that refuses all classes and functions."""
+
     def find_class(self, module: str, name: str) -> Any:
         raise pickle.UnpicklingError(
             f"it asks for the code {module!r:.40}.{name!r:.40}, where a snapshot has only data"

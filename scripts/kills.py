@@ -5,11 +5,12 @@ import collections
 import contextlib
 import os
 import random
+import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchdist as td
+from tests import forkserver
 from torchdist.strategies.launching import processes
 
 RANKS = 2
@@ -41,7 +43,7 @@ def train(folder: str, epochs: int) -> None:
     with checkpointer.watch():
         for _ in loader.epochs(epochs):
             for x, y in loader:
-                print(checkpointer.steps, flush=True)
+                print("at step", checkpointer.steps, flush=True)
                 optimizer.zero_grad()
                 strategy.backward(nn.functional.cross_entropy(model(x), y))
                 optimizer.step()
@@ -52,31 +54,33 @@ def train(folder: str, epochs: int) -> None:
 def attempt(folder: Path, epochs: int, fault: str | None, draw: random.Random) -> list[int]:
     """The ranks' exit codes."""
     store = processes.host_store()
-    command = [sys.executable, __file__, "--train", str(folder), "--epochs", str(epochs)]
-    quiet = {"stdout": subprocess.PIPE, "stderr": fault and subprocess.DEVNULL}
+    arguments, logs = [__file__, "--train", str(folder), "--epochs", str(epochs)], folder.with_suffix(".logs")
+    shutil.rmtree(logs, ignore_errors=True)
+    logs.mkdir()
     ranks = [
-        processes.Process(command, processes.environment(rank, RANKS, store.port), **quiet)
+        forkserver.start(
+            arguments, processes.environment(rank, RANKS, store.port), ".", str(logs / str(rank))
+        )
         for rank in range(RANKS)
     ]
+
+    def wait_until(condition: Callable[[], object]) -> None:
+        while not condition() and ranks[0].poll() is None:
+            time.sleep(0.0002)
+
     try:
         if fault is not None:
-            for _ in range(draw.randint(1, 5)):
-                ranks[0].popen.stdout.readline()
+            steps, log = draw.randint(1, 5), logs / "0"
+            wait_until(lambda: log.exists() and log.read_text().count("at step") >= steps)
             time.sleep(draw.random() / 100)
-            while "save" in fault and not list(folder.glob(".partial*")) and not ranks[0].has_exited():
-                time.sleep(0.0002)
-            number = signal.Signals[fault.split()[0]]
+            wait_until(lambda: "save" not in fault or list(folder.glob(".partial*")))
             for rank in ranks if fault.endswith("all") else [draw.choice(ranks)]:
                 with contextlib.suppress(ProcessLookupError):
-                    os.killpg(rank.popen.pid, number)  # its loader worker too
-        for rank in ranks if fault is None else ():
-            rank.popen.stdout.read()
-        deadline = time.monotonic() + 100
-        while not all(rank.has_exited() for rank in ranks) and time.monotonic() < deadline:
-            time.sleep(0.01)
+                    os.killpg(rank.pid, signal.Signals[fault.split()[0]])  # its loader worker too
+        return [rank.wait(100 + epochs) for rank in ranks]
     finally:
-        codes = [rank.end() for rank in ranks]
-    return codes
+        for rank in ranks:
+            rank.kill()
 
 
 def main() -> None:

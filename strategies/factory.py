@@ -80,9 +80,17 @@ def describe_cluster(options: dict[str, Any]) -> Cluster:
 
 
 def get_strategy(name: str | None = None, **options: Any) -> Strategy:
-    """The process's strategy, made current. Asked for again, it is the same object.
+    """Return the process's strategy, and make it current. Asked for again, it is the same object.
 
-    A setting comes from the argument, else from `TORCHDIST_<NAME>`, else from the launcher.
+        strategy = td.get_strategy()  # or td.get_strategy("mirrored", device="cpu", timeout=600)
+
+    Args:
+        name: "one_device", "mirrored", "multi_worker_mirrored", "parameter_server" or "tpu". By default it is
+            `TORCHDIST_STRATEGY`, or else chosen from the launcher's variables.
+        options: Such as `device` and `timeout`; docs/launching.md lists them. Each comes from the argument,
+            else from `TORCHDIST_<NAME>`.
+
+    Raises ValueError for an unknown name or option, and a `CollectiveError` if the ranks cannot meet.
     """
     kind = choose(name, options)
     current = context.current()

@@ -22,7 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
 
 
 def from_arguments(args: argparse.Namespace) -> Strategy:
-    """`get_strategy` with the flags that `add_arguments` added."""
+    """Return `get_strategy` with the flags that `add_arguments` added. Raises ValueError for a bad one.
+
+    strategy = td.from_arguments(td.add_arguments(parser).parse_args())
+    """
     return get_strategy(
         getattr(args, "strategy", None), **{name: getattr(args, name, None) for name in _FLAGS}
     )

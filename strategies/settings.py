@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchdist.cluster.variables import is_whole
 from torchdist.collectives.group import check_transport
 from torchdist.collectives.peers import check_timeout
 
@@ -35,8 +36,7 @@ def _switch(value: Any) -> bool:
 
 def _whole(low: int) -> Callable[[Any], int]:
     def parse(value: Any) -> int:
-        text = str(value)
-        if not (text.isascii() and text.isdigit() and len(text) < 7 and int(text) >= low):
+        if not is_whole(text := str(value), low, 999999):
             raise ValueError(f"{value!r:.40} is not a whole number from {low} to 999999.")
         return int(text)
 
@@ -62,6 +62,8 @@ def _rpc(value: Any) -> str:
 
 
 class Option(NamedTuple):
+    """How to check one setting, and its flag's help."""
+
     parse: Callable[[Any], Any]
     help: str
 

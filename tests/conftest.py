@@ -19,6 +19,8 @@ def pytest_configure(config):
     # Before any process starts, so that all inherit it. Each of xdist's workers has its own.
     folder = tempfile.TemporaryDirectory()
     config.add_cleanup(folder.cleanup)
+    os.environ["OMP_NUM_THREADS"] = "1"  # OpenMP's threads spin, on cores that other processes need
+    torch.set_num_threads(1)
     os.environ["HOST_GPU_FAULTS"] = str(Path(folder.name, "faults"))
 
 

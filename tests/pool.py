@@ -1,28 +1,25 @@
 """Real processes that are started once and then run many functions, since importing torch is slow."""
 
 import contextlib
-import functools
+import os
 import pickle
-import tempfile
-import threading
 import traceback
 import warnings
-from multiprocessing.connection import Client, Listener
-from pathlib import Path
 
 import torch
 
 import torchdist as td
+from tests.tasks import FORKS
 from torchdist.strategies.factory import STRATEGIES
-from torchdist.strategies.launching import pickling
+from torchdist.strategies.launching import pickling, processes
 
 _pools = {}
 
 
-def _serve(first, address):
+def _serve(variables, pipe):
+    os.environ.update(variables)
     # `first` keeps the processes connected while each function gets a strategy of its own.
-    with Client(address) as pipe:
-        pipe.send(first.rank)
+    with pipe, td.get_strategy("mirrored", device="cpu") as first:
         while work := pipe.recv_bytes():
             function, args, name, options = pickle.loads(work)
             td.reset()
@@ -45,15 +42,14 @@ def _serve(first, address):
 
 class Pool:
     def __init__(self, replicas):
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            Listener(str(Path(folder, "pool")), backlog=8) as listener,
-        ):
-            launch = functools.partial(td.launch, _serve, listener.address, replicas=replicas, device="cpu")
-            self._thread = threading.Thread(target=launch, daemon=True)
-            self._thread.start()
-            pipes = [listener.accept() for _ in range(replicas)]
-        self._pipes = [pipe for _, pipe in sorted((pipe.recv(), pipe) for pipe in pipes)]
+        self._store, self._pipes, self._processes = processes.host_store(), [], []
+        for rank in range(replicas):
+            ours, theirs = FORKS.Pipe()
+            variables = processes.environment(rank, replicas, self._store.port)
+            with theirs:
+                self._processes.append(FORKS.Process(target=_serve, args=(variables, theirs)))
+                self._processes[-1].start()
+            self._pipes.append(ours)
 
     def run(self, function, args, name, options):
         for pipe in self._pipes:
@@ -65,7 +61,9 @@ class Pool:
             with contextlib.suppress(OSError):
                 pipe.send_bytes(b"")
             pipe.close()
-        self._thread.join(30)
+        for process in self._processes:
+            process.join(10)
+            process.kill()
 
 
 def run_with_warnings(function, *args, replicas=2, strategy="mirrored", **options):

@@ -15,8 +15,8 @@ import torch
 import torchdist as td
 from torchdist.strategies.launching import pickling, processes
 
-_forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["tests.preloaded"])
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["tests.preloaded"])
 
 
 def _task(variables, work, pipe):
@@ -85,9 +85,9 @@ class Tasks:
         }
 
     def start(self, task, **options):
-        ours, theirs = _forks.Pipe(False)
+        ours, theirs = FORKS.Pipe(False)
         work = pickling.dumps((*self._work, self._options | options))
-        process = _forks.Process(target=_task, args=(self._variables(task), work, theirs))
+        process = FORKS.Process(target=_task, args=(self._variables(task), work, theirs))
         process.start()
         theirs.close()
         self._running[task] = process, ours

@@ -12,9 +12,9 @@ import torchdist
 PACKAGE = Path(torchdist.__file__).parent
 # From the bottom up. A module may import from its own part and from lower layers.
 LAYERS = [
-    {"errors", "eager", "trees", "randomness", "shielding", "parameters", "gpu", "raw", "patches"},
+    {"errors", "eager", "trees", "randomness", "shielding", "parameters", "raw", "patches"},
     {"context", "callsite", "memory", "regions"},
-    {"cluster", "values"},
+    {"cluster", "values", "gpu"},
     {"collectives"},
     {"sharding"},
     {"variables", "data", "embedding", "updater"},
@@ -130,8 +130,8 @@ def trespasses(trees):
     return {(module, name) for module, (defined, read) in names.items() for name in (read - defined) & ours}
 
 
-# Private names of torch and of Python that one of our modules happens to use too.
-TORCHS = set()
+# Private names of torch that one of our modules happens to use too.
+TORCHS = {"_buffers", "_devices", "_modules", "_parameters", "_timeout", "_version"}
 
 
 def test_no_module_reads_anothers_private_name():

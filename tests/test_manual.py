@@ -4,16 +4,18 @@ import re
 import pytest
 
 import torchdist as td
-from tests import snippets
+from tests import pool, snippets
 from tests.gpu.marks import gpus
 from tests.snippets import ROOT
+from tests.strategies.loops import run_loop
+from tests.strategies.test_same_answer import TOLERANCE, assert_same, oracle
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 # What a page's first snippet follows, where that is not the README's loop.
 BEFORE = {"README.md": "", "docs/parameter-servers.md": "", "docs/migrating.md": "", "docs/embeddings.md": ""}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets.of(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets.of(page) and "architecture" not in page])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpus(2))])
 def test_its_snippets_run_on_two_ranks(tasks, tmp_path, page, device):
     """Returns normally only if every line has run."""
@@ -26,6 +28,14 @@ def test_its_snippets_run_on_two_ranks(tasks, tmp_path, page, device):
 
     options = {"consistency": "async"} if "servers" in page else {"strategy": "mirrored", "servers": 0}
     assert tasks(work, ranks=1 if "launching" in page else 2, device=device, **options).results()[0]
+
+
+def test_the_architectures_strategy_trains():
+    def work(_):
+        exec(snippets.of("docs/architecture.md")[0], names := {})
+        return run_loop(names["Simple"](device="cpu"), "ragged", False)
+
+    assert_same(pool.run(work, device="cpu"), [oracle("ragged")] * 2, TOLERANCE)
 
 
 def test_the_reference_has_every_public_name():

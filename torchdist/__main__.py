@@ -1,3 +1,5 @@
+"""`python -m torchdist` is the `torchdist` command."""
+
 import sys
 
 from torchdist.cli import main

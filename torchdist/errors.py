@@ -1,6 +1,6 @@
 """Every error and warning that torchdist raises, and the words that they share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -100,8 +100,13 @@ def cause_of(error: BaseException) -> str:
     return OUT_OF_MEMORY if isinstance(error, torch.OutOfMemoryError) else ""
 
 
+def dissenters(by_rank: Sequence[Any]) -> list[int]:
+    """The ranks whose value differs from the chief's."""
+    return [rank for rank, theirs in enumerate(by_rank) if theirs != by_rank[0]]
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
-    """ "rank 2", or "ranks 0, 1"; a long list is cut short."""
+    """Such as "rank 2", or "ranks 0, 1". A long list is cut short."""
     ordered = sorted(ranks)
     if len(ordered) == 1:
         return f"rank {ordered[0]}"

@@ -68,7 +68,7 @@ def mix(*numbers: int) -> int:
 
 
 class RankSeeds:
-    """Call it at each batch and backward. The chief keeps the user's stream.
+    """Gives each rank but the chief a random stream of its own. Call it at each batch and backward.
 
     A seed of ours ends in a checksum of itself and the rank, so a restored generator is recognised.
     """

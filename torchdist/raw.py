@@ -43,3 +43,8 @@ def split_into(source: Tensor, outs: Sequence[Tensor]) -> None:
     # On CUDA, torch divides by each one's size.
     if filled := [out for out in outs if out.numel()]:
         torch.split_with_sizes_copy(source, [len(out) for out in filled], out=filled)
+
+
+def is_writable(tensor: Tensor) -> bool:
+    """Sparse buffers and expanded views are constants that cannot be written in place."""
+    return tensor.layout == torch.strided and (0 not in tensor.stride() or tensor.numel() <= 1)

@@ -1,4 +1,4 @@
-"""Nested containers of tensors, as batches and model outputs come."""
+"""Nested containers of tensors, as batches and model outputs come, and their classes by name."""
 
 import copy
 import dataclasses
@@ -68,3 +68,18 @@ def tensors(value: Any) -> Iterator[Tensor]:
     else:
         for item in (fields(value) or {}).values():
             yield from tensors(item)
+
+
+def class_name(kind: type) -> str:
+    return f"{getattr(kind, '__module__', '')}:{kind.__qualname__}"
+
+
+def find_subclass(base: type[Any], name: str) -> type[Any] | None:
+    """Among those that this process has defined, latest first: nothing is imported on a peer's word."""
+    kinds, seen = [base], set[int]()
+    for kind in kinds:
+        if class_name(kind) == name:
+            return kind
+        kinds += [each for each in reversed(type.__subclasses__(kind)) if id(each) not in seen]
+        seen.update(map(id, type.__subclasses__(kind)))
+    return None

@@ -137,7 +137,19 @@ def _as_tensor(value: Any, float_dtype: torch.dtype | None = None) -> Tensor:
 
 
 class Variable:
-    """A tensor that the strategy keeps consistent. docs/variables.md has the rules."""
+    """A tensor that the strategy keeps consistent: a counter, a metric or a hand-updated weight.
+
+        seen = td.Variable(0)
+        seen.assign_add(len(x))  # every replica calls it, and gets the total
+
+    Args:
+        value: The first value. All replicas get the chief's.
+        name: For messages.
+        aggregation: How the replicas' amounts make one update: "sum", "mean" or "only_first".
+        synchronization: With "on_read", updates stay on this replica, and `read()` combines them.
+
+    An update raises ValueError for another shape, and TypeError for a dtype that would be cut short.
+    """
 
     def __init__(
         self,

@@ -57,7 +57,7 @@ def _differentiable(
 
 
 class _Normalise(torch.autograd.Function):
-    """Given the global statistics, torch's kernels for evaluation do all the heavy work."""
+    """Batch norm with given global statistics. torch's kernels for evaluation do the heavy work."""
 
     @staticmethod
     def forward(

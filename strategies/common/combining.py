@@ -33,6 +33,8 @@ class Sum(torch.autograd.Function):
 
 
 class _Gather(torch.autograd.Function):
+    """An all-gather that carries gradients."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, comm: Communicator) -> Tensor:
         whole, counts = comm.all_gather(rows, "gather")

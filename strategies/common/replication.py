@@ -5,14 +5,14 @@ import json
 import zlib
 from collections.abc import Iterable
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from torchdist.collectives import operations
 from torchdist.collectives.communicator import Communicator
-from torchdist.errors import ReplicaMismatchError
+from torchdist.errors import ReplicaMismatchError, dissenters
 from torchdist.parameters import parameters_of
+from torchdist.raw import is_writable
 from torchdist.sharding import is_partial, sharding_of
 
 
@@ -50,7 +50,7 @@ def copy_model_from_chief(
 ) -> None:
     mine = _outline(model, optimizers, arguments)
     checksums = comm.gather_values(zlib.crc32(json.dumps(mine).encode()), "prepare()")
-    if odd := [rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]]:
+    if odd := dissenters(checksums):
         chiefs, theirs = (comm.broadcast_value(mine, "prepare()", rank) for rank in (0, odd[0]))
         differing = [item for item in {**chiefs, **theirs} if chiefs.get(item) != theirs.get(item)]
         item = min(differing, key=lambda item: item.startswith(("optimizer", "the order")))
@@ -60,18 +60,9 @@ def copy_model_from_chief(
             "rank.",
             odd,
         )
-    tensors = [
-        tensor.detach()
-        for tensor in itertools.chain(model.parameters(), model.buffers())
-        if not is_partial(tensor)
-    ]
-    # Sparse buffers and expanded views are constants that cannot be written in place.
-    writable = [
-        tensor
-        for tensor in tensors
-        if tensor.layout == torch.strided and (0 not in tensor.stride() or tensor.numel() <= 1)
-    ]
-    comm.broadcast_in_place(writable, "prepare()'s weights")
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    replicated = [tensor.detach() for tensor in tensors if not is_partial(tensor) and is_writable(tensor)]
+    comm.broadcast_in_place(replicated, "prepare()'s weights")
 
 
 def copy_optimizer_from_chief(optimizer: Optimizer, comm: Communicator) -> None:

@@ -36,6 +36,8 @@ class _Hook:
 
 
 class _Check(NamedTuple):
+    """A value on its way from the GPU, and the function that will judge it."""
+
     copied: torch.cuda.Event
     value: Tensor
     judge: Callable[[Tensor], None]

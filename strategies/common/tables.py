@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from torchdist.callsite import warn
 from torchdist.embedding.shards import TableStore, shard_of, table_shard
 from torchdist.embedding.tables import Table
-from torchdist.errors import ReplicaMismatchError
+from torchdist.errors import ReplicaMismatchError, dissenters
 from torchdist.memory.graphs import walk
 from torchdist.optim.base import RowOptimizer
 from torchdist.parameters import parameters_of, uncompiled
@@ -64,7 +64,7 @@ def _compare(tables: list[Table], optimizers: Iterable[Optimizer], store: TableS
     ]
     corners = [table.weight.detach()[:2, :8].reshape(-1).tolist() for table in tables]
     all_loads, all_corners = zip(*store.peers.gather_values([loads, corners], "prepare()"), strict=True)
-    if odd := [rank for rank, theirs in enumerate(all_loads) if theirs != all_loads[0]]:
+    if odd := dissenters(all_loads):
         raise ReplicaMismatchError(
             f"Ranks 0 and {odd[0]} differ in their tables, or in whether they loaded a table's or its "
             "optimizer's state. Each rank loads only its own rows, so call load_state_dict on every rank.",

@@ -26,12 +26,16 @@ _EXIT_SECONDS = 30.0
 
 
 class _Failure(NamedTuple):
+    """What one replica raised, and when."""
+
     is_secondary: bool  # of another replica's failure
     when: float
     error: BaseException
 
 
 class _Child(processes.Process):
+    """One replica's or server's process, with the pipe for its work and its result."""
+
     def __init__(self, rank: int, label: str, variables: dict[str, str]) -> None:
         self.rank, self._label = rank, label
         self.pipe, theirs = connection.Pipe()
@@ -99,9 +103,12 @@ def _collect(children: list[_Child]) -> list[Any]:
 def launch(
     fn: Callable[..., T], /, *args: Any, replicas: int = 2, strategy: str = "mirrored", **options: Any
 ) -> list[T]:
-    """Call `fn(strategy, *args)` in that many local processes, and return the results by rank.
+    """Call `fn(strategy, *args)` in `replicas` local processes, and return the results by rank.
 
-    Raises the first failure, with its traceback as the cause. `options` are those of `get_strategy`.
+        losses = td.launch(train, epochs, replicas=4)  # also from a notebook
+
+    `strategy` and `options` are those of `get_strategy`. Raises the first failure, with its traceback as the
+    cause, or TypeError if `fn` or `args` cannot be pickled.
     """
     if not callable(fn):
         raise TypeError(f"launch takes a function first, not {type(fn).__name__}.")

@@ -9,6 +9,8 @@ import cloudpickle
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle's, with code objects kept whole."""
+
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, types.CodeType):
             return marshal.loads, (

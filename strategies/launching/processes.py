@@ -53,7 +53,7 @@ def describe_exit(code: int) -> str:
 
 
 class Process:
-    """In a session of its own, so that its loader workers can be ended with it."""
+    """A child in a session of its own, so that its loader workers can be ended with it."""
 
     def __init__(self, command: list[str], variables: dict[str, str], **options: Any) -> None:
         self.popen: subprocess.Popen[bytes] = subprocess.Popen(

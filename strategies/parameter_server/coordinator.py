@@ -9,7 +9,6 @@ from typing import Any
 from torchdist import context, trees
 from torchdist.errors import CollectiveTimeoutError, Dismissed, PeerLostError, RemoteTraceback
 from torchdist.strategies.base import Strategy
-from torchdist.strategies.parameter_server import optimizers
 from torchdist.strategies.parameter_server.replicas import ServerReplicas
 from torchdist.strategies.parameter_server.rpc import wire
 from torchdist.strategies.parameter_server.servers import Servers
@@ -39,7 +38,7 @@ def _poll(servers: Servers, call: str, seconds: float | None = None, **arguments
 
 
 def _rebuild(failure: dict[str, Any]) -> BaseException:
-    kind = optimizers.find_subclass(Exception, failure["class"])
+    kind = trees.find_subclass(Exception, failure["class"])
     try:
         error: BaseException = kind(failure["message"]) if kind else RuntimeError(failure["summary"])
     except Exception:
@@ -49,6 +48,8 @@ def _rebuild(failure: dict[str, Any]) -> BaseException:
 
 
 class _Future(concurrent.futures.Future[Any]):
+    """A future that notes whether anyone has looked at its outcome."""
+
     is_seen = False
 
     def result(self, timeout: float | None = None) -> Any:
@@ -101,7 +102,7 @@ class _Worker:
             raise  # no fault of the function, which another worker will run
         except Exception as error:
             failure = {
-                "class": optimizers.class_name(type(error)),
+                "class": trees.class_name(type(error)),
                 "message": str(error),
                 "summary": traceback.format_exception_only(error)[-1].strip(),
                 "traceback": traceback.format_exc(),
@@ -115,7 +116,14 @@ class _Worker:
 
 
 class Coordinator:
-    """On the chief it schedules functions. Every other worker runs them inside this call, and then exits."""
+    """Lets the chief hand `functions` to the other workers, which run them inside this call, and then exit.
+
+        coordinator = td.Coordinator(strategy, [train_step])
+        futures = [coordinator.schedule(train_step, x, y) for x, y in batches]
+        coordinator.join()
+
+    Raises ValueError unless `strategy` has asynchronous servers and at least two workers.
+    """
 
     def __init__(self, strategy: Strategy, functions: Iterable[Function]) -> None:
         replicas = context.find(ServerReplicas, strategy) if isinstance(strategy, Strategy) else None

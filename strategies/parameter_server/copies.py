@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchdist import gpu
 from torchdist.collectives.operations import describe
 from torchdist.embedding.shards import shard_of
-from torchdist.raw import memory_of
+from torchdist.raw import is_writable, memory_of
 from torchdist.strategies.parameter_server.placement import Need, Piece, Planner
 from torchdist.strategies.parameter_server.servers import Servers
 
@@ -24,6 +24,8 @@ _SAMPLED = 1024  # elements
 
 @dataclass(eq=False)
 class Copy:
+    """One parameter or buffer, and the pieces that the servers have of it."""
+
     name: str
     find: Callable[[], Tensor | None]
     pieces: list[Piece]
@@ -43,11 +45,9 @@ def _buffer_finder(module: nn.Module, name: str) -> Callable[[], Tensor | None]:
     return lambda: getattr(owner(), name, None)
 
 
-def _is_writable(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and (0 not in tensor.stride() or tensor.numel() <= 1)
-
-
 class Copies:
+    """Keeps a worker's tensors and the servers' pieces the same."""
+
     def __init__(self, servers: Servers, in_step: bool, leads: bool) -> None:
         """`in_step` is whether only these replicas change the servers' values. The first `leads`."""
         self._servers, self._in_step, self._leads = servers, in_step, leads
@@ -79,7 +79,7 @@ class Copies:
             for name, buffer in module.named_buffers(recurse=False):
                 known = self._buffers.get((id(module), name))
                 persistent = name not in module._non_persistent_buffers_set  # it has no public accessor
-                if persistent and _is_writable(buffer) and (known is None or known.find() is None):
+                if persistent and is_writable(buffer) and (known is None or known.find() is None):
                     copy = Copy(f"{prefix}.{name}", _buffer_finder(module, name), self._planner.whole(buffer))
                     self._buffers[id(module), name] = copy
                     placed.append(copy)

@@ -45,6 +45,8 @@ def _drawn_from(seed: int, iterable: Iterable[Any], ahead: int) -> Iterator[Any]
 
 
 class _OwnRows:
+    """A batch sampler that keeps this rank's indices of each batch."""
+
     def __init__(self, sampler: Iterable[Any], source: "Alike") -> None:
         self._sampler, self._source = sampler, source
         self.sizes: deque[list[int]] = deque()  # of the latest pass's batches that are on their way
@@ -60,6 +62,8 @@ class _OwnRows:
 
 
 class Alike(sources.Source):
+    """A source that draws the same batches on every worker, from a seed that they agree on once."""
+
     def __init__(self, loader: Any, number: int, servers: Servers, ranks: int) -> None:
         self.rank, self.ranks, self._indexed = servers.rank, ranks, is_indexed(loader)
         super().__init__(Reader(loader, lambda sampler: _OwnRows(sampler, self)))

@@ -9,6 +9,7 @@ from torch.optim import LBFGS, Optimizer
 
 from torchdist.parameters import parameters_of
 from torchdist.strategies.parameter_server.rpc import wire
+from torchdist.trees import class_name, find_subclass
 from torchdist.updater import is_per_element
 
 Group = dict[str, Any]
@@ -19,20 +20,6 @@ _ADDED_BY_WRAPPERS = {"step", "__getstate__", "_opt_called"}
 @functools.cache
 def _common_attributes() -> set[str]:
     return {*vars(Optimizer([torch.zeros(1, device="cpu")], {})), *_ADDED_BY_WRAPPERS}
-
-
-def class_name(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
-
-
-def find_subclass(base: type[Any], name: str) -> type[Any] | None:
-    """Among those that this process has defined, latest first: nothing is imported on a peer's word."""
-    kinds = [base]
-    for kind in kinds:
-        if class_name(kind) == name:
-            return kind
-        kinds += reversed(kind.__subclasses__())
-    return None
 
 
 def options_of(group: Group) -> Group:

@@ -32,6 +32,8 @@ def need_of(optimizer: Optimizer) -> Need:
 
 
 class Piece(NamedTuple):
+    """Some rows of a tensor, on one server."""
+
     key: str
     server: int
     rows: range | None  # None for the whole tensor
@@ -60,7 +62,7 @@ def block(rows: int, part: int, parts: int) -> slice:
 
 
 class Planner:
-    """Every worker makes the same calls, and so comes to the same plan."""
+    """Spreads tensors evenly over the servers. Every worker comes to the same plan by itself."""
 
     def __init__(self, servers: int) -> None:
         self._loads = [0] * servers  # bytes

@@ -42,7 +42,7 @@ class WorkerUpdater(Updater):
 
 
 class ServerReplicas(Replicas):
-    """The servers share out the optimizers' state whatever `shard_update` says."""
+    """Puts weights and optimizers on the servers, which shard them whatever `shard_update` says."""
 
     takes_comm_hooks = False
     gradients: ServerSync

@@ -26,6 +26,8 @@ def central_device() -> torch.device:
 
 
 class Role:
+    """Makes this task's end of the connection: a server's, or a worker's."""
+
     def __init__(self, cluster: Cluster, settings: dict[str, Any], timeout: float) -> None:
         self._cluster, self._settings, self._timeout = cluster, settings, timeout
         self._by_torch = settings.get("rpc") == "torch"

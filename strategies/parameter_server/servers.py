@@ -23,10 +23,12 @@ _FAREWELL_SECONDS = 2.0
 class Servers:
     """One worker's connections to all the servers."""
 
-    def __init__(self, caller: Caller, count: int, rank: int, ranks: int, life: str, timeout: float) -> None:
+    def __init__(
+        self, caller: Caller, count: int, rank: int, ranks: int, incarnation: str, timeout: float
+    ) -> None:
         """With a `count` of 0, the one server is central storage in the chief."""
         self.count, self.is_central, self.timeout = max(count, 1), not count, timeout
-        self.rank, self._ranks, self._life = rank, ranks, life
+        self.rank, self._ranks, self._incarnation = rank, ranks, incarnation
         self._caller: Caller | None = caller
         self._pid = os.getpid()
         self._histories: dict[int, str] = {}
@@ -63,7 +65,7 @@ class Servers:
             server: [
                 call,
                 self.rank,
-                self._life,
+                self._incarnation,
                 self._ranks,
                 self._histories.get(server),
                 seconds,
@@ -116,7 +118,7 @@ class Servers:
         undo.forbid("an update had been sent to the servers")
         if self._task is None:
             self._counts[source] += 1
-            return [source, self._life, self._counts[source]]
+            return [source, self._incarnation, self._counts[source]]
         self._counts[TASK] += 1
         return [TASK, self._task[0], self._counts[TASK], self._task[1]]
 

@@ -58,13 +58,13 @@ def _join_own_worker(cluster: Cluster, role: Role, replicas: int, timeout: float
 
 def _join_servers(setup: Setup, role: Role, replicas: int, consistency: str | int) -> Servers:
     cluster = setup.cluster
-    life = setup.mesh.step.broadcast_value(secrets.token_hex(8), "get_strategy()")
+    incarnation = setup.mesh.step.broadcast_value(secrets.token_hex(8), "get_strategy()")
     servers = Servers(
-        role.call(), len(cluster.servers), cluster.rank, cluster.world_size, life, setup.timeout
+        role.call(), len(cluster.servers), cluster.rank, cluster.world_size, incarnation, setup.timeout
     )
     setup.on_close.append(lambda _: servers.close())
     job = {"ranks": cluster.world_size, "replicas": replicas, "consistency": consistency}
-    servers.join({**job, "life": life if consistency == "sync" else "any"})
+    servers.join({**job, "life": incarnation if consistency == "sync" else "any"})
     role.announce_joined()
 
     def leave(error: BaseException | None) -> None:

@@ -24,6 +24,8 @@ from torchdist.strategies.parameter_server.servers import Servers
 
 @dataclass
 class Place:
+    """Which servers hold a table's rows."""
+
     pieces: list[Piece]
     padding: int | None
     version: int | None = 0  # of the weight, which only loading may change; None after that
@@ -50,10 +52,6 @@ def _divide(ids: Tensor, shard: Shard) -> list[tuple[Piece, Tensor | slice, Tens
 def _summed(weight: Tensor) -> SparseRows:
     gradient = weight.grad
     return (gradient if isinstance(gradient, RowGradient) else RowGradient(weight)).summed()
-
-
-def _terms(ids: Tensor, vectors: Tensor) -> SparseRows:
-    return SparseRows(ids, torch.arange(len(ids), device=ids.device), None, vectors)
 
 
 def cut_gradient(weight: Tensor) -> list[tuple[Piece, Tensor]]:
@@ -90,7 +88,7 @@ class LookupFunction(torch.autograd.Function):
                 ids, gradient = ids[ids != padding], gradient[ids != padding]
             if weight.grad is None:
                 weight.grad = RowGradient(weight, table_shard(weight).layout.rows)
-            weight.grad.parts.append(_terms(ids, (gradient * ctx.factor()).contiguous()))
+            weight.grad.parts.append(SparseRows.of(ids, (gradient * ctx.factor()).contiguous()))
         return (None,) * 4
 
 
@@ -217,7 +215,7 @@ class ServerStore(TableStore):
             self._servers.call(piece.server, "write", pieces={piece.key: block}, start=start)
 
     def load(self, shard: Shard, whole: Tensor) -> Tensor:
-        """Between meetings, so that no replica's lookup sees a table half loaded."""
+        """Between barriers, so that no replica's lookup sees a table half loaded."""
         self._comm.barrier("load_state_dict of a table")
         if self._comm.rank == 0:
             self._write(shard, whole.detach(), 0, 1)
@@ -236,4 +234,4 @@ class ServerStore(TableStore):
             )
             if weight.grad is not None or len(ids):
                 weight.grad = gradient = RowGradient(weight, table_shard(weight).layout.rows)
-                gradient.parts.append(_terms(ids, vectors))
+                gradient.parts.append(SparseRows.of(ids, vectors))

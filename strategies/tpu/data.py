@@ -10,7 +10,7 @@ from torchdist.collectives.communicator import Communicator
 from torchdist.data import Slice, batches, sources
 from torchdist.data.feed import Distributor
 from torchdist.embedding import inputs
-from torchdist.errors import ReplicaMismatchError
+from torchdist.errors import ReplicaMismatchError, dissenters
 from torchdist.strategies.setup import Setup
 from torchdist.strategies.tpu.recompiling import Recompilations
 from torchdist.strategies.tpu.runtime import Runtime
@@ -52,7 +52,7 @@ class OwnRows(sources.Source):
         for complaint in (each for each in outlines if isinstance(each, str)):
             raise ValueError(f"A pod cannot share out this batch: {complaint}.")
         forms = [[form for form, _ in outline] for outline in outlines]
-        if odd := [host for host, theirs in enumerate(forms) if theirs != forms[0]]:
+        if odd := dissenters(forms):
             raise ReplicaMismatchError(
                 f"All hosts of a pod run one program, but this batch's rows are {forms[0]} on rank 0 and "
                 f"{forms[odd[0]]} on rank {odd[0]}. Pad to a fixed length.",

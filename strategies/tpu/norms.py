@@ -16,6 +16,8 @@ from torchdist.strategies.tpu.scalars import ScalarsAsData
 
 
 class _Intercept(TorchFunctionMode):
+    """Takes the running statistics out of XLA's batch and instance norm, and updates them itself."""
+
     def __init__(self, scalars: ScalarsAsData) -> None:
         super().__init__()
         self._scalars = scalars

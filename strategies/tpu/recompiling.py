@@ -12,6 +12,8 @@ _TOO_MANY = 12  # of them with a compilation
 
 
 class Recompilations:
+    """Counts the steps that compile, and warns once if most do."""
+
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._count = runtime, runtime.compilations()
         self._compiled: deque[bool] = deque(maxlen=_STEPS)

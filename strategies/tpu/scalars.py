@@ -24,7 +24,7 @@ _FORMS = {
 
 
 class ScalarsAsData(TorchFunctionMode):
-    """Optimizers run unchanged inside, and still compute their rates and corrections on the host."""
+    """A mode in which an optimizer runs unchanged, and the numbers that it computes are sent as data."""
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__()

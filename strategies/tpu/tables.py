@@ -23,7 +23,7 @@ def _note_use(weight: Tensor, shard: Shard, ids: Tensor, counts: Tensor, gradien
 
 
 class XlaStore(TableStore):
-    """To the loop each table is whole, and XLA exchanges its rows."""
+    """Keeps each table as one tensor, which is whole to the loop. XLA exchanges its rows."""
 
     device = torch.device("cpu")  # `prepare` moves a table, as it does any layer
 

@@ -1,4 +1,4 @@
-"""A strategy made by following docs/architecture.md: the chief alone runs the optimizer, and has its state."""
+"""A strategy made by following docs/architecture.md: the chief alone runs the optimizer."""
 
 import torch
 

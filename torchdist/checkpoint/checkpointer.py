@@ -49,9 +49,19 @@ def _count(value: Any, name: str) -> int | None:
 
 
 class Checkpointer:
-    """Saves and restores the objects given by keyword. Every rank makes every call.
+    """Saves a run in the background, and restores it on any number of replicas. All ranks call it.
 
-    `step()` saves `every` so many calls, and the newest `keep` such checkpoints stay.
+        checkpointer = td.Checkpointer("runs/a", model=model, optimizer=optimizer, loader=loader, every=100)
+        checkpointer.restore()  # and after each optimizer.step(), checkpointer.step()
+
+    Args:
+        directory: One that all hosts share.
+        every: How many calls of `step()` come between saves.
+        keep: How many of the newest unnamed checkpoints stay. None keeps all.
+        objects: Whatever has `state_dict` and `load_state_dict`, variables, loaders and dicts of plain values.
+
+    Raises TypeError for any other object. Its methods raise `CheckpointError` if a save has failed, or what
+    is stored is damaged or does not match.
     """
 
     def __init__(

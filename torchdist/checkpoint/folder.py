@@ -21,6 +21,8 @@ _CLAIM = "claim"
 
 
 class Entry(NamedTuple):
+    """What a checkpoint's directory is called."""
+
     serial: int  # counts the saves in this directory, so a step that is saved again comes later
     steps: int
     name: str | None
@@ -75,6 +77,8 @@ def first_whole(folder: Path, entries: list[Entry], attempt: Callable[[Entry], T
 
 
 class Folder:
+    """Lists, begins, commits and rotates the checkpoints in one directory."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
 

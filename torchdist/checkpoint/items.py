@@ -48,6 +48,8 @@ class Item:
 
 
 class DictItem(Item):
+    """A dict of plain values, restored in place."""
+
     kind = "dict"
 
     def state(self, training: Training) -> Any:
@@ -61,6 +63,8 @@ class DictItem(Item):
 
 
 class ModelItem(Item):
+    """A module. Each parameter is saved and loaded by its `Sharding`."""
+
     kind = "module"
 
     def __init__(self, name: str, held: Any) -> None:
@@ -104,6 +108,8 @@ class ModelItem(Item):
 
 
 class OptimizerItem(Item):
+    """An optimizer, whose `Updater` has its state."""
+
     kind = "optimizer"
 
     def _outline(self) -> dict[str, Any]:
@@ -127,6 +133,8 @@ class OptimizerItem(Item):
 
 
 class VariableItem(Item):
+    """A `td.Variable`."""
+
     kind = "variable"
 
     def state(self, training: Training) -> Any:
@@ -152,6 +160,8 @@ class VariableItem(Item):
 
 
 class LoaderItem(Item):
+    """A distributed loader's place in its data."""
+
     kind = "loader"
 
     def __init__(self, name: str, held: Any) -> None:

@@ -70,6 +70,8 @@ def _region(piece: dict[str, Any]) -> Region:
 
 
 class Checkpoint:
+    """One checkpoint, opened for reading."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:

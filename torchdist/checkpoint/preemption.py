@@ -45,6 +45,8 @@ def parse(signals: Signals) -> list[signal.Signals]:
 
 
 class Watch:
+    """Catches signals for one checkpointer."""
+
     def __init__(self) -> None:
         self.depth = 0
         self.signalled = False

@@ -19,6 +19,8 @@ from torchdist.errors import CheckpointError, quote
 
 
 class Save:
+    """This rank's part of one save, which a thread writes."""
+
     def __init__(
         self,
         folder: Folder,

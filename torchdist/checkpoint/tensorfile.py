@@ -85,6 +85,8 @@ def checksum(path: Path) -> str:
 
 
 class TensorFile:
+    """Reads byte ranges of one file's tensors."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._offsets: dict[str, int] | None = None

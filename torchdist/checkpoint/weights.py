@@ -31,7 +31,13 @@ def _read(place: folder.Folder, item: str, entry: folder.Entry) -> dict[str, Any
 def load_weights(
     directory: str | os.PathLike[str], name: str | None = None, *, item: str = "model"
 ) -> dict[str, Any]:
-    """The model of the newest checkpoint, or of the named one, as a whole `state_dict` on the CPU."""
+    """Return the newest checkpoint's model as a whole `state_dict` on the CPU. It needs no strategy.
+
+        model.load_state_dict(td.load_weights("runs/a", "best"))
+
+    `name` picks a named checkpoint, and `item` is the model's keyword in the `Checkpointer`. Raises
+    FileNotFoundError if there is no such checkpoint, and `CheckpointError` if all are damaged.
+    """
     folder.check_name(name)
     place = folder.Folder(directory)
     while True:

@@ -1,3 +1,5 @@
+"""`torchdist check`: tests that the ranks reach each other."""
+
 import argparse
 import statistics
 import time

@@ -1,3 +1,5 @@
+"""`torchdist inspect` and `torchdist export`: look into a directory of checkpoints."""
+
 import argparse
 import json
 import os

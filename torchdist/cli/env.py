@@ -1,3 +1,5 @@
+"""`torchdist env`: shows what the launcher's variables say."""
+
 import argparse
 import dataclasses
 from typing import Any

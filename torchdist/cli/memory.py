@@ -1,3 +1,5 @@
+"""`torchdist memory`: reads an allocator snapshot."""
+
 import argparse
 import json
 import shutil

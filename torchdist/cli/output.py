@@ -10,6 +10,8 @@ _LONGEST = 1 << 16
 
 
 class Stream:
+    """One child's stdout or stderr, with its latest lines."""
+
     def __init__(self, pipe: IO[bytes], label: str, target: int) -> None:
         self.pipe, self._prefix, self._target = pipe, f"[{label}] ".encode(), target
         self._rest = b""
@@ -37,6 +39,8 @@ class Stream:
 
 
 class Relay:
+    """Reads all the children's streams, without blocking on any."""
+
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
 

@@ -1,3 +1,5 @@
+"""`torchdist run`: starts a job on this host."""
+
 import argparse
 import sys
 from collections.abc import Callable
@@ -6,12 +8,13 @@ from typing import Any
 
 from torchdist.cli import command
 from torchdist.cli.supervisor import Supervisor
+from torchdist.cluster.variables import is_whole
 from torchdist.strategies.launching.processes import MAX_PROCESSES
 
 
 def _whole(low: int, high: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not (text.isascii() and text.isdigit() and len(text) < 10 and low <= int(text) <= high):
+        if not is_whole(text, low, high):
             raise argparse.ArgumentTypeError(f"must be a whole number from {low} to {high}, not {text!r:.40}")
         return int(text)
 

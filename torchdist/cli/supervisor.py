@@ -30,6 +30,8 @@ _PR_SET_PDEATHSIG = 1
 
 
 class _Failure(NamedTuple):
+    """A process that did not exit with 0."""
+
     label: str
     pid: int
     code: int
@@ -58,6 +60,8 @@ def _say(text: str) -> None:
 
 
 class _Task(processes.Process):
+    """One rank's or server's process, which dies with this one."""
+
     def __init__(self, program: list[str], variables: dict[str, str], label: str, relay: Relay) -> None:
         prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
 
@@ -81,6 +85,8 @@ class _Task(processes.Process):
 
 
 class Supervisor:
+    """Runs one job to its end, with restarts. `run` returns its exit code."""
+
     def __init__(
         self, program: list[str], replicas: int, servers: int, restarts: int | None, grace: int
     ) -> None:

@@ -6,7 +6,14 @@ from collections.abc import Mapping
 MAX_RANKS = 1_000_000
 
 
+def is_whole(text: str, low: int, high: int) -> bool:
+    """Whether it spells a number in that range, in plain digits."""
+    return text.isascii() and text.isdigit() and len(text) < 10 and low <= int(text) <= high
+
+
 class Variables:
+    """Reads a launcher's environment variables. Its errors end with `fix`."""
+
     def __init__(self, environ: Mapping[str, str], fix: str) -> None:
         self._environ, self.fix = environ, fix
 
@@ -18,7 +25,7 @@ class Variables:
 
     def integer(self, name: str, low: int, high: int) -> int | None:
         text = self.text(name)
-        if text and not (text.isascii() and text.isdigit() and len(text) < 10 and low <= int(text) <= high):
+        if text and not is_whole(text, low, high):
             raise self.fault(name, f"must be a whole number from {low} to {high}")
         return int(text) if text else None
 

@@ -39,6 +39,8 @@ class Driver(Protocol):
 
 
 class Call:
+    """One member's call, from when it is issued until it has a result."""
+
     number = -1  # until it is submitted; another thread may cancel it sooner
 
     def __init__(self, driver: Driver, operation: Operation, key: str, timeout: float) -> None:
@@ -115,7 +117,7 @@ class Handle(Generic[T]):
 
 
 class OrderingToken:
-    """Calls that share a token start in the order issued, even on different groups."""
+    """Calls that are given one token as `order=` start in the order issued, even on different groups."""
 
     def __init__(self) -> None:
         self._unstarted: dict[Call, None] = {}
@@ -125,7 +127,13 @@ _open_scopes: ContextVar[tuple["CancelScope", ...]] = ContextVar("torchdist_canc
 
 
 class CancelScope:
-    """Ends the calls made inside it on `cancel()`, or when an exception leaves it."""
+    """Ends the calls made inside it on `cancel()`, or when an exception leaves it.
+
+        with td.CancelScope() as scope:
+            group.all_reduce(t)  # raises CollectiveCancelledError if another thread calls scope.cancel()
+
+    With `on_error="abort"`, such an exception aborts the job instead, if any call is in flight.
+    """
 
     def __init__(self, on_error: str = "cancel") -> None:
         if on_error not in ("cancel", "abort"):

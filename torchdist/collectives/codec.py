@@ -17,15 +17,13 @@ _LENGTH = struct.Struct("<Q")
 
 
 class _Encoder(values.Encoder):
-    """Also keeps the classes of containers, since a batch may be a named tuple or a dataclass."""
+    """An encoder that keeps containers' classes, since a batch may be a named tuple or a dataclass."""
 
     def encode(self, value: Any, path: str, depth: int = 0) -> Any:
         kind = type(value)
         if kind in (list, tuple, dict) or (contents := trees.fields(value)) is None:
             return super().encode(value, path, depth)
-        return {
-            "$container": [f"{kind.__module__}:{kind.__qualname__}", super().encode(contents, path, depth)]
-        }
+        return {"$container": [trees.class_name(kind), super().encode(contents, path, depth)]}
 
     def refusal(self, value: Any, path: str) -> str:
         return f"A {type(value).__name__} cannot be sent to other ranks"
@@ -44,21 +42,12 @@ def encode(value: Any) -> bytes:
 
 @functools.cache
 def _container_class(name: str) -> type[Any]:
-    """Only a container class that this process has already defined: nothing is imported on a peer's word."""
-    seen: set[type] = set()
-    classes: list[type] = [object]
-    while classes:
-        subclasses: list[type] = type.__subclasses__(classes.pop())
-        for kind in reversed(subclasses):
-            if kind in seen:
-                continue
-            seen.add(kind)
-            classes.append(kind)
-            if f"{getattr(kind, '__module__', '')}:{kind.__qualname__}" == name and (
-                issubclass(kind, list | tuple | Mapping) or dataclasses.is_dataclass(kind)
-            ):
-                return kind
-    raise TypeError(f"Another rank sent a {name}, which this rank has not defined. Import it on every rank.")
+    kind = trees.find_subclass(object, name)
+    if kind is None or not (issubclass(kind, list | tuple | Mapping) or dataclasses.is_dataclass(kind)):
+        raise TypeError(
+            f"Another rank sent a {name}, which this rank has not defined. Import it on every rank."
+        )
+    return kind
 
 
 _TAGS = {**values.SEQUENCES, "container": lambda parts: trees.build(_container_class(parts[0]), parts[1])}

@@ -46,6 +46,8 @@ logger = logging.getLogger("torchdist")
 
 
 class CallDriver:
+    """Posts one member's calls, runs those that all have joined, and names the rank behind a stall."""
+
     number: int
 
     def __init__(

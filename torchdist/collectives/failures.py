@@ -34,6 +34,8 @@ class Loss:
 
 
 class PeerFailures:
+    """The bad news that one member has heard of its peers."""
+
     def __init__(self, job: Job) -> None:
         self._job, self._generation = job, job.generation
         self.processes: list[int] | None = None  # by rank, once the group has formed

@@ -1,4 +1,4 @@
-"""The public face of a group: checks the arguments and hands each call to the member."""
+"""The public face of a group: checks the arguments and hands each call to a communicator."""
 
 import numbers
 from collections.abc import Callable, Sequence
@@ -33,9 +33,18 @@ def _is_whole(number: object) -> bool:
 
 
 class Group:
-    """One member of the group with that key. Members are processes of the job, or threads.
+    """One member of a group that makes collective calls. Members are processes of the job, or threads.
 
-    Every call takes `key=`, `timeout=`, `order=` and `async_op=`; docs/collectives.md explains them.
+        total = td.Group("metrics", strategy.world_size, strategy.rank).all_reduce(counts)
+
+    Args:
+        key: A string or integer that names the group. Making a member does not block.
+        size, rank: The number of members, and which of them this is.
+        transport: "auto", "shm", "gloo" or "nccl".
+        timeout: Seconds that a call may wait. By default it is the job's.
+
+    Each call returns a new tensor, or fills `out=`. It takes `key=`, `timeout=`, `order=` and `async_op=`,
+    which docs/collectives.md explains. If members disagree, stall or die, all get a `CollectiveError`.
     """
 
     def __init__(
@@ -148,7 +157,7 @@ class Group:
     def all_gather(
         self, t: Tensor, *, out: Tensor | None = None, async_op: bool = False, **options: Unpack[Options]
     ) -> Any:
-        """CallRecord the members' tensors along dimension 0, whose length may differ. Scalars are stacked."""
+        """Join the members' tensors along dimension 0, whose length may differ. Scalars are stacked."""
         deliver = self._into(out, self._check(t), (-1, *t.shape[1:])) or (lambda result: result)
         operation = operations.all_gather(t, self.size)
         return self._tensor_call(operation, t, async_op, options, lambda found: deliver(found[0]))

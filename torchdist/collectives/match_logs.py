@@ -25,6 +25,8 @@ class MatchLog(Protocol):
 
 
 class MonitorLog:
+    """A `MatchLog` kept by the monitor, at one round trip for each call."""
+
     def __init__(self, size: int, send: Callable[[Message], None]) -> None:
         self._size, self._send = size, send
         self._verdicts: deque[Verdict] = deque()

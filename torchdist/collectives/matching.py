@@ -30,7 +30,7 @@ class Match(NamedTuple):
 
 
 class Matcher:
-    """Deterministic: members that feed it the same events reach the same verdicts."""
+    """Pairs calls. Members that feed it the same events in the same order reach the same verdicts."""
 
     def __init__(self, size: int) -> None:
         self._size = size

@@ -48,7 +48,7 @@ class _Relay:
 
 
 class Relayed(Communicator):
-    """For asynchronous workers, which outlive each other and so share no connection."""
+    """Makes each call through a server, for asynchronous workers, which share no connection."""
 
     def __init__(self, size: int, rank: int, share: Share) -> None:
         super().__init__("workers", size, rank)

@@ -22,7 +22,7 @@ def nap_seconds(waited: float) -> float:
 
 
 class Wakeup:
-    """Any thread or signal handler may ring it; one thread waits.
+    """Wakes one waiting thread. Any other thread, or a signal handler, may ring it.
 
     Not a SimpleQueue, whose `get` waits for ever if the thread loses its core for the whole timeout.
     """

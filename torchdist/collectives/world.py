@@ -44,6 +44,8 @@ def _default_groups_settings(address: str) -> dict[str, str]:
 
 
 class World:
+    """This process's connection to the job. It lasts until the last strategy that uses it has closed."""
+
     _open: "World | None" = None
 
     def __init__(self, cluster: Cluster, timeout: float, store: dist.Store | None = None) -> None:

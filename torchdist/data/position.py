@@ -42,6 +42,8 @@ class Progress:
 
 
 class Position:
+    """A loader's epoch, its passes under way, and where it is to resume."""
+
     def __init__(self) -> None:
         self.epoch = self.first_epoch = 0
         self.in_epochs = False

@@ -43,6 +43,8 @@ def _worker() -> tuple[int, list[Any]]:
 
 
 class _StartWorker:
+    """Shields a loader's worker from signals, and gives it back its generators."""
+
     def __init__(self, users: Callable[[int], None] | None, states: Workers) -> None:
         self._users, self._states, self._trainer = users, states, os.getpid()
 
@@ -55,6 +57,8 @@ class _StartWorker:
 
 
 class _CollateAndReport:
+    """Sends a worker's generators along with each batch, for checkpoints."""
+
     def __init__(self, users: Callable[[Any], Any]) -> None:
         self._users = users
 

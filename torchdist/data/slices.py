@@ -64,6 +64,8 @@ class Pass:
 
 
 class SliceTracker:
+    """Follows the passes over one strategy's loaders, to tell which slice a call refers to."""
+
     def __init__(self) -> None:
         self._under_way: list[Pass] = []  # the one advanced last is last
         self._fresh: list[Pass] = []  # advanced since the last call that used a slice

@@ -52,7 +52,13 @@ def _place(tables: list[Table]) -> None:
 
 
 class EmbeddingCollection(nn.ModuleDict):
-    """Named tables. Making one is a collective call, which places those whose mode is "auto"."""
+    """Named tables that are looked up in one exchange. All ranks make it, which places the "auto" tables.
+
+        tables = td.EmbeddingCollection({"user": users, "tags": tags})
+        vectors = tables({"user": ids, "tags": (tag_ids, offsets)})
+
+    Raises TypeError unless `tables` is a dict of sharded tables.
+    """
 
     def __init__(self, tables: Mapping[str, Table]) -> None:
         if not isinstance(tables, Mapping) or not tables:

@@ -32,7 +32,7 @@ def join_terms(parts: list[SparseRows]) -> SparseRows:
 
 
 class RowGradient(Tensor):
-    """For td.optim: the terms of the gradient, whose size depends on the ids used and not on the table.
+    """A table's `.grad` under td.optim. It holds only the rows that were used; `to_dense()` reads it.
 
     It is a tensor only so that every kind of `zero_grad` reaches it.
     """
@@ -88,7 +88,7 @@ class RowGradient(Tensor):
         """The same gradient with one vector for each distinct row."""
         terms = self.terms()
         rows, sums = kernels.for_tensor(terms.vectors).sum_terms(terms)
-        self.parts = [SparseRows(rows, torch.arange(len(rows), device=rows.device), None, sums)]
+        self.parts = [SparseRows.of(rows, sums)]
         return self.parts[0]
 
     def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -97,7 +97,7 @@ class RowGradient(Tensor):
 
 
 class ShardGradient(Tensor):
-    """For any other optimizer: an ordinary dense or sparse gradient, of this rank's rows only."""
+    """A table's `.grad` under any other optimizer: a dense or sparse gradient of this rank's rows."""
 
     # `_values` is how GradScaler reaches a sparse gradient; optimizers call `coalesce` first.
     _WHOLE_TABLE_ONLY = (

@@ -12,6 +12,8 @@ DISTRIBUTED = -1
 
 @dataclass(frozen=True)
 class Layout:
+    """A table's rows, dealt round the shards or all on one."""
+
     rows: int
     shards: int
     target: int  # the rank that holds every row, or DISTRIBUTED

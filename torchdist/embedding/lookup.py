@@ -152,7 +152,7 @@ class Lookup:
     def _terms(self, request: Request, vectors: Tensor) -> SparseRows:
         count = request.rows.shape[0]
         if request.lengths is None:
-            return SparseRows(request.rows, torch.arange(count, device=self._device), None, vectors)
+            return SparseRows.of(request.rows, vectors)
         return SparseRows(
             request.rows,
             kernels.for_tensor(request.lengths).bag_numbers(request.lengths, count),
@@ -219,7 +219,7 @@ def will_run(accumulator: Any) -> bool:
 
 
 class LookupFunction(torch.autograd.Function):
-    """Its tensor inputs are each table's weight, and then each query's scales."""
+    """A lookup, for autograd. Its tensor inputs are each table's weight, and then each query's scales."""
 
     @staticmethod
     def forward(

@@ -32,7 +32,7 @@ def unpack(packed: Tensor, forms: Sequence[Form]) -> list[Tensor]:
 
 
 class SendBuffer:
-    """Fill `contents[rank]`, then `send`. This rank's own tensors stay where they are."""
+    """What one exchange sends. Fill `contents[rank]`, then `send`. This rank's own part stays here."""
 
     def __init__(self, forms: Sequence[Sequence[Form]], rank: int, device: torch.device) -> None:
         self._sizes = [0 if peer == rank else sum(map(_padded, each)) for peer, each in enumerate(forms)]

@@ -12,7 +12,7 @@ from torchdist.raw import split_into
 
 
 class Request(NamedTuple):
-    """For one shard: the reply has a vector for each bag, or with no lengths for each row."""
+    """What one shard is asked for. Its reply has a vector for each bag, or else for each row."""
 
     rows: Tensor
     lengths: Tensor | None
@@ -24,7 +24,7 @@ class Request(NamedTuple):
 
 
 class WholeBags:
-    """Bags of a table that one rank holds: they go as they are."""
+    """Routes bags of a table that one rank holds. They go as they are."""
 
     def __init__(self, query: Query, owner: int) -> None:
         self._owner = owner
@@ -41,7 +41,7 @@ class WholeBags:
 
 
 class SplitBags:
-    """Each rank sums its own rows of each bag. A bag with none of them is not sent there."""
+    """Routes bags of a distributed table. Each rank that has rows of a bag sums them."""
 
     def __init__(self, query: Query, shards: int) -> None:
         assert query.lengths is not None
@@ -74,7 +74,7 @@ class SplitBags:
 
 
 class DistinctRows:
-    """Each row is asked for once, however often it occurs, and its gradients are summed before they leave."""
+    """Routes plain ids. Each row is asked for once, and its gradients are summed before they leave."""
 
     def __init__(self, query: Query, layout: Layout) -> None:
         ids, stride = query.ids, len(layout.span(0))

@@ -16,7 +16,7 @@ from torchdist.embedding import gradients, initial, inputs
 from torchdist.embedding.layout import DISTRIBUTED, parse_mode
 from torchdist.embedding.peers import PeerStore
 from torchdist.embedding.shards import REPLACED, FirstRows, Query, Shard, TableStore, shard_of
-from torchdist.errors import ReplicaMismatchError
+from torchdist.errors import ReplicaMismatchError, dissenters
 from torchdist.raw import as_bytes
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -31,7 +31,7 @@ def _positive(value: object, name: str) -> int:
 
 
 class Table(nn.Module):
-    """Making one is a collective call: the ranks check that they agree, and take the chief's seed."""
+    """What both kinds of table share. All ranks make one together, and take the chief's seed."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class Table(nn.Module):
         declared, seeds = zip(
             *store.peers.gather_values([self._declaration(), seed], "a new table"), strict=True
         )
-        if odd := [rank for rank, each in enumerate(declared) if each != declared[0]]:
+        if odd := dissenters(declared):
             raise ReplicaMismatchError(
                 f"The ranks declare different tables: {declared[0]} on rank 0 but {declared[odd[0]]} on rank "
                 f"{odd[0]}. Make the same tables, in the same order, on every rank.",
@@ -243,7 +243,18 @@ def look_up(calls: Sequence[tuple[str | None, Table, tuple[Any, ...]]]) -> list[
 
 
 class ShardedEmbedding(Table):
-    """`nn.Embedding` with its rows spread over the ranks. docs/embeddings.md has the details."""
+    """`nn.Embedding` with its rows spread over the ranks. All make it, after `get_strategy`.
+
+        users = td.ShardedEmbedding(10_000_000, 64)  # `weight` is this rank's shard
+
+    Args:
+        num_embeddings, embedding_dim, padding_idx, sparse, dtype: As in `nn.Embedding`.
+        mode: "distributed" puts row `r` on rank `r % N`, and "localized:K" all rows on rank K. With "auto" an
+            `EmbeddingCollection` decides.
+        initializer: Fills this rank's shard in place, as the functions of `nn.init` do.
+
+    Raises ValueError if the ranks declare different tables. A bad id raises IndexError on every rank.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return look_up([(self.name, self, (input,))])[0]
@@ -258,7 +269,12 @@ class ShardedEmbedding(Table):
 
 
 class ShardedEmbeddingBag(Table):
-    """`nn.EmbeddingBag` with its rows spread over the ranks. `pooling` is "sum" or "mean"."""
+    """`nn.EmbeddingBag` with its rows spread over the ranks. `pooling` is "sum" or "mean".
+
+        vectors = td.ShardedEmbeddingBag(10_000_000, 64, pooling="sum")(ids, offsets)
+
+    Its other arguments and its errors are those of `ShardedEmbedding`.
+    """
 
     def __init__(
         self, num_embeddings: int, embedding_dim: int, *, pooling: str = "mean", **options: Any

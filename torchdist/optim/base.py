@@ -32,35 +32,41 @@ def _terms_of(gradient: Tensor) -> SparseRows:
     # From before this optimizer was made, or assigned by the loop.
     sparse = (gradient if gradient.is_sparse else gradient.to_sparse(1)).coalesce()
     rows = sparse.indices()[0].contiguous()
-    return SparseRows(rows, torch.arange(len(rows), device=rows.device), None, sparse.values().contiguous())
+    return SparseRows.of(rows, sparse.values().contiguous())
+
+
+def table_state(
+    optimizer: Optimizer, table: Tensor, key: str, shape: torch.Size, value: float = 0.0
+) -> Tensor:
+    """At least float32, since a sum of squares stalls in fewer bits."""
+    state, dtype = optimizer.state[table], torch.promote_types(table.dtype, torch.float32)
+    if state.get(key) is None:
+        state[key] = torch.full(shape, value, dtype=dtype, device=table.device)
+    if state[key].shape != shape:
+        raise ValueError(
+            f"The optimizer's {key} has shape {list(state[key].shape)} where this rank's shard needs "
+            f"{list(shape)}. Load a state from strategy.state_dict(optimizer), after strategy.prepare."
+        )
+    tensor: Tensor = state[key].to_dense().to(dtype).contiguous()
+    state[key] = tensor
+    return tensor
+
+
+def count_step(optimizer: Optimizer, table: Tensor) -> float:
+    state = optimizer.state[table]
+    state["step"] = torch.tensor(float(state.get("step", 0)) + 1, dtype=torch.float64, device="cpu")
+    return float(state["step"])
 
 
 class RowOptimizer(Optimizer):
+    """The base of td.optim: a torch optimizer that updates only the used rows of sharded tables."""
+
     _dense: ClassVar[type[Optimizer]]
     _not_for_tables: ClassVar[tuple[str, ...]] = ("differentiable",)
 
     def _plan(self, group: Group, table: Tensor) -> tuple[Rule, UpdateArgs, list[Tensor]]:
         """How to update this table now, and its state."""
         raise NotImplementedError
-
-    def _state(self, table: Tensor, key: str, shape: torch.Size, value: float = 0.0) -> Tensor:
-        """At least float32, since a sum of squares stalls in fewer bits."""
-        state, dtype = self.state[table], torch.promote_types(table.dtype, torch.float32)
-        if state.get(key) is None:
-            state[key] = torch.full(shape, value, dtype=dtype, device=table.device)
-        if state[key].shape != shape:
-            raise ValueError(
-                f"The optimizer's {key} has shape {list(state[key].shape)} where this rank's shard needs "
-                f"{list(shape)}. Load a state from strategy.state_dict(optimizer), after strategy.prepare."
-            )
-        tensor: Tensor = state[key].to_dense().to(dtype).contiguous()
-        state[key] = tensor
-        return tensor
-
-    def _count_step(self, table: Tensor) -> float:
-        state = self.state[table]
-        state["step"] = torch.tensor(float(state.get("step", 0)) + 1, dtype=torch.float64, device="cpu")
-        return float(state["step"])
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)

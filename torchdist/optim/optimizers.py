@@ -7,11 +7,16 @@ import torch
 from torch import Tensor
 
 from torchdist.embedding.kernels.reference import Rule, UpdateArgs
-from torchdist.optim.base import Group, RowOptimizer
+from torchdist.optim.base import Group, RowOptimizer, count_step, table_state
 
 
 class SGD(RowOptimizer, torch.optim.SGD):
-    """On tables, momentum and weight decay act only on the rows used."""
+    """`torch.optim.SGD`, whose momentum and weight decay act only on the used rows of a table.
+
+        optimizer = td.optim.SGD(model.parameters(), lr=0.1)
+
+    Raises ValueError for `dampening` on a table.
+    """
 
     _dense = torch.optim.SGD
     _not_for_tables = ("differentiable", "dampening")
@@ -23,12 +28,12 @@ class SGD(RowOptimizer, torch.optim.SGD):
         return (
             Rule.NESTEROV if group["nesterov"] else Rule.MOMENTUM,
             step,
-            [self._state(table, "momentum_buffer", table.shape)],
+            [table_state(self, table, "momentum_buffer", table.shape)],
         )
 
 
 class Adagrad(RowOptimizer, torch.optim.Adagrad):
-    """On tables, weight decay acts only on the rows used."""
+    """`torch.optim.Adagrad`, whose weight decay acts only on the used rows of a table."""
 
     _dense = torch.optim.Adagrad
     _rule = Rule.ADAGRAD
@@ -51,8 +56,8 @@ class Adagrad(RowOptimizer, torch.optim.Adagrad):
 
     def _plan(self, group: Group, table: Tensor) -> tuple[Rule, UpdateArgs, list[Tensor]]:
         shape = table.shape[:1] if self._rule == Rule.ROWWISE_ADAGRAD else table.shape
-        squares = self._state(table, "sum", shape, group["initial_accumulator_value"])
-        rate = float(group["lr"]) / (1 + (self._count_step(table) - 1) * group["lr_decay"])
+        squares = table_state(self, table, "sum", shape, group["initial_accumulator_value"])
+        rate = float(group["lr"]) / (1 + (count_step(self, table) - 1) * group["lr_decay"])
         return self._rule, UpdateArgs(rate, decay=group["weight_decay"], eps=group["eps"]), [squares]
 
 
@@ -63,14 +68,14 @@ class RowwiseAdagrad(Adagrad):
 
 
 class Adam(RowOptimizer, torch.optim.Adam):
-    """On tables it is `torch.optim.SparseAdam`: the moments of unused rows stand still."""
+    """`torch.optim.Adam`, which on tables is `SparseAdam`: the moments of unused rows stand still."""
 
     _dense = torch.optim.Adam
     _not_for_tables = ("differentiable", "amsgrad")
 
     def _plan(self, group: Group, table: Tensor) -> tuple[Rule, UpdateArgs, list[Tensor]]:
-        moments = [self._state(table, key, table.shape) for key in ("exp_avg", "exp_avg_sq")]
-        rate, decay, count = float(group["lr"]), group["weight_decay"], self._count_step(table)
+        moments = [table_state(self, table, key, table.shape) for key in ("exp_avg", "exp_avg_sq")]
+        rate, decay, count = float(group["lr"]), group["weight_decay"], count_step(self, table)
         beta1, beta2 = map(float, group["betas"])
         step = UpdateArgs(
             rate * math.sqrt(1 - beta2**count) / (1 - beta1**count),

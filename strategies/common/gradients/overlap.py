@@ -31,7 +31,7 @@ def lay_out(parameters: list[Tensor], order: list[int], hook: CommHook | None) -
 
 
 class Overlap:
-    """The buckets have the same layout on every rank, and fill in order. A `BucketQueue` sends them."""
+    """One model's buckets, laid out alike on every rank. They fill in order, for a `BucketQueue`."""
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchdist.collectives.transfers import Transfers
-from torchdist.errors import ReplicaMismatchError
+from torchdist.errors import ReplicaMismatchError, dissenters
 from torchdist.strategies.common.soundness import Soundness
 
 Rates = dict[int, list[float | None]]  # by the optimizer's number; None for a tensor on a GPU
@@ -20,7 +20,7 @@ def _is_on_gpu(rate: Any) -> bool:
 
 
 def _drift(by_rank: list[list[float | None]]) -> ReplicaMismatchError | None:
-    if not (odd := [rank for rank, theirs in enumerate(by_rank) if theirs != by_rank[0]]):
+    if not (odd := dissenters(by_rank)):
         return None
     return ReplicaMismatchError(
         f"The learning rates have drifted apart: {by_rank[0]} on rank 0 but {by_rank[odd[0]]} on "
@@ -36,6 +36,8 @@ def _refuse_drift(by_rank: Tensor) -> None:
 
 
 class LearningRates:
+    """Reports this rank's learning rates with each step, and compares them with the others'."""
+
     def __init__(self, soundness: Soundness) -> None:
         self._soundness = soundness
         self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()

@@ -17,6 +17,8 @@ _OUT_OF_STEP = (
 
 
 class _Slot(NamedTuple):
+    """One bucket of one model."""
+
     overlap: Overlap
     number: int
 
@@ -32,7 +34,7 @@ def _slots(overlaps: list[Overlap]) -> list[_Slot]:
 
 
 class BucketQueue:
-    """A bucket leaves as soon as it is full and its turn has come, with no check that the others are as far.
+    """Sends each bucket once it is full and its turn has come, with no check that the others are as far.
 
     The backward pass may also make calls, as batch norm does, and NCCL needs all ranks to launch the same
     buckets before each. A rank whose bucket is not full by then sends zeros, and it is summed again later.

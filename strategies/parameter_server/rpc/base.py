@@ -13,24 +13,30 @@ _PLAIN: dict[str, type[Exception]] = {
 
 
 class Reply(Protocol):
+    """Answers one request."""
+
     def __call__(self, message: Any, stays: bool = False) -> None:
         """With `stays`, its tensors do not change for as long as they are held, and need no copy."""
 
 
 class Request(NamedTuple):
+    """One call, as a server gets it."""
+
     sender: object  # a later request from the same sender replaces this one
     message: Any
     reply: Reply
 
 
 class Listener(Protocol):
+    """A server's end of the connections."""
+
     def receive(self, seconds: float) -> Request | None: ...
     def is_connected(self, rank: int) -> bool: ...
     def close(self) -> None: ...
 
 
 class Caller(Protocol):
-    """For one thread at a time."""
+    """A worker's end of the connections, for one thread at a time."""
 
     def exchange(
         self, messages: dict[int, Any], seconds: float, into: Mapping[str, Tensor]

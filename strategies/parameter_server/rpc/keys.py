@@ -14,11 +14,15 @@ NEEDS_TOKEN = (
 
 
 class Pair(NamedTuple):
+    """One side's keys."""
+
     public: bytes
     secret: bytes
 
 
 class Keys(NamedTuple):
+    """Both sides' keys."""
+
     server: Pair
     worker: Pair
 

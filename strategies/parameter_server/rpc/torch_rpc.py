@@ -59,6 +59,8 @@ def _deliver(sender: str, message: Any) -> torch.futures.Future[Any]:
 
 
 class TorchListener:
+    """A `Listener` on torch's RPC agent, which pings workers to see if they are there."""
+
     def __init__(self, cluster: Cluster, ranks: int, on_one_host: bool, timeout: float) -> None:
         _start(cluster, ranks, on_one_host, timeout)
         self._pings: dict[int, tuple[float, Any]] = {}
@@ -89,6 +91,8 @@ class TorchListener:
 
 
 class TorchCaller:
+    """A `Caller` on torch's RPC agent."""
+
     def __init__(self, name: str, is_twin: bool = False) -> None:
         self._name, self._is_twin = name, is_twin
 

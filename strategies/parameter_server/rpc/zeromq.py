@@ -52,6 +52,8 @@ def _identity(rank: int) -> bytes:
 
 
 class _Payload(NamedTuple):
+    """The rest of the frame that a socket is delivering."""
+
     socket: Socket
 
     def read_into(self, space: memoryview) -> int:
@@ -74,6 +76,8 @@ def _feed(socket: Socket, assembler: wire.Assembler) -> list[Any]:
 
 
 class ZmqListener:
+    """A `Listener` on one ROUTER socket."""
+
     def __init__(self, host: str, ports: list[int], keys: Keys | None) -> None:
         """It takes the first of `ports` that is free; 0 is any."""
         self._context: zmq.Context[Socket] = zmq.Context(min(_SERVER_THREADS, os.cpu_count() or 1))
@@ -158,7 +162,7 @@ class ZmqListener:
 
 
 class _Link:
-    """To one server."""
+    """A caller's connection to one server."""
 
     def __init__(self, owner: "ZmqCaller", server: int) -> None:
         self._owner, self._server = owner, server
@@ -251,7 +255,7 @@ class _Link:
 
 
 class ZmqCaller:
-    """The servers take the caller that has a rank for that worker's sign of life."""
+    """A `Caller` over ZeroMQ. The servers take one that has a rank for that worker's sign of life."""
 
     def __init__(self, find: Callable[[int], Address | None], keys: Keys | None, rank: int | None) -> None:
         self.find, self.keys, self.rank = find, keys, rank

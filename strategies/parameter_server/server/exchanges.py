@@ -3,17 +3,19 @@
 import functools
 from typing import Any
 
-from torchdist.errors import CollectiveMismatchError, PeerLostError, name_ranks
+from torchdist.errors import CollectiveMismatchError, PeerLostError, dissenters, name_ranks
 from torchdist.strategies.parameter_server.server.service import Service
 from torchdist.strategies.parameter_server.server.workers import Sender
 
 Number = tuple[int, int]  # of the call, and of the transfer within it
 
-_SET_UP_MEETINGS = 256
+_SET_UP_EXCHANGES = 256
 _SET_UP_BYTES = 1 << 20  # of each
 
 
 class Exchanges(Service):
+    """The all-gather that all of the asynchronous workers' collectives are made of."""
+
     @functools.cached_property
     def _arrivals(self) -> dict[int, dict[str, Any]]:
         """Each rank's latest."""
@@ -21,22 +23,22 @@ class Exchanges(Service):
 
     def all_gather(self, sender: Sender, number: Number, signature: str, where: str, data: Any) -> list[Any]:
         """Every rank's data."""
-        held = self._state.meetings.get(number)
+        held = self.state.exchanges.get(number)
         if held is None or not self._living(held):  # else it is this job's, and not an earlier one's
             self._arrivals[sender.rank] = {
                 "number": number,
-                "life": sender.life,
+                "life": sender.incarnation,
                 "signature": signature,
                 "where": where,
                 "data": data,
             }
             held = self._hold(sender, number, signature)
-        signatures, held["lives"][sender.rank] = held["signatures"], sender.life
+        signatures, held["lives"][sender.rank] = held["signatures"], sender.incarnation
         if odd := [rank for rank, theirs in enumerate(signatures) if theirs != signature]:
             raise CollectiveMismatchError(
                 f"rank {sender.rank} called {signature} at {where} where {name_ranks(odd)} called "
                 f"{signatures[odd[0]]}. Every rank must make the same calls in the same order.",
-                [rank for rank, theirs in enumerate(signatures) if theirs != signatures[0]] or [sender.rank],
+                dissenters(signatures) or [sender.rank],
             )
         result: list[Any] = held["data"]
         return result
@@ -44,18 +46,20 @@ class Exchanges(Service):
     def _living(self, held: dict[str, Any]) -> list[int]:
         return [
             rank
-            for rank, life in enumerate(held["lives"])
-            if self._workers.lives.get(rank) == life and not self._workers.is_gone(rank)
+            for rank, incarnation in enumerate(held["lives"])
+            if self.workers.incarnations.get(rank) == incarnation and not self.workers.is_gone(rank)
         ]
 
     def _hold(self, sender: Sender, number: Number, signature: str) -> dict[str, Any]:
-        state, workers = self._state, self._workers
+        state, workers = self.state, self.workers
         current = {
-            rank: each for rank, each in self._arrivals.items() if each["life"] == workers.lives.get(rank)
+            rank: each
+            for rank, each in self._arrivals.items()
+            if each["life"] == workers.incarnations.get(rank)
         }
         past = [rank for rank, each in current.items() if each["number"] > number]
         past += [
-            rank for later, held in state.meetings.items() if later > number for rank in self._living(held)
+            rank for later, held in state.exchanges.items() if later > number for rank in self._living(held)
         ]
         if past:
             raise PeerLostError(
@@ -73,8 +77,8 @@ class Exchanges(Service):
             "lives": [each["life"] for each in arrivals],
             "data": data,
             "is_set_up": not state.clocks
-            and len(state.meetings) < _SET_UP_MEETINGS
+            and len(state.exchanges) < _SET_UP_EXCHANGES
             and sum(map(len, data)) < _SET_UP_BYTES,
         }
-        self._change("hold_meeting", number=number, meeting=meeting)
+        self.change("hold_meeting", number=number, meeting=meeting)
         return meeting

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 import xxhash
 
 from torchdist.callsite import warn
+from torchdist.checkpoint.folder import sync_directory
 from torchdist.errors import CheckpointError, quote
 from torchdist.strategies.parameter_server.rpc import wire
 from torchdist.strategies.parameter_server.server.state import ServerState
@@ -59,6 +60,8 @@ def _read(file: BinaryIO, end: int) -> list[Any] | None:
 
 
 class Journal:
+    """Writes a server's changes ahead, and replays them after a restart."""
+
     def __init__(self, directory: str, server: int, servers: int, state: ServerState) -> None:
         """Brings `state` to where the file leaves off."""
         folder = Path(directory).expanduser().absolute()
@@ -123,11 +126,7 @@ class Journal:
         if self._file is not None:
             self._file.close()
         self._file, self._limit = file, file.tell() + max(_LEAST_LOG_BYTES, _LOG_SNAPSHOTS * file.tell())
-        folder = os.open(self._path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        sync_directory(self._path.parent)
 
     def append(self, change: str, arguments: dict[str, Any]) -> None:
         assert self._file is not None

@@ -1,4 +1,4 @@
-"""A server's life: answers requests, keeps those that must wait, and ends when the workers have."""
+"""A server's main loop: answers requests, keeps those that must wait, and ends when the workers have."""
 
 import contextlib
 import ctypes
@@ -14,7 +14,7 @@ from typing import Any
 from torchdist.strategies.parameter_server.rpc.base import Listener, Request, server_lost, to_fault
 from torchdist.strategies.parameter_server.server.exchanges import Exchanges
 from torchdist.strategies.parameter_server.server.journal import Journal
-from torchdist.strategies.parameter_server.server.service import Replied
+from torchdist.strategies.parameter_server.server.service import Replied, Service
 from torchdist.strategies.parameter_server.server.state import Reply, ServerState
 from torchdist.strategies.parameter_server.server.tasks import Tasks
 from torchdist.strategies.parameter_server.server.training import Membership, Training, Variables
@@ -34,6 +34,8 @@ def reuse_memory() -> None:
 
 @dataclass
 class _Pending:
+    """A request that has no answer yet."""
+
     request: Request
     sender: Sender
     call: str
@@ -43,6 +45,8 @@ class _Pending:
 
 
 class Server:
+    """Serves requests on one thread. One that must wait is put aside, and tried again."""
+
     def __init__(self, index: int, state: ServerState, journal: Journal | None, timeout: float) -> None:
         self._index, self._state, self._journal = index, state, journal
         self.workers = Workers(state, timeout)
@@ -56,7 +60,7 @@ class Server:
             name: method
             for service in services
             for name, method in inspect.getmembers(service, inspect.ismethod)
-            if name[0] != "_"
+            if name[0] != "_" and not hasattr(Service, name)
         }
 
     def serve(self, listener: Listener) -> None:
@@ -81,12 +85,12 @@ class Server:
 
     def _admit(self, request: Request) -> None:
         try:
-            call, rank, life, ranks, history, patience, signals, arguments = request.message
+            call, rank, incarnation, ranks, history, patience, signals, arguments = request.message
             if not (
                 call in self._calls and type(rank) is type(ranks) is int and 0 <= rank < ranks <= 1 << 20
             ):
                 raise ValueError
-            sender = Sender(rank, str(life))
+            sender = Sender(rank, str(incarnation))
             pending = _Pending(request, sender, call, dict(arguments), float(patience), time.monotonic())
             self._outlast(signals)
         except (TypeError, ValueError, OSError, OverflowError):
@@ -119,8 +123,8 @@ class Server:
             keys = list(self._pending)
             for key in (keys[-1], *keys[:-1]):
                 pending = self._pending[key]
-                rank, life = pending.sender
-                is_orphan = self.workers.lives[rank] != life or self.workers.is_gone(rank)
+                rank, incarnation = pending.sender
+                is_orphan = self.workers.incarnations[rank] != incarnation or self.workers.is_gone(rank)
                 if (reply := None if is_orphan else self._attempt(pending)) is not None:
                     try:
                         pending.request.reply(reply, stays=pending.call == "step")  # see Weights.lend

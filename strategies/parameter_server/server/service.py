@@ -21,17 +21,17 @@ def result_of(reply: Reply) -> Any:
 
 
 class Service:
-    """A subclass's public methods are calls that workers can make. Each takes the `Sender` first."""
+    """Some of a server's calls: the public methods of a subclass. Each takes the `Sender` first."""
 
     def __init__(self, state: ServerState, workers: Workers, journal: Journal | None) -> None:
-        self._state, self._workers, self._journal = state, workers, journal
+        self.state, self.workers, self._journal = state, workers, journal
 
-    def _change(self, change: str, /, **arguments: Any) -> Any:
+    def change(self, record: str, /, **arguments: Any) -> Any:
         if self._journal is not None:
-            self._journal.append(change, arguments)
-        return self._state.apply(change, arguments)
+            self._journal.append(record, arguments)
+        return self.state.apply(record, arguments)
 
-    def _once(self, tag: Tag, change: str, /, **arguments: Any) -> Any:
+    def once(self, tag: Tag, change: str, /, **arguments: Any) -> Any:
         return result_of(
-            self._state.recall(tag) or self._change("once", tag=tag, change=change, arguments=arguments)
+            self.state.recall(tag) or self.change("once", tag=tag, change=change, arguments=arguments)
         )

@@ -13,15 +13,16 @@ from torchdist.strategies.parameter_server.server.weights import Weights
 GLOBAL_STEP = "global_step"
 TASK = "task"
 
-# Names one update, so that it applies once: [source, its life, a count], or [TASK, its id, a count, the
+# Names one update, so that it applies once: [source, its incarnation, a count], or [TASK, its id, a count, the
 # lowest id that is unfinished].
 Tag = list[Any]
 Reply = dict[str, Any]  # has "result" or "fault"
 
-# Journal format 1, which no rename may change. Each name in a snapshot, and the attribute that holds it:
+# Journal format 1, which no rename may change, calls an incarnation "life", and an exchange "meeting".
+# Each name in a snapshot, and the attribute that holds it:
 _SNAPSHOT = {
     "history": "history", "job": "job", "seen": "seen", "done": "done", "declared": "declared",
-    "notes": "notes", "variables": "variables", "clocks": "clocks", "meetings": "meetings",
+    "notes": "notes", "variables": "variables", "clocks": "clocks", "meetings": "exchanges",
     "latest": "latest", "by_task": "by_task", "floor": "floor", "tasks_made": "tasks_made",
     "tasks": "tasks", "holders": "holders", "coordinator": "coordinator", "inboxes": "inboxes",
 }  # fmt: skip
@@ -29,7 +30,7 @@ _SNAPSHOT = {
 RECORDS = {
     "resume": "_resume", "join": "_join", "reopen": "_reopen", "finish": "_finish", "declare": "_declare",
     "note": "_note", "once": "_once", "make_variable": "_make_variable", "set_variable": "_set_variable",
-    "step": "_step", "set_clock": "_set_clock", "hold_meeting": "_hold_meeting", "coordinate": "_coordinate",
+    "step": "_step", "set_clock": "_set_clock", "hold_meeting": "_hold_exchange", "coordinate": "_coordinate",
     "schedule": "_schedule", "assign": "_assign", "complete": "_complete", "acknowledge": "_acknowledge",
     "make_pieces": "weights.make_pieces", "make_table": "weights.make_table", "write": "weights.write",
     "make_optimizer": "weights.make_optimizer", "write_state": "weights.write_state",
@@ -38,6 +39,8 @@ RECORDS = {
 
 
 class ServerState:
+    """A server's variables, weights, tasks, and the replies that make each update apply once."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device  # of the variables
         self.history = secrets.token_hex(8)  # tells workers whether this is the state that they knew
@@ -51,13 +54,15 @@ class ServerState:
         self.notes: dict[str, Any] = {}
         self.variables: dict[str, list[Any]] = {}  # the value, and how often it has changed
         self.clocks: dict[int, int] = {}  # each worker's steps
-        self.meetings: dict[tuple[int, int], dict[str, Any]] = {}
-        self.latest: dict[str, list[Any]] = {}  # by source: its last tag's life and count, and the reply
+        self.exchanges: dict[tuple[int, int], dict[str, Any]] = {}
+        self.latest: dict[
+            str, list[Any]
+        ] = {}  # by source: its last tag's incarnation and count, and the reply
         self.by_task: dict[int, dict[int, Reply]] = {}
         self.floor = self.tasks_made = 0
         self.tasks: dict[int, dict[str, Any]] = {}  # the unfinished ones
-        self.holders: dict[int, tuple[int, str]] = {}  # by task: the rank that runs it, and its life
-        self.coordinator: str | None = None  # its life
+        self.holders: dict[int, tuple[int, str]] = {}  # by task: the rank that runs it, and its incarnation
+        self.coordinator: str | None = None  # its incarnation
         self.inboxes: dict[int, dict[int, Any]] = {}  # for each of its ranks, outcomes by ticket
         self.weights = Weights()
         self._make_variable(GLOBAL_STEP, torch.zeros((), dtype=torch.int64, device="cpu"))
@@ -68,11 +73,13 @@ class ServerState:
 
     def recall(self, tag: Tag) -> Reply | None:
         """The reply to an update that has been applied already."""
-        source, life, count = tag[:3]
+        source, incarnation, count = tag[:3]
         if source == TASK:
-            return {"result": None} if life < self.floor else self.by_task.get(life, {}).get(count)
-        known_life, known_count, reply = self.latest.get(source, (None, 0, None))
-        if life != known_life or count > known_count:
+            return (
+                {"result": None} if incarnation < self.floor else self.by_task.get(incarnation, {}).get(count)
+            )
+        known_incarnation, known_count, reply = self.latest.get(source, (None, 0, None))
+        if incarnation != known_incarnation or count > known_count:
             return None
         return reply if count == known_count else {"result": None}
 
@@ -139,10 +146,10 @@ class ServerState:
     def _set_clock(self, worker: int, steps: int) -> None:
         self.clocks[worker] = steps
 
-    def _hold_meeting(self, number: tuple[int, int], meeting: dict[str, Any]) -> None:
+    def _hold_exchange(self, number: tuple[int, int], meeting: dict[str, Any]) -> None:
         """All have the earlier ones' results. Those from before training stay, for restarted workers."""
-        self.meetings = {key: held for key, held in self.meetings.items() if held["is_set_up"]}
-        self.meetings[number] = meeting
+        self.exchanges = {key: held for key, held in self.exchanges.items() if held["is_set_up"]}
+        self.exchanges[number] = meeting
 
     def _coordinate(self, life: str, ranks: int) -> None:
         self.coordinator, self.tasks, self.holders = life, {}, {}

@@ -26,11 +26,13 @@ def _first_difference(here: Any, there: Any) -> str:
 
 
 class Membership(Service):
+    """Calls for joining and leaving, and for making sure that the workers build the same things."""
+
     def join(self, sender: Sender, job: dict[str, Any]) -> str:
-        state, workers = self._state, self._workers
+        state, workers = self.state, self.workers
         others = [
             rank
-            for rank in workers.lives.keys() & state.seen
+            for rank in workers.incarnations.keys() & state.seen
             if rank != sender.rank and not workers.is_out(rank)
         ]
         for key, value in job.items() if others else ():
@@ -40,70 +42,74 @@ class Membership(Service):
                     "Give every task the same settings."
                 )
         returns, replicas = sender.rank in state.seen, job["replicas"]
-        if state.done and workers.lives.keys() == {sender.rank}:  # this may be a new job
-            self._change("reopen")
-        self._change("join", rank=sender.rank, job=job)
+        if state.done and workers.incarnations.keys() == {sender.rank}:  # this may be a new job
+            self.change("reopen")
+        self.change("join", rank=sender.rank, job=job)
         training = {rank // replicas for rank in others} - {sender.rank // replicas}
         if returns and (training := training - ({0} if state.coordinator else set())):
             slowest = min(state.clocks.get(worker, 0) for worker in training)
-            self._change(
+            self.change(
                 "set_clock", worker=sender.rank // replicas, steps=slowest
             )  # or it would hold them up
         return state.history
 
     def await_joined(self, sender: Sender) -> None:
-        if missing := set(range(self._workers.ranks)) - self._state.seen:
+        if missing := set(range(self.workers.ranks)) - self.state.seen:
             raise NotYet("Closing the chief, through which the workers find the servers,", missing)
 
     def leave(self, sender: Sender, failure: str | None) -> None:
         if failure is None:
-            self._change("finish", rank=sender.rank)
+            self.change("finish", rank=sender.rank)
         else:
-            self._workers.failed(sender.rank, failure)
+            self.workers.failed(sender.rank, failure)
 
     def declare(
         self, sender: Sender, key: str, form: Any, change: str, arguments: dict[str, Any] | None
     ) -> None:
         """The chief's `arguments` make it, unless it is there already. The others pass None, and wait."""
-        if key in self._state.declared:
-            if form != self._state.declared[key]:
+        if key in self.state.declared:
+            if form != self.state.declared[key]:
                 raise ReplicaMismatchError(
                     f"for {key}, rank {sender.rank} has "
-                    f"{_first_difference(form, self._state.declared[key])}. Make the same things in the "
+                    f"{_first_difference(form, self.state.declared[key])}. Make the same things in the "
                     "same order on every worker. If the servers have resumed another job, use a new "
                     "snapshot_dir."
                 )
         elif arguments is None:
-            raise self._workers.wait_for([0], f"Getting the first value of {key}", may_restart=True)
+            raise self.workers.wait_for([0], f"Getting the first value of {key}", may_restart=True)
         elif change in _MAKERS:
-            self._change("declare", key=key, form=form, change=change, arguments=arguments)
+            self.change("declare", key=key, form=form, change=change, arguments=arguments)
 
     def agree(self, sender: Sender, key: str, value: Any = None, waits: bool = False) -> Any:
         """The first value that anyone gave. With None it only looks, or `waits` for the chief's."""
-        notes = self._state.notes
+        notes = self.state.notes
         if key not in notes and value is not None:
-            self._change("note", key=key, value=value)
+            self.change("note", key=key, value=value)
         if key not in notes and waits:
-            raise self._workers.wait_for([0], key, may_restart=True)
+            raise self.workers.wait_for([0], key, may_restart=True)
         return notes.get(key)
 
 
 class Variables(Service):
+    """Calls for `td.Variable`."""
+
     def read_variable(self, sender: Sender, key: str) -> list[Any]:
-        return self._state.variables[key]
+        return self.state.variables[key]
 
     def set_variable(
         self, sender: Sender, tag: Tag, key: str, value: Tensor, adds: bool, version: int | None
     ) -> Tensor | None:
         """With `version`, only if nobody has changed it since; else the result is None."""
-        current, changes = self._state.variables[key]
-        if version not in (None, changes) and self._state.recall(tag) is None:
+        current, changes = self.state.variables[key]
+        if version not in (None, changes) and self.state.recall(tag) is None:
             return None
-        result: Tensor | None = self._once(tag, "set_variable", key=key, value=value, adds=adds)
+        result: Tensor | None = self.once(tag, "set_variable", key=key, value=value, adds=adds)
         return current if result is None else result
 
 
 class Training(Service):
+    """Calls that read, write and update the weights and the optimizers' state."""
+
     @functools.cached_property
     def _staged(self) -> dict[int, tuple[Tag, dict[int, dict[str, Any]]]]:
         """For each set of ranks that step together: the step, and what each has pushed."""
@@ -111,36 +117,36 @@ class Training(Service):
 
     def read(self, sender: Sender, keys: list[str], edits: dict[str, Tensor]) -> dict[str, Any]:
         if edits:
-            self._change("write", pieces=edits)
-        return {"weights": {key: self._state.weights.pieces[key].detach() for key in keys}}
+            self.change("write", pieces=edits)
+        return {"weights": {key: self.state.weights.pieces[key].detach() for key in keys}}
 
     def read_rows(self, sender: Sender, rows: list[tuple[str, Tensor]]) -> list[Tensor]:
-        pieces = self._state.weights.pieces
+        pieces = self.state.weights.pieces
         return [pieces[key].detach().index_select(0, ids) for key, ids in rows]
 
     def read_block(self, sender: Sender, key: str, block: list[int]) -> Tensor:
-        return self._state.weights.read_block(key, *block)
+        return self.state.weights.read_block(key, *block)
 
     def read_state(
         self, sender: Sender, optimizer: str, blocks: dict[str, list[int] | None]
     ) -> dict[str, Any]:
-        return {key: self._state.weights.read_state(optimizer, key, block) for key, block in blocks.items()}
+        return {key: self.state.weights.read_state(optimizer, key, block) for key, block in blocks.items()}
 
     def write(self, sender: Sender, **arguments: Any) -> None:
-        self._change("write", **arguments)
+        self.change("write", **arguments)
 
     def write_state(self, sender: Sender, **arguments: Any) -> None:
-        self._change("write_state", **arguments)
+        self.change("write_state", **arguments)
 
     def read_shared_state(self, sender: Sender, optimizer: str) -> dict[Any, Any]:
-        return self._state.weights.read_shared_state(optimizer)
+        return self.state.weights.read_shared_state(optimizer)
 
     def write_shared_state(self, sender: Sender, **arguments: Any) -> None:
-        self._change("write_shared_state", **arguments)
+        self.change("write_shared_state", **arguments)
 
     def await_turn(self, sender: Sender, bound: int) -> None:
         """Until one more step would leave this worker at most `bound` ahead of any that is training."""
-        workers, clocks, replicas = self._workers, self._state.clocks, self._state.job["replicas"]
+        workers, clocks, replicas = self.workers, self.state.clocks, self.state.job["replicas"]
         least = clocks.get(sender.rank // replicas, 0) + 1 - max(bound, 1)
         idle = {
             rank // replicas
@@ -156,37 +162,37 @@ class Training(Service):
             raise NotYet(f"optimizer.step(), with consistency={bound},", behind)
 
     def stage(self, sender: Sender, tag: Tag, members: int, push: dict[str, Any]) -> None:
-        comm = sender.rank // members
-        if comm not in self._staged or self._staged[comm][0] != tag:
-            self._staged[comm] = tag, {}
-        self._staged[comm][1][sender.rank % members] = push
+        group = sender.rank // members
+        if group not in self._staged or self._staged[group][0] != tag:
+            self._staged[group] = tag, {}
+        self._staged[group][1][sender.rank % members] = push
 
     def step(
         self, sender: Sender, tag: Tag, members: int, push: dict[str, Any] | None, **update: Any
     ) -> dict[str, Any] | None:
         """Apply the members' pushes, once. None asks for this member's, which a restart has lost."""
-        if (reply := self._state.recall(tag)) is not None:
+        if (reply := self.state.recall(tag)) is not None:
             options = result_of(reply)
         else:
             if push is not None:
                 self.stage(sender, tag, members, push)
-            comm = sender.rank // members
-            staged, pushes = self._staged.get(comm, (None, {}))
+            group = sender.rank // members
+            staged, pushes = self._staged.get(group, (None, {}))
             if staged != tag or sender.rank % members not in pushes:
                 return None
-            if missing := [comm * members + member for member in range(members) if member not in pushes]:
-                raise self._workers.wait_for(missing, "optimizer.step()")
-            del self._staged[comm]
+            if missing := [group * members + member for member in range(members) if member not in pushes]:
+                raise self.workers.wait_for(missing, "optimizer.step()")
+            del self._staged[group]
             gradients: dict[str, Tensor] = {}
             for member in range(members):  # in one order, so that every run rounds alike
                 for key, gradient in pushes[member]["gradients"].items():
                     gradients[key] = _add(gradients[key], gradient) if key in gradients else gradient
-            worker = sender.rank // self._state.job["replicas"]
-            options = self._once(
+            worker = sender.rank // self.state.job["replicas"]
+            options = self.once(
                 tag, "step", worker=worker, edits=pushes[0]["edits"], gradients=gradients, **update
             )
-        return {"weights": self._state.weights.lend(update["groups"]), "options": options or {}}
+        return {"weights": self.state.weights.lend(update["groups"]), "options": options or {}}
 
     def skip_step(self, sender: Sender, tag: Tag) -> None:
-        worker = sender.rank // self._state.job["replicas"]
-        self._once(tag, "set_clock", worker=worker, steps=self._state.clocks.get(worker, 0) + 1)
+        worker = sender.rank // self.state.job["replicas"]
+        self.once(tag, "set_clock", worker=worker, steps=self.state.clocks.get(worker, 0) + 1)

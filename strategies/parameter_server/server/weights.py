@@ -20,7 +20,7 @@ Entries = dict[str, Any]  # one piece's state in an optimizer
 
 
 class _Updater:
-    """Its groups are given as options, with the pieces' keys under "params"."""
+    """Runs one optimizer on a server. Its groups come as options, with the pieces' keys under "params"."""
 
     def __init__(self, pieces: dict[str, Tensor], description: dict[str, Any], groups: list[Group]) -> None:
         self._pieces, self.dtype = pieces, description["dtype"]
@@ -75,6 +75,8 @@ class _Updater:
 
 
 class Weights:
+    """The pieces that one server holds, by their keys."""
+
     def __init__(self) -> None:
         self.pieces: dict[str, Tensor] = {}
         self._tables: dict[str, bool] = {}  # whether each one's gradient is to be sparse

@@ -13,8 +13,10 @@ _SYNC_SECONDS = 3.0  # synchronous workers never come back alone
 
 
 class Sender(NamedTuple):
+    """The rank that a request comes from."""
+
     rank: int
-    life: str  # new each time that its worker starts
+    incarnation: str  # new each time that its worker starts
 
 
 class NotYet(Exception):
@@ -31,10 +33,12 @@ class NotYet(Exception):
 
 
 class Workers:
+    """Judges from their connections whether workers are present, lost or done."""
+
     def __init__(self, state: ServerState, timeout: float) -> None:
         self._state, self._timeout = state, timeout
         self._started = self._active = time.monotonic()
-        self.lives: dict[int, str] = {}  # of those that have called this process
+        self.incarnations: dict[int, str] = {}  # of those that have called this process
         self.waiting: set[int] = set()  # ranks that are held up by something other than the staleness bound
         self._reasons: dict[int, str] = {}
         # After this server's own restart, workers need a moment to notice.
@@ -48,9 +52,9 @@ class Workers:
         return min(self._timeout, _RESTART_SECONDS if patient else _SYNC_SECONDS)
 
     def heard(self, sender: Sender, ranks: int) -> None:
-        if self.lives.get(sender.rank) != sender.life:
+        if self.incarnations.get(sender.rank) != sender.incarnation:
             self._reasons.pop(sender.rank, None)
-        self.lives[sender.rank], self.ranks = sender.life, ranks
+        self.incarnations[sender.rank], self.ranks = sender.incarnation, ranks
         self._away_since.pop(sender.rank, None)
 
     def failed(self, rank: int, reason: str) -> None:
@@ -59,7 +63,7 @@ class Workers:
 
     def observe(self, is_connected: Callable[[int], bool]) -> None:
         now = time.monotonic()
-        for rank in (self._state.seen | self.lives.keys()) - self._state.done - self._reasons.keys():
+        for rank in (self._state.seen | self.incarnations.keys()) - self._state.done - self._reasons.keys():
             if is_connected(rank):
                 self._away_since.pop(rank, None)
                 self._active = now
@@ -92,7 +96,7 @@ class Workers:
         return bool(needed) and self._state.done.issuperset(needed)
 
     def is_over(self) -> bool:
-        known = self._state.seen | self.lives.keys()
+        known = self._state.seen | self.incarnations.keys()
         if not all(self.is_out(rank, self.grace) for rank in known):
             return False
         unseen = set(range(self.ranks)) - known

@@ -9,6 +9,8 @@ from torchdist.errors import CollectiveError, CollectiveMismatchError
 
 @dataclass
 class Process:
+    """One process of the job, and where it runs."""
+
     rank: int
     host: str
     pid: int
@@ -41,6 +43,8 @@ class Registration:
 
 @dataclass(eq=False)
 class GroupState:
+    """One group in one generation: its members, and the calls that they wait in."""
+
     generation: int
     key: str
     size: int

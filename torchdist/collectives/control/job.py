@@ -45,7 +45,7 @@ def this_process(rank: int, node_rank: int | None = None, address: str = "127.0.
 
 
 class Job:
-    """`reset` starts a new generation, in which every group forms again from nothing."""
+    """Passes news between the monitor and this process's members. `reset` starts a new generation."""
 
     def __init__(
         self,

@@ -46,7 +46,7 @@ class Link(ABC):
             key.fileobj.close()
         self._selector.close()
 
-    def _watchdog(self, connection: Connection) -> None:
+    def _watch(self, connection: Connection) -> None:
         self._connections.add(connection)
         self._selector.register(connection.socket, selectors.EVENT_READ, lambda: self._read(connection))
 
@@ -109,7 +109,7 @@ class MonitorLink(Link):
 
     def _accept(self) -> None:
         try:
-            self._watchdog(Connection(self._listener.accept()[0], MAX_GREETING_BYTES))
+            self._watch(Connection(self._listener.accept()[0], MAX_GREETING_BYTES))
         except OSError:
             time.sleep(0.01)  # the caller hung up, or descriptors ran out; a real rank tries again
 
@@ -166,7 +166,7 @@ class RankLink(Link):
         self._chief, self._deliver = chief, deliver
         self._how_it_left = KILLED
         self._silent = False
-        self._watchdog(connection)
+        self._watch(connection)
 
     def _received(self, connection: Connection, message: Message) -> None:
         if message["type"] == "farewell":

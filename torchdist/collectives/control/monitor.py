@@ -29,6 +29,8 @@ def silence(seconds: float) -> str:
 
 
 class _Departure(NamedTuple):
+    """How a process left the job."""
+
     process: Process
     how: str
     finished: bool

@@ -28,7 +28,7 @@ def error_for(complaint: Message, ranks: list[int], finding: str) -> CollectiveE
 
 
 class StallReport:
-    """Every member is asked what it is doing, so that one who only waits is never blamed."""
+    """Asks each member of a stalled call what it is doing, so that one who only waits is not blamed."""
 
     def __init__(self, group: GroupState, asker: Registration, complaint: Message) -> None:
         self.group, self.asker, self.complaint = group, asker, complaint

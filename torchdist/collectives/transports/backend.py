@@ -40,7 +40,7 @@ def reduce_options(kind: Any, op: str) -> Any:
 
 
 class Backend(ABC):
-    """After a failure the back end may still write its tensors, so callers hand it scratch ones."""
+    """A transport on one of torch's back ends. That may still write to its tensors after a failure."""
 
     def __init__(self, backend: Any, watchdog: Watchdog) -> None:
         self.backend, self.watchdog = backend, watchdog

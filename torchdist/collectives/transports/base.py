@@ -24,7 +24,7 @@ COMBINE: dict[str, Callable[..., Tensor]] = {
 
 
 class Watchdog(Protocol):
-    """Every wait goes through here, which is why every wait ends."""
+    """Ends a transport's waits when its group fails. Every wait goes through it."""
 
     completed: int  # calls
 
@@ -53,7 +53,7 @@ class Watchdog(Protocol):
 
 
 class Transport(Protocol):
-    """Tensors are flat and contiguous. Members call the same methods in the same order."""
+    """Moves flat, contiguous tensors between members, who call the same methods in the same order."""
 
     def all_reduce(self, source: Tensor, result: Tensor, op: str) -> None:
         """`result` may be `source`."""

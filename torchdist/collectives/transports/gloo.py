@@ -46,6 +46,8 @@ class _PatientStore(dist.Store):
 
 
 class Gloo(Backend):
+    """A gloo connection of its own, whose waits can be given up."""
+
     def __init__(self, store: dist.Store, rank: int, size: int, address: str, watchdog: Watchdog) -> None:
         self._store = _PatientStore(store)
         kind: Any = dist.ProcessGroupGloo

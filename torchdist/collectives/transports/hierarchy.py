@@ -9,6 +9,8 @@ from torchdist.collectives.transports.base import Transport
 
 
 class Hierarchy:
+    """Reduces within each host first, and then between the hosts' first members."""
+
     def __init__(
         self,
         host: Transport,

@@ -21,7 +21,7 @@ from torchdist.memory.allocator import is_capturing
 
 SHARED_GPU = "NCCL needs a GPU for each rank"
 
-# torch's own threads must only watchdog. Left alone, they answer a fault by killing or stalling the process.
+# torch's own threads must only watch. Left alone, they answer a fault by killing or stalling the process.
 _SETTINGS = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_BLOCKING_WAIT": "0",
@@ -51,6 +51,8 @@ class _Transfer(NamedTuple):
 
 
 class Nccl(Backend):
+    """An NCCL communicator of its own, with the sentry that aborts it."""
+
     def __init__(
         self, store: dist.Store, rank: int, size: int, device: torch.device, watchdog: Watchdog
     ) -> None:

@@ -25,6 +25,8 @@ Exchange = Callable[[Payload], Generator[None, None, list[Payload]]]
 
 
 class _Alone:
+    """The transport of a group of one."""
+
     def all_reduce(self, source: Tensor, result: Tensor, op: str) -> None:
         result.copy_(source)
 
@@ -36,7 +38,7 @@ class _Alone:
 
 
 class Transports:
-    """Connecting is itself collective, so it happens only inside a call that all have joined."""
+    """One member's transports. Connecting is collective, so it happens inside a call that all have joined."""
 
     def __init__(
         self, formed: Message, rank: int, transport: str, store: dist.Store, watchdog: Watchdog

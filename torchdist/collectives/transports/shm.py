@@ -1,6 +1,6 @@
 """Members of one host, through slots of shared memory that stay in the cache.
 
-Tensors pass in rounds: each member fills a slot, all meet, and each reads the others'. Rounds
+Tensors pass in rounds: each member fills a slot, all wait for each other, and each reads the others'. Rounds
 alternate between two sets of slots, so nobody overwrites what a slower member is still reading.
 """
 
@@ -13,11 +13,13 @@ from torch import Tensor
 from torchdist.collectives.transports.base import Watchdog, combine
 from torchdist.collectives.transports.segment import Segment, fence
 
-_ONE_ROUND_BYTES = 64 << 10  # up to here, a second meeting costs more than reducing everything
+_ONE_ROUND_BYTES = 64 << 10  # up to here, a second barrier costs more than reducing everything
 _KEPT_VIEWS = 1024
 
 
 class SharedMemory:
+    """The transport for CPU tensors on one host."""
+
     def __init__(self, segment: Segment, rank: int, watchdog: Watchdog) -> None:
         self._segment, self._rank, self._watchdog = segment, rank, watchdog
         self._size, self._slot_bytes = segment.members, segment.slot_bytes
@@ -29,7 +31,7 @@ class SharedMemory:
             for side in (0, 1)
         ]
         self._views: dict[tuple[int, torch.dtype, int, int], Tensor] = {}
-        self._round = self._meetings = 0
+        self._round = self._barriers = 0
 
     def _next_slots(self) -> list[int]:
         """By member. They rotate, since a core writes faster to lines that it has just read."""
@@ -50,12 +52,12 @@ class SharedMemory:
         return view
 
     def _all_arrived(self) -> bool:
-        return min(self._segment.arrivals) >= self._meetings
+        return min(self._segment.arrivals) >= self._barriers
 
-    def _meet(self) -> None:
-        self._meetings += 1
+    def _barrier(self) -> None:
+        self._barriers += 1
         fence()
-        self._segment.arrivals[self._rank] = self._meetings
+        self._segment.arrivals[self._rank] = self._barriers
         if not self._all_arrived():
             self._watchdog.wait_until(self._all_arrived)
         fence()
@@ -65,7 +67,7 @@ class SharedMemory:
         if source.nbytes <= _ONE_ROUND_BYTES:
             slots = self._next_slots()
             memmove(slots[self._rank], source.data_ptr(), source.nbytes)
-            self._meet()
+            self._barrier()
             combine([self._view(slot, source.dtype, 0, total) for slot in slots], op, result)
             return
         step = self._slot_bytes // source.element_size()
@@ -81,14 +83,14 @@ class SharedMemory:
         slots = self._next_slots()
         memmove(slots[rank], origin, start * width)
         memmove(slots[rank] + end * width, origin + end * width, (count - end) * width)
-        self._meet()
+        self._barrier()
         if start < end:
             own = source[low + start : low + end]
             theirs = [self._view(slot, source.dtype, start, end) for slot in slots if slot != slots[rank]]
             combine([own, *theirs], op, own if result is source else result[low + start : low + end])
             # It goes back where a part of it came from: those lines are in this core's cache already.
             memmove(slots[rank - 1] + start * width, target + start * width, (end - start) * width)
-        self._meet()
+        self._barrier()
         for member, (start, end) in enumerate(pairwise(bounds)):
             if member != rank:
                 memmove(target + start * width, slots[member - 1] + start * width, (end - start) * width)
@@ -112,7 +114,7 @@ class SharedMemory:
             high, addresses = low + self._slot_bytes, self._next_slots()
             if low < len(source):
                 memmove(addresses[self._rank], source.data_ptr() + low, min(high, len(source)) - low)
-            self._meet()
+            self._barrier()
             for member, start, end, target in wanted:
                 first, last = max(start, low), min(end, high)
                 if first < last:

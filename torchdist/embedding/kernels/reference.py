@@ -10,6 +10,8 @@ from torch import Tensor
 
 
 class Rule(enum.IntEnum):
+    """An optimizer's formula for one row."""
+
     SGD = 0
     MOMENTUM = 1
     NESTEROV = 2
@@ -37,6 +39,10 @@ class SparseRows(NamedTuple):
     sources: Tensor
     scales: Tensor | None
     vectors: Tensor
+
+    @classmethod
+    def of(cls, ids: Tensor, vectors: Tensor) -> "SparseRows":
+        return cls(ids, torch.arange(len(ids), device=ids.device), None, vectors)
 
 
 def group(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
