@@ -49,13 +49,13 @@ def _count(value: Any, name: str) -> int | None:
 
 
 class Checkpointer:
-    """Saves a run in the background, and restores it on any number of replicas. All ranks call it.
+    """Saves a run in the background, and restores it on any number of replicas.
 
         checkpointer = td.Checkpointer("runs/a", model=model, optimizer=optimizer, loader=loader, every=100)
         checkpointer.restore()  # and after each optimizer.step(), checkpointer.step()
 
     Args:
-        directory: One that all hosts share.
+        directory: One that all hosts share. Every rank makes every call.
         every: How many calls of `step()` come between saves.
         keep: How many of the newest unnamed checkpoints stay. None keeps all.
         objects: Whatever has `state_dict` and `load_state_dict`, variables, loaders and dicts of plain values.

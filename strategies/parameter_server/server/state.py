@@ -18,7 +18,7 @@ TASK = "task"
 Tag = list[Any]
 Reply = dict[str, Any]  # has "result" or "fault"
 
-# Journal format 1, which no rename may change, calls an incarnation "life", and an exchange "meeting".
+# Journal format 1, which may never change, calls an incarnation "life", and an exchange "meeting".
 # Each name in a snapshot, and the attribute that holds it:
 _SNAPSHOT = {
     "history": "history", "job": "job", "seen": "seen", "done": "done", "declared": "declared",
