@@ -142,6 +142,7 @@ class Undo:
         self._watched: list[tuple[weakref.ref[Tensor], int, str]] = []
         self._kept: dict[int, weakref.ref[Tensor]] = {}
         self._found: list[tuple[weakref.ref[Tensor], weakref.ref[Tensor], int]] = []  # parameters' gradients
+        self._edited: list[Tensor] = []  # copies of gradients that the step had already changed
         self._in_place = True
         self._updates: list[RetryingOperations | None] = []
         self._modes = 0
@@ -227,18 +228,20 @@ class Undo:
             return
         trained, self.has_gradients = () if self.has_gradients else self._trained(), True
         with torch._C.DisableTorchFunctionSubclass(), torch.no_grad():
-            for leaf in (*trained, *leaves):
-                if not self._is_kept(leaf):
-                    self.restorers.append(self._gradient_restorer(leaf))
-                    self._kept[id(leaf)] = weakref.ref(leaf)
-                    self._watch(leaf, "a parameter")
+            new = {id(leaf): leaf for leaf in (*trained, *leaves) if not self._is_kept(leaf)}
+            edited = {id(leaf) for leaf, _ in self._changed_gradients()} if new else set()
+            for leaf in new.values():
+                self.restorers.append(self._gradient_restorer(leaf, id(leaf) in edited))
+                self._kept[id(leaf)] = weakref.ref(leaf)
+                self._watch(leaf, "a parameter")
 
-    def _gradient_restorer(self, leaf: Tensor) -> Callable[[], None]:
+    def _gradient_restorer(self, leaf: Tensor, is_edited: bool) -> Callable[[], None]:
         gradient, kind = leaf.grad, type(leaf.grad)
         if gradient is None:
             return functools.partial(_drop_gradient, weakref.ref(leaf))
         rewind = getattr(gradient, "undo_point", lambda: None)()  # if it has no values of its own to copy
         saved = None if rewind else _copy(gradient, self._on_host)
+        self._edited += [saved] if is_edited and saved is not None else []
         self.holds_device_memory |= saved is not None and not self._on_host
 
         def restore() -> None:
@@ -262,19 +265,21 @@ class Undo:
         if self._updates and (mode := self._updates.pop()) is not None:
             mode.__exit__(None, None, None)
 
+    def _changed_gradients(self) -> list[tuple[Tensor, Tensor]]:
+        """The parameters, with their gradients, that the step has changed before any copy was kept."""
+        pairs = ((reference(), found(), version) for reference, found, version in self._found)
+        return [
+            (leaf, now)
+            for leaf, found, version in pairs
+            if leaf is not None and not self._is_kept(leaf) and (now := leaf.grad) is not None
+            if (now is not found or _version(now) != version) and not hasattr(now, "undo_point")
+        ]
+
     def _has_handwritten_gradient(self) -> bool:
         """Zeroing one does no harm, since that may happen twice."""
         with torch._C.DisableTorchFunctionSubclass():
-            for reference, found, version in self._found:
-                if (
-                    (leaf := reference()) is not None
-                    and not self._is_kept(leaf)
-                    and (now := leaf.grad) is not None
-                ):
-                    is_changed = now is not found() or _version(now) != version
-                    if is_changed and not hasattr(now, "undo_point") and bool(now.cpu().to_dense().any()):
-                        return True
-        return False
+            changed = [*self._edited, *(now for _, now in self._changed_gradients())]
+            return any(bool(each.cpu().to_dense().any()) for each in changed)
 
     def why_not(self) -> str | None:
         if self.obstacle is not None:

@@ -34,7 +34,7 @@ class Setup:
         self.name, self.accepted, self.settings = name, accepted, settings.resolve(accepted, options)
         self.timeout: float = self.settings.get("timeout", DEFAULT_TIMEOUT)
         self.tracker, self.prepared, self.patches = SliceTracker(), Prepared(), Patches()
-        # Each list runs from its end: first the work that needs the other ranks, and then leaving them.
+        # Closing runs three lists, each from its end: work that needs the others, leaving, and what is left.
         self.before_leaving: list[Closer] = []
         self.on_close: list[Closer] = [lambda error: None if error else self.tracker.judge_evaluation(False)]
         self.after_leaving: list[Callable[[], object]] = [self.patches.undo]

@@ -1,6 +1,6 @@
 """One training step under every strategy: the backward pass, clipping and the update.
 
-Up to `Step._commit` a step changes only gradients, and `run` can undo it. After that it cannot.
+Up to `Step._commit` no weight has changed, and `run` can undo the step. After that it cannot.
 """
 
 import functools
@@ -159,9 +159,14 @@ class Step:
         step: Callable[..., Any] = functools.partial(plain, optimizer, **options)
         if closure is None:
             if updater.needs_global_gradients or scaler is not None:
-                self._finalize(parameters_of(optimizer), optimizer)
-        elif updater.takes_closure and scaler is None:
-            step = functools.partial(step, functools.partial(self._evaluate, optimizer, closure))
+                self._finalize(
+                    parameters_of(optimizer), optimizer if updater.needs_global_gradients else None
+                )
+        elif updater.takes_closure and scaler is None:  # it may be called many times, so after the commit
+            is_local = self._gradients.sums_slices and callable(closure)
+            step = functools.partial(
+                step, functools.partial(self._evaluate, optimizer, closure) if is_local else closure
+            )
         else:
             loss = self._evaluate(optimizer, closure)
         overflow = None if scaler is None else scaler.overflowed(optimizer)

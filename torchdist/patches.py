@@ -29,7 +29,7 @@ class Change(enum.Enum):
     # To a prepared model or optimizer. These stay on one whose values a GPU's fault has spoilt.
     SOUND_STATE = "hooks keep state_dict from giving what a GPU has not finished"
     # To an optimizer. These stay on one whose state is sharded or remote, so that it raises if it is used.
-    STEP = "step goes through Step.update, since a hook can neither skip an update nor clean up after one"
+    STEP = "step goes through the strategy, since a hook can neither skip an update nor clean up after one"
     SHARDED_STATE = "hooks cut the state that is loaded, and refuse to give a part for the whole"
     # To torch
     ANY_STEP = "a hook on all optimizers keeps replicas together under one that was never prepared"
@@ -39,6 +39,14 @@ class Change(enum.Enum):
 
 
 _ABSENT = object()
+_wrappers: "weakref.WeakKeyDictionary[Any, list[bool]]" = weakref.WeakKeyDictionary()  # empty once undone
+
+
+def _beneath(method: Any, only_undone: bool) -> Any:
+    """What an object had of its own before our outermost wrappers, or None if it had its class's method."""
+    while (top := getattr(method, "__func__", None)) in _wrappers and not (only_undone and _wrappers[top]):
+        method = vars(top)["replaces"]
+    return method
 
 
 class Patches:
@@ -87,21 +95,22 @@ class Patches:
                 return around(function, self, *args, **kwargs)
             return function(self, *args, **kwargs)
 
-        vars(wrapper)["replaces"], ours = vars(target).get(name), weakref.ref(wrapper)
+        _wrappers[wrapper] = is_active
+        vars(wrapper)["replaces"] = vars(target).get(name)
         vars(target)[name] = types.MethodType(wrapper, target)
 
         def undo(target: object) -> None:
             is_active.clear()  # it only passes calls on, where something has wrapped it in turn
-            if (top := getattr(vars(target).get(name), "__func__", _ABSENT)) is ours():
-                del vars(target)[name]
-                vars(target).update({name: vars(top)["replaces"]} if vars(top)["replaces"] else {})
+            if (below := _beneath(vars(target).pop(name, None), only_undone=True)) is not None:
+                vars(target)[name] = below
 
         self.note(change, undo, target)
 
     def wrap_forward(self, change: Change, module: nn.Module, around: Callable[..., Any]) -> None:
         """`wrap` its `forward`, in a way that a deep copy or a pickle does not inherit."""
-        if "__getstate__" not in vars(module):
-            self.wrap(Change.PLAIN_COPIES, module, "__getstate__", _plain_state(vars(module).get("forward")))
+        if not self.has(Change.PLAIN_COPIES, module):
+            own = _beneath(vars(module).get("forward"), only_undone=False)
+            self.wrap(Change.PLAIN_COPIES, module, "__getstate__", _plain_state(own))
         self.wrap(change, module, "forward", around)
 
     def keep(self, target: object) -> None:

@@ -79,7 +79,7 @@ def _join_servers(setup: Setup, role: Role, replicas: int, consistency: str | in
         servers.leave(f"raised {quote(error)}" if error is not None and is_failure(error) else None)
 
     setup.on_close.append(leave)
-    setup.closes_with_uncaught = True  # the servers wait for a worker that has failed to start again
+    setup.closes_with_uncaught = True  # if a worker has failed, the servers wait for it to restart
     return servers
 
 

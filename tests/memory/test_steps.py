@@ -247,7 +247,7 @@ def test_a_scaler_arguments_scripted_and_parked_modules_and_gradients_by_hand_ar
     assert train(failing_once()) == train(lambda: None)
 
 
-@pytest.mark.parametrize("obstacle", ["iterator", "lazy module", "by hand"])
+@pytest.mark.parametrize("obstacle", ["iterator", "lazy module", "by hand", "changed by hand"])
 def test_other_steps_that_cannot_be_undone(gpu, obstacle):
     gpu(100)
     lazy, plain = nn.LazyLinear(1), nn.Linear(1, 1)
@@ -258,6 +258,7 @@ def test_other_steps_that_cannot_be_undone(gpu, obstacle):
             "iterator": lambda: next(rows),
             "lazy module": lambda: lazy(torch.ones(2)),
             "by hand": lambda: plain.bias.grad.add_(1),
+            "changed by hand": lambda: (plain.bias.grad.add_(1), plain(torch.ones(1)).backward()),
         }[obstacle]()
         failing_once()()
 

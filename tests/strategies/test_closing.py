@@ -137,3 +137,25 @@ def test_an_open_strategy_keeps_no_model_alive():
         return [reference() for reference in references]
 
     assert pool.run(work, device="cpu") == [[None] * 4] * 2
+
+
+def test_two_strategies_on_one_model_close_in_any_order():
+    model = nn.Linear(2, 2)
+    before = outline(model)
+    first, second = td.OneDeviceStrategy(device="cpu"), td.OneDeviceStrategy(device="cpu")
+    for strategy in (first, second):
+        strategy.prepare(model, precision="bf16")
+    first.close()
+    assert "forward" in vars(model) and outline(copy.deepcopy(model)) == before
+    second.close()
+    assert outline(model) == before
+
+
+def test_on_one_device_step_gets_its_argument_untouched():
+    class Told(torch.optim.SGD):
+        def step(self, loss):
+            return loss
+
+    model = nn.Linear(1, 1)
+    _, optimizer = td.get_strategy(device="cpu").prepare(model, Told(model.parameters()))
+    assert optimizer.step(3) == 3

@@ -58,7 +58,7 @@ class Checkpointer:
         directory: One that all hosts share. Every rank makes every call.
         every: How many calls of `step()` come between saves.
         keep: How many of the newest unnamed checkpoints stay. None keeps all.
-        objects: Whatever has `state_dict` and `load_state_dict`, variables, loaders and dicts of plain values.
+        objects: Variables, loaders, dicts of plain values, and whatever has a `state_dict` to load.
 
     Raises TypeError for any other object. Its methods raise `CheckpointError` if a save has failed, or what
     is stored is damaged or does not match.

@@ -21,6 +21,8 @@ class _Encoder(values.Encoder):
 
     def encode(self, value: Any, path: str, depth: int = 0) -> Any:
         kind = type(value)
+        if isinstance(value, torch.Tensor) and value.is_sparse:
+            value = value.detach().coalesce()
         if kind in (list, tuple, dict) or (contents := trees.fields(value)) is None:
             return super().encode(value, path, depth)
         return {"$container": [trees.class_name(kind), super().encode(contents, path, depth)]}

@@ -13,8 +13,8 @@ from torchdist.strategies.parameter_server.server.weights import Weights
 GLOBAL_STEP = "global_step"
 TASK = "task"
 
-# Names one update, so that it applies once: [source, its incarnation, a count], or [TASK, its id, a count, the
-# lowest id that is unfinished].
+# Names one update, so that it applies once: [source, its incarnation, a count], or [TASK, its id, a count,
+# the lowest id that is unfinished].
 Tag = list[Any]
 Reply = dict[str, Any]  # has "result" or "fault"
 
