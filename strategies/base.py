@@ -4,6 +4,7 @@ import atexit
 import builtins
 import contextlib
 import io
+import numbers
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -151,7 +152,7 @@ class Strategy(ABC):
         prepared.add(inner)
         if dtype is not None:
             precisions.autocast(inner, self.device, dtype, self._setup.patches)
-        self._step.add(optimizers, scales_loss=dtype is float16)
+        self._step.add(inner, optimizers, scales_loss=dtype is float16)
         return (model, *optimizers) if optimizers else model
 
     def distribute(self, loader: Iterable[T], *, sharded: bool = False) -> DistributedLoader[T]:
@@ -179,7 +180,8 @@ class Strategy(ABC):
 
         Args:
             loss: This replica's.
-            count: The number of items that `loss` is the mean of. By default it is the slice's rows.
+            count: The number of items that `loss` is the mean of. By default it is what torch's cross entropy
+                divided by, or else the slice's rows.
             reduction: "sum" if the global loss is the sum of the replicas', and not their weighted mean.
             batch: Any tensor of the slice that the loss comes from, if that is not the latest one.
             autograd_options: Those of `Tensor.backward`.
@@ -235,16 +237,32 @@ class Strategy(ABC):
     # Working together
 
     @eager
-    def gather(self, value: Any, *, batch: Any = None) -> Any:
+    def gather(self, value: Any, *, batch: Any = None, pad: float | None = None, rows: bool = False) -> Any:
         """Return every replica's rows, in the global batch's order. Gradients flow back through it.
 
             predictions, labels = strategy.gather((model(x).argmax(1), y))
 
         `value` is a tensor, an array, a list of plain values, or a container of those. A scalar becomes a
-        vector with one entry for each replica that had real rows. `batch` is as in `backward`.
+        vector with one entry for each replica that had real rows.
+
+        Args:
+            batch: As in `backward`.
+            pad: Fills dimensions that differ between the replicas, at their end.
+            rows: `value` is a list with one item for each row, of any shapes. These carry no gradients.
+
+        Raises `CollectiveMismatchError` if other dimensions than 0 differ, and there is no `pad`.
         """
         self._mesh.batch.check_allowed("gather()")
-        return combining.gather(value, self._step.slice_for("gather", batch, weighs=False), self._mesh.batch)
+        if pad is not None and (rows or not isinstance(pad, numbers.Real)):
+            raise TypeError(
+                f"pad is the number to fill tensors with, and has no use with rows=True; not {pad!r:.40}."
+            )
+        part, comm = self._step.slice_for("gather", batch, weighs=False), self._mesh.batch
+        return (
+            combining.gather_rows(value, part, comm, self.device)
+            if rows
+            else combining.gather(value, part, comm, pad)
+        )
 
     @eager
     def reduce(self, value: Any, op: str = "mean", *, count: Count = None, batch: Any = None) -> Any:

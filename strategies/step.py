@@ -3,13 +3,14 @@
 Up to `Step._commit` no weight has changed, and `run` can undo the step. After that it cannot.
 """
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -20,6 +21,9 @@ from torchdist.parameters import parameters_of
 from torchdist.patches import Change
 from torchdist.strategies.common import combining, models, tables, weighting, weightless
 from torchdist.strategies.common.clipping import clip_by_global_norm
+from torchdist.strategies.common.counting import CountFinder
+from torchdist.strategies.common.gradients.user_hooks import trying_hooks
+from torchdist.strategies.common.padding import LeftPadding
 from torchdist.strategies.common.precision import LossScaler
 from torchdist.strategies.common.repeating import RetryingReplicas
 from torchdist.strategies.common.skipping import step_unless
@@ -44,13 +48,21 @@ class Step:
         self.scaler: LossScaler | None = None
         self._restored_scale: dict[str, Any] = {}
         self._weight: Weight = 1.0  # of the latest loss
+        self._counts = CountFinder(setup, parts.gradients, parts.device)
+        self._padding = LeftPadding(setup, parts.gradients)
+        self._passes_to_try = 0  # in which the parameters' own hooks are still to be tried
+        self._has_optimizers = False
         self._adopted: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         if parts.gradients.sees_any_step:
             setup.patches.hook(Change.ANY_STEP, None, register_optimizer_step_pre_hook(self._before_any_step))
         setup.after_leaving += [undo.uninstall, self._keep_guards]
 
-    def add(self, optimizers: Iterable[Optimizer], scales_loss: bool) -> None:
-        """Take charge of these optimizers' `step`."""
+    def add(self, model: nn.Module, optimizers: tuple[Optimizer, ...], scales_loss: bool) -> None:
+        """Expect a new model's losses, and take charge of its optimizers' `step`."""
+        self._counts.expect(max(1, len(optimizers)))
+        self._padding.watch(model)
+        self._passes_to_try += max(1, len(optimizers)) * (self._mesh.grad.size > 1)
+        self._has_optimizers |= bool(optimizers)
         if scales_loss and self.scaler is None:
             self.scaler, self._gradients.is_scaled = (
                 LossScaler(self._parts.device, self._setup.prepared),
@@ -87,6 +99,7 @@ class Step:
         self._soundness.poll()
         undo.keep_gradients()
         tracker.note_trained_on(batch)
+        self._counts.factor = 1.0
         part, weight = self._weigh(loss, count, reduction, batch) if gradients.sums_slices else (None, 1.0)
         gradients.begin_backward(part, self.is_unapplied)
         # Activation checkpointing runs batch norm again, which must know the slice.
@@ -99,6 +112,8 @@ class Step:
                     self._differentiate(loss, weight, weight * scale, options)
         finally:
             tracker.known = outer
+            while self._counts.hooks:
+                self._counts.hooks.pop().remove()
             gradients.end_backward()
 
     def _weigh(self, loss: Tensor, count: Count, reduction: str, batch: Any) -> tuple[Slice | None, Weight]:
@@ -107,16 +122,37 @@ class Step:
         if self._setup.prepared.has_sharded_tables:
             tables.check_only_looked_up(loss)
         part = self.slice_for("backward", batch, weighs=count is None and reduction == "mean", trains=True)
+        comm, gradients = self._mesh.grad, self._gradients
+        gradients.subject = "" if part is None or batch is not None else f" on {part.name}"
+        self._padding.note(part)
         if reduction == "sum":
             return part, float(not weighting.is_stand_in(part))
-        return part, weighting.share(count, part, self._mesh.grad, self._parts.device, self._soundness, loss)
+        share = weighting.share(count, part, comm, self._parts.device, self._soundness, loss)
+        # With no loader to keep them in step, ranks may make different numbers of passes inside no_sync.
+        if (
+            count is not None
+            or isinstance(share, Tensor)
+            or comm.size == 1
+            or (part is None and gradients.in_no_sync)
+        ):
+            return part, share
+        can_rescale = (
+            gradients.is_syncing() and self.scaler is None and not self._setup.prepared.has_sharded_tables
+        )
+        return part, self._counts.weigh(
+            loss, part, share, can_rescale and not (self.is_unapplied and self._has_optimizers)
+        )
 
     def slice_for(self, call: str, batch: Any, weighs: bool, trains: bool = False) -> Slice | None:
         """The slice that a call refers to. None where the replicas weigh equally."""
         return None if self._mesh.batch.size == 1 else self._tracker.use(call, batch, weighs, trains)
 
     def _differentiate(self, loss: Tensor, weight: Weight, factor: Weight, options: dict[str, Any]) -> None:
-        with self._gradients.collecting(loss, options):
+        tries, self._passes_to_try = self._passes_to_try, max(0, self._passes_to_try - 1)
+        with (
+            trying_hooks(self._setup) if tries else contextlib.nullcontext(),
+            self._gradients.collecting(loss, options),
+        ):
             if not isinstance(weight, Tensor) and weight != 0:
                 weighting.run_backward(loss, factor, options)
             elif loss.requires_grad:  # a replica with nothing to learn from may well return a constant
@@ -140,13 +176,13 @@ class Step:
     ) -> Any:
         """Call a closure. An optimizer may branch on the loss, as LBFGS does, so all get the global one."""
         comm = self._mesh.grad
-        self._weight = 1 / comm.size
+        self._weight, self._counts.factor = 1 / comm.size, 1.0
         with torch.enable_grad():
             loss = closure(*args, **kwargs)
         self._finalize(parameters_of(optimizer))
         if loss is None or not self._gradients.sums_slices:
             return loss
-        return combining.reduce_weighted(loss, "mean", self._weight, comm)
+        return combining.reduce_weighted(loss, "mean", self._weight * self._counts.factor, comm)
 
     def _update(
         self, plain: Callable[..., Any], optimizer: Optimizer, /, closure: Any = None, **options: Any
@@ -223,6 +259,7 @@ class Step:
             undo.on_undo(restore)
             undo.on_undo(self._mesh.step.undo_point())
             self._gradients.keep_undo_point()
+            self._counts.keep_undo_point()
             return fn(*args, **kwargs)
 
         return steps.run_together(self._retrying, attempt, (args, kwargs))

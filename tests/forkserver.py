@@ -51,7 +51,7 @@ def _server(variables):
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(READ_EARLY)}
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-u", "-m", __name__, str(theirs.fileno())],
+            [sys.executable, "-u", "-m", "tests.forkserver", str(theirs.fileno())],
             env={**inherited, **dict(variables)},
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],

@@ -1,7 +1,6 @@
 """Real processes that are started once and then run many functions, since importing torch is slow."""
 
 import contextlib
-import os
 import pickle
 import traceback
 import warnings
@@ -9,7 +8,7 @@ import warnings
 import torch
 
 import torchdist as td
-from tests.tasks import FORKS
+from tests.tasks import FORKS, become_a_rank
 from torchdist.strategies.factory import STRATEGIES
 from torchdist.strategies.launching import pickling, processes
 
@@ -17,7 +16,7 @@ _pools = {}
 
 
 def _serve(variables, pipe):
-    os.environ.update(variables)
+    become_a_rank(variables)
     # `first` keeps the processes connected while each function gets a strategy of its own.
     with pipe, td.get_strategy("mirrored", device="cpu") as first:
         while work := pipe.recv_bytes():

@@ -19,8 +19,13 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.preloaded"])
 
 
-def _task(variables, work, pipe):
+def become_a_rank(variables):
     os.environ.update(variables)
+    multiprocessing.set_start_method("fork", force=True)  # or its loaders would start a fork server each
+
+
+def _task(variables, work, pipe):
+    become_a_rank(variables)
     torch.set_num_threads(1)
     outcome = {"result": None}
     with warnings.catch_warnings(record=True) as caught:

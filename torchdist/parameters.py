@@ -15,3 +15,8 @@ def uncompiled(model: nn.Module) -> nn.Module:
 def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
     for group in optimizer.param_groups:
         yield from group["params"]
+
+
+def takes_hooks(optimizer: Optimizer) -> bool:
+    """False of a wrapper, such as Lookahead, that derives from Optimizer but never runs its constructor."""
+    return hasattr(optimizer, "_optimizer_state_dict_pre_hooks")

@@ -1,7 +1,8 @@
 """Every change that a strategy makes to torch or to a user's object, with its reason. `close()` undoes them.
 
 Memory recovery works without a strategy, so `memory/patches.py` lists its own. What `prepare` is asked to do
-stays done: a model stays on its device, with the chief's weights.
+stays done: a model stays on its device, with the chief's weights. Changes that last for one call, or that
+are made in a loader's worker, are explained where they are made.
 """
 
 import enum

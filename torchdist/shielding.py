@@ -3,12 +3,16 @@
 A scheduler signals every process of a job, and a worker's death would crash the loop before it could save.
 """
 
+import functools
 import os
 import signal
+import subprocess
 import threading
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection
+from typing import Any
 
 _shielded: set[int] = set()
+_handlers: dict[int, Any] = {}  # from before
 
 
 def _exists(pid: int) -> bool:
@@ -27,9 +31,38 @@ def _stand_guard(signals: set[int], parent: int, nearest: int) -> None:
     os._exit(0)  # as torch's workers do when their parent ends them
 
 
-def shield(signals: Iterable[int], parent: int) -> None:
+def _unblocked(spawn: Callable[..., Any]) -> Callable[..., Any]:
+    """A program inherits the signals that are blocked in the thread that starts it, but not the handlers."""
+
+    @functools.wraps(spawn)
+    def start(*args: Any, **kwargs: Any) -> Any:
+        before = signal.pthread_sigmask(signal.SIG_UNBLOCK, _shielded)
+        try:
+            return spawn(*args, **kwargs)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    return start
+
+
+@functools.cache
+def _spare_programs() -> None:
+    for owner, name in (
+        (subprocess.Popen, "_execute_child"),
+        (os, "system"),
+        (os, "posix_spawn"),
+        (os, "posix_spawnp"),
+    ):
+        setattr(owner, name, _unblocked(getattr(owner, name)))
+
+
+def shield(signals: Collection[int], parent: int) -> None:
     """In a child: these signals end it only if they come from `parent`, or once that is gone too."""
+    for number in signals:  # for the moments in which they are unblocked
+        _handlers.setdefault(number, signal.getsignal(number))
+        signal.signal(number, lambda *_: None)
     if new := set(signals) - _shielded:
+        _spare_programs()
         _shielded.update(new)
         signal.pthread_sigmask(signal.SIG_BLOCK, new)
         before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # the thread inherits it
@@ -51,6 +84,9 @@ def shield_forks(signals: Collection[int]) -> None:
 
 
 def _forget() -> None:
+    while _handlers:
+        number, handler = _handlers.popitem()
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _shielded)  # the guards did not survive the fork
     _shielded.clear()
 

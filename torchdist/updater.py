@@ -23,6 +23,16 @@ def is_per_element(key: str, value: Any) -> bool:
     return isinstance(value, Tensor | Stored) and key not in _PER_TENSOR_STATE
 
 
+def has_usual_form(state: Any) -> bool:
+    """Whether an optimizer's `state_dict` is laid out as torch's are. Any other is saved as it comes."""
+    if not (isinstance(state, dict) and isinstance(state.get("state"), dict) and "param_groups" in state):
+        return False
+    held = sum(len(group.get("params", ())) for group in state["param_groups"])
+    return all(
+        isinstance(each, dict) and key < held for key, each in state["state"].items() if isinstance(key, int)
+    )
+
+
 def as_replicated(entries: State) -> State:
     """One parameter's state, with its dense tensors marked as the same on every rank."""
     return {
@@ -71,7 +81,9 @@ class Updater:
 
     def state(self, optimizer: Optimizer) -> State:
         """Its `state_dict`, with each tensor `Placed`. All ranks call it, and get the same keys."""
-        state = dict(optimizer.state_dict())
+        if not has_usual_form(state := optimizer.state_dict()):
+            return state
+        state = dict(state)
         state["state"] = {
             position: as_replicated(entries) if isinstance(position, int) else entries
             for position, entries in state["state"].items()
@@ -84,6 +96,9 @@ class Updater:
 
     def load(self, optimizer: Optimizer, stored: State) -> None:
         """Take this rank's part of a checkpoint's state."""
+        if not has_usual_form(stored):
+            optimizer.load_state_dict(read_all(stored, optimizer.state_dict()))
+            return
         parameters, shardings = list(parameters_of(optimizer)), self.state_shardings(optimizer)
         state: dict[Any, Any] = {}
         for position, entries in stored["state"].items():

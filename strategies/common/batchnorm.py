@@ -1,5 +1,7 @@
 """Batch norm over the global batch, on any device. The modules keep their class and their code."""
 
+import itertools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +25,7 @@ _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
 
 def _statistics(
-    x: Tensor, dtype: torch.dtype, counts: bool, comm: Communicator
+    x: Tensor, dtype: torch.dtype, counts: bool, comm: Communicator, name: str
 ) -> tuple[Tensor, Tensor, int]:
     """The global mean, biased variance and number of values of each channel."""
     channels = x.shape[1]
@@ -34,7 +36,7 @@ def _statistics(
         mine = torch.cat([mean, variance, mean.new_full((1,), size)])[None]
     else:
         mine = x.new_zeros((1, 2 * channels + 1), dtype=dtype)
-    everyones, known_sizes = comm.all_gather(mine, "batch norm", note=size)
+    everyones, known_sizes = comm.all_gather(mine, name, note=size)
     if (total := sum(known_sizes)) <= 1:
         raise ValueError(
             f"Expected more than 1 value per channel when training, but the global batch has {total}."
@@ -45,13 +47,20 @@ def _statistics(
 
 
 def _differentiable(
-    x: Tensor, weight: Tensor, bias: Tensor, total: int, eps: float, counts: bool, comm: Communicator
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    total: int,
+    eps: float,
+    counts: bool,
+    comm: Communicator,
+    name: str,
 ) -> Tensor:
     """The same in slow, plain operations, which can be differentiated twice."""
     others, shape = [0, *range(2, x.dim())], [1, -1] + [1] * (x.dim() - 2)
-    mean = Sum.apply(x.sum(others, dtype=weight.dtype) * counts, comm, "batch norm") / total
+    mean = Sum.apply(x.sum(others, dtype=weight.dtype) * counts, comm, name) / total
     centred = x - mean.view(shape)
-    variance = Sum.apply(centred.square().sum(others) * counts, comm, "batch norm") / total
+    variance = Sum.apply(centred.square().sum(others) * counts, comm, name) / total
     result: Tensor = centred * (weight * (variance + eps).rsqrt()).view(shape) + bias.view(shape)
     return result.to(x.dtype)
 
@@ -71,24 +80,25 @@ class _Normalise(torch.autograd.Function):
         eps: float,
         counts: bool,
         comm: Communicator,
+        name: str,
     ) -> Tensor:
         ctx.save_for_backward(x, weight, bias, mean, variance)
-        ctx.settings = total, eps, counts, comm
+        ctx.settings = total, eps, counts, comm, name
         return F.batch_norm(x, mean, variance, weight, bias, eps=eps)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, mean, variance = ctx.saved_tensors
-        total, eps, counts, comm = ctx.settings
+        total, eps, counts, comm, name = ctx.settings
         if not counts:
             gradient = gradient * 0
         if torch.is_grad_enabled():
             inputs = [tensor for tensor in (x, weight, bias) if tensor.requires_grad]
-            output = _differentiable(x, weight, bias, total, eps, counts, comm)
+            output = _differentiable(x, weight, bias, total, eps, counts, comm, name)
             found = iter(torch.autograd.grad(output, inputs, gradient, create_graph=True))
             return *(next(found) if tensor.requires_grad else None for tensor in (x, weight, bias)), *[
                 None
-            ] * 6
+            ] * 7
         to_x, to_weight, to_bias = torch.ops.aten.native_batch_norm_backward(
             gradient,
             x,
@@ -103,19 +113,19 @@ class _Normalise(torch.autograd.Function):
         )
         if ctx.needs_input_grad[0]:
             # What flows through the statistics is affine in the normalised input: one more batch norm.
-            sums = comm.all_reduce(torch.stack([to_weight, to_bias]), "sum", "backward through batch norm")
+            sums = comm.all_reduce(torch.stack([to_weight, to_bias]), "sum", f"backward through {name}")
             slope, shift = sums * (-weight * (variance + eps).rsqrt() / total)
             if counts:
                 to_x += F.batch_norm(x, mean, variance, slope, shift, eps=eps)
-        return to_x, to_weight, to_bias, *[None] * 6
+        return to_x, to_weight, to_bias, *[None] * 7
 
 
 class _Intercept(TorchFunctionMode):
     """Replaces F.batch_norm, and so leaves momentum, counters and a subclass's extras to the module."""
 
-    def __init__(self, counts: bool, comm: Communicator) -> None:
+    def __init__(self, counts: bool, comm: Communicator, name: str) -> None:
         super().__init__()
-        self._counts, self._comm = counts, comm
+        self._counts, self._comm, self._name = counts, comm, name
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -137,14 +147,14 @@ class _Intercept(TorchFunctionMode):
             return F.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
         dtype = torch.promote_types(input.dtype, torch.float32)
         with torch.no_grad():
-            mean, variance, total = _statistics(input, dtype, self._counts, self._comm)
+            mean, variance, total = _statistics(input, dtype, self._counts, self._comm, self._name)
             for running, new in ((running_mean, mean), (running_var, variance * (total / (total - 1)))):
                 if running is not None:
                     running.data.lerp_(new.to(running.dtype), momentum)  # like torch's, unseen by autograd
         weight = torch.ones_like(mean) if weight is None else weight.to(dtype)
         bias = torch.zeros_like(mean) if bias is None else bias.to(dtype)
         result: Tensor = _Normalise.apply(
-            input, weight, bias, mean, variance, total, eps, self._counts, self._comm
+            input, weight, bias, mean, variance, total, eps, self._counts, self._comm, self._name
         )
         return result
 
@@ -165,14 +175,17 @@ class GlobalBatchNorm:
 
     def __init__(self, comm: Communicator, tracker: SliceTracker, patches: Patches) -> None:
         self._comm, self._tracker, self._patches = comm, tracker, patches
+        self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._models = itertools.count()
 
-    def _local_layers(self, model: nn.Module) -> dict[str, nn.Module]:
+    def local_layers(self, model: nn.Module) -> dict[str, nn.Module]:
         layers = ((name, module) for name, module in model.named_modules() if keeps_statistics(module))
         return {name: layer for name, layer in layers if not self._patches.has(Change.BATCH_NORM, layer)}
 
     def install(self, model: nn.Module) -> None:
-        layers = self._local_layers(model).values()
-        for layer in layers:
+        layers, number = self.local_layers(model), next(self._models)
+        for name, layer in layers.items():
+            self._names[layer] = f"batch norm {name[-200:]!r}" + f" of model {number}" * bool(number)
             around = self._around_layer if isinstance(layer, _BatchNorm) else self._around_instance_norm
             self._patches.wrap_forward(Change.BATCH_NORM, layer, around)
         for module in models.entry_points(model) if layers else ():
@@ -180,7 +193,7 @@ class GlobalBatchNorm:
 
     def unsynchronised_buffers(self, model: nn.Module) -> list[str]:
         return [
-            key for name, layer in self._local_layers(model).items() for key, _ in layer.named_buffers(name)
+            key for name, layer in self.local_layers(model).items() for key, _ in layer.named_buffers(name)
         ]
 
     @eager
@@ -211,9 +224,11 @@ class GlobalBatchNorm:
         return self._globally(forward, layer, *args, **kwargs)
 
     @eager
-    def _globally(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with _Intercept(not is_stand_in(self._tracker.known or self._tracker.latest), self._comm):
-            return forward(*args, **kwargs)
+    def _globally(self, forward: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        with _Intercept(
+            not is_stand_in(self._tracker.known or self._tracker.latest), self._comm, self._names[layer]
+        ):
+            return forward(layer, *args, **kwargs)
 
     def _around_instance_norm(self, forward: Callable[..., Any], layer: nn.Module, /, input: Tensor) -> Any:
         output = forward(layer, input)
@@ -228,6 +243,6 @@ class GlobalBatchNorm:
             [layer.running_mean, layer.running_var, torch.ones_like(layer.running_var)]
         ).double()
         weight = 0 if is_stand_in(self._tracker.known or self._tracker.latest) else rows
-        mean, variance, total = self._comm.all_reduce(mine * weight, "sum", "instance norm")
+        mean, variance, total = self._comm.all_reduce(mine * weight, "sum", self._names[layer])
         layer.running_mean.data.copy_(mean / total)
         layer.running_var.data.copy_(variance / total)

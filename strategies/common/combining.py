@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -47,23 +47,70 @@ class _Gather(torch.autograd.Function):
         return Sum.apply(gradient, ctx.comm, "backward through gather").narrow(0, ctx.start, ctx.count), None
 
 
-def gather(value: Any, part: Slice | None, comm: Communicator) -> Any:
+def _padded(value: Any, pad: float, part: Slice | None, comm: Communicator) -> Any:
+    """Filled at the end of every dimension but 0, to the largest that any replica has."""
+    shapes = comm.gather_values(None if is_stand_in(part) else list(value.shape[1:]), "gather(pad=)")
+    if len({len(shape) for shape in shapes if shape is not None}) != 1:
+        raise ValueError(f"gather cannot pad rows with different numbers of dimensions: {shapes[:8]}.")
+    sizes = [max(each) for each in zip(*filter(None, shapes), strict=True)]
+    value = value[(slice(None), *map(slice, sizes))]  # a stand-in may be larger
+    widths = [(0, size - has) for size, has in zip(sizes, value.shape[1:], strict=True)]
+    if isinstance(value, np.ndarray):
+        return np.pad(value, [(0, 0), *widths], constant_values=pad)
+    return torch.nn.functional.pad(value, [side for pair in reversed(widths) for side in pair], value=pad)
+
+
+def _refuse_listed_rows(value: list[Any], part: Slice | None) -> None:
+    """Such as a detector's dict for each image, which would be merged with other replicas' images."""
+    if part is None or len(value) != max(part.rows, 1):
+        return
+    tensors = [each for each in trees.tensors(value) if each.dim()]
+    are_records = all(isinstance(item, Mapping) and item.keys() == value[0].keys() for item in value)
+    are_alike = len(value) == len(tensors) > 3 and len({(each.dim(), each.dtype) for each in tensors}) == 1
+    if (are_records or are_alike) and any(len(each) != len(value) for each in tensors):
+        raise ValueError(
+            "gather was given a list that seems to have one item for each row. Pass rows=True to get the "
+            "whole batch's list. If its items are separate results, pass them as a tuple."
+        )
+
+
+def gather_rows(value: Any, part: Slice | None, comm: Communicator, device: torch.device) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        raise TypeError(
+            f"gather(rows=True) takes a list with one item for each row, not {type(value).__name__}."
+        )
+    mine = [] if is_stand_in(part) else list(value)
+    on_cpu = [tensor.is_cpu for tensor in trees.tensors(mine)]
+    everyones = comm.gather_values((mine, on_cpu), "gather(rows=True)")
+    places = (is_cpu for _, flags in everyones for is_cpu in flags)
+    rows = [row for theirs, _ in everyones for row in theirs]
+    placed: list[Any] = trees.map_tensors(
+        lambda each: each.detach() if next(places) else gpu.to_device(each.detach(), device), rows
+    )
+    return placed
+
+
+def gather(value: Any, part: Slice | None, comm: Communicator, pad: float | None = None) -> Any:
     kept = slice(0) if is_stand_in(part) else slice(None)
+    if pad is not None and isinstance(value, Tensor | np.ndarray) and value.ndim > 1:
+        value = _padded(value, pad, part, comm)
     if isinstance(value, Tensor):
         return _Gather.apply((value if value.dim() else value[None])[kept], comm)
     if isinstance(value, np.ndarray):
-        return np.concatenate(comm.gather_values(np.atleast_1d(value)[kept], "gather(array)"))
+        parts = comm.gather_values(np.atleast_1d(value)[kept], "gather(array)")
+        if len({each.shape[1:] for each in parts}) > 1:
+            raise ValueError("Only dimension 0 may differ in gather. To fill the others, pass pad=0.")
+        return np.concatenate(parts)
     contents = trees.fields(value)
     is_rows = type(value) in (list, tuple) and next(trees.tensors(value), None) is None
     if is_rows and isinstance(value, tuple) and any(isinstance(item, list | np.ndarray) for item in value):
         is_rows = False  # (names, labels) is two columns
     if contents is not None and not is_rows:
-        return trees.rebuild(value, {key: gather(item, part, comm) for key, item in contents.items()})
-    rows = [
-        row
-        for each in comm.gather_values(list(value if is_rows else [value])[kept], "gather(list)")
-        for row in each
-    ]
+        if type(value) is list:
+            _refuse_listed_rows(value, part)
+        return trees.rebuild(value, {key: gather(item, part, comm, pad) for key, item in contents.items()})
+    everyones = comm.gather_values(list(value if is_rows else [value])[kept], "gather(list)")
+    rows = [row for each in everyones for row in each]
     return tuple(rows) if isinstance(value, tuple) else rows
 
 

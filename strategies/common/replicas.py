@@ -57,6 +57,7 @@ class Replicas(Replicator):
             setup.soundness.guard(model, optimizers, setup.patches)
         if choices.sync_batchnorm and setup.mesh.grad.size > 1:
             self._batch_norm.install(model)
+        self.gradients.audit.watch(model, list(self._batch_norm.local_layers(model).values()))
         for optimizer in optimizers:
             if optimizer not in setup.prepared.optimizers and optimizer not in self.stateless:
                 replication.copy_optimizer_from_chief(optimizer, self.comm)
@@ -68,6 +69,9 @@ class Replicas(Replicator):
     def adopt(self, optimizer: Optimizer) -> None:
         tables.adopt_optimizer(optimizer)
         self.gradients.rates.watch(optimizer)
+
+    def before_saving(self) -> None:
+        self.gradients.audit.compare()
 
     def full_state(self, held: Any) -> dict[str, Any]:
         state = super().full_state(held)

@@ -14,6 +14,7 @@ from torchdist.errors import ReplicaMismatchError, dissenters
 from torchdist.parameters import parameters_of
 from torchdist.raw import is_writable
 from torchdist.sharding import is_partial, sharding_of
+from torchdist.updater import has_usual_form
 
 
 def _outline(model: nn.Module, optimizers: Iterable[Optimizer], arguments: str) -> dict[str, str]:
@@ -70,6 +71,9 @@ def copy_optimizer_from_chief(optimizer: Optimizer, comm: Communicator) -> None:
     tables = {place for place, held in enumerate(parameters_of(optimizer)) if is_partial(held)}
     if comm.size > 1 and any(comm.gather_values(bool(optimizer.state), "prepare()'s optimizer")):
         mine = optimizer.state_dict()
+        if not has_usual_form(mine):
+            optimizer.load_state_dict(comm.broadcast_value(mine, "prepare()'s optimizer state"))
+            return
         replicated = {
             **mine,
             "state": {place: state for place, state in mine["state"].items() if place not in tables},

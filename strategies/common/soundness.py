@@ -19,6 +19,7 @@ from torchdist.collectives.peers import PeerCommunicator
 from torchdist.eager import eager
 from torchdist.errors import from_record, to_record
 from torchdist.memory.allocator import is_capturing
+from torchdist.parameters import takes_hooks
 from torchdist.patches import Change, Patches
 
 
@@ -137,7 +138,7 @@ class Soundness:
                 )
                 patches.hook(Change.SOUND_STATE, module, reading, loading)
         for optimizer in optimizers:
-            if optimizer not in self._harmless:
+            if optimizer not in self._harmless and takes_hooks(optimizer):
                 self._note_loaded(optimizer)
                 reading = optimizer.register_state_dict_pre_hook(self.confirm)
                 loading = optimizer.register_load_state_dict_post_hook(self._note_loaded)

@@ -11,7 +11,7 @@ from torchdist.embedding.tables import Table
 from torchdist.errors import ReplicaMismatchError, dissenters
 from torchdist.memory.graphs import walk
 from torchdist.optim.base import RowOptimizer
-from torchdist.parameters import parameters_of, uncompiled
+from torchdist.parameters import parameters_of, takes_hooks, uncompiled
 from torchdist.sharding import is_partial
 
 _NEED_WHOLE_TENSORS = ("LBFGS", "Adafactor", "Muon")
@@ -52,6 +52,12 @@ def adopt_optimizer(optimizer: Optimizer) -> None:
             raise ValueError(
                 f"{type(optimizer).__name__} needs whole tensors, which no rank has of a sharded table. "
                 "Give the tables an optimizer of their own, from td.optim."
+            )
+        if shard.is_partial and not takes_hooks(optimizer):
+            raise ValueError(
+                f"{type(optimizer).__name__} wraps another optimizer, and would save one rank's rows of a "
+                "sharded table as the whole. Give the tables an optimizer of their own, and pass that to "
+                "prepare too."
             )
         if not isinstance(optimizer, RowOptimizer):
             shard.updater = None

@@ -3,9 +3,7 @@
 import contextlib
 import os
 import pickle
-import signal
 import sys
-import threading
 import time
 import traceback
 from multiprocessing.connection import Connection
@@ -14,20 +12,14 @@ from torchdist import context
 from torchdist.errors import Dismissed
 from torchdist.strategies.factory import get_strategy
 from torchdist.strategies.launching import pickling
+from torchdist.strategies.launching.processes import die_with_parent
 from torchdist.strategies.setup import Setup
-
-
-def _die_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os.killpg(0, signal.SIGKILL)  # the process group is this replica and its loader workers
 
 
 def main() -> None:
     pipe = Connection(int(sys.argv[1]))
     os.set_inheritable(pipe.fileno(), False)
-    parent = int(sys.argv[2])  # not getppid(): it may have died while torch was being imported
-    threading.Thread(target=_die_with_parent, args=(parent,), name="torchdist-orphan", daemon=True).start()
+    die_with_parent(int(sys.argv[2]))
     sys.path[:], sys.argv[:] = pipe.recv()
     work = pipe.recv_bytes()
     strategy, failure = None, None

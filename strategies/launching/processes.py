@@ -5,6 +5,8 @@ import os
 import signal
 import socket
 import subprocess
+import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +52,17 @@ def describe_exit(code: int) -> str:
         return f"exited with code {code}"
     names = {each.value: each.name for each in signal.Signals}
     return f"was killed by {names.get(-code, f'signal {-code}')}"
+
+
+def die_with_parent(parent: int) -> None:
+    """In a `Process`. It is told its parent, which may have died while torch was being imported."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os.killpg(0, signal.SIGKILL)  # the process group is this replica and its loader workers
+
+    threading.Thread(target=watch, name="torchdist-orphan", daemon=True).start()
 
 
 class Process:

@@ -4,7 +4,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchdist import cluster as clusters
-from torchdist.parameters import parameters_of
+from torchdist.parameters import parameters_of, takes_hooks
 from torchdist.sharding import is_partial
 from torchdist.strategies import relaunch, settings
 from torchdist.strategies.base import Strategy
@@ -29,7 +29,7 @@ class MirroredReplicas(Replicas):
         super().add(model, optimizers, choices)
         if self.gradients.has_channel:
             compiling.cut_graphs(overlap.bucket_bytes(self.device, None), self.setup.patches)
-        for optimizer in optimizers if self.comm.size > 1 else ():
+        for optimizer in filter(takes_hooks, optimizers) if self.comm.size > 1 else ():
             updater = self._sharded(optimizer)
             if choices.shard_update:
                 updater.shard_update(optimizer)
@@ -41,7 +41,8 @@ class MirroredReplicas(Replicas):
 
     def adopt(self, optimizer: Optimizer) -> None:
         super().adopt(optimizer)
-        self._sharded(optimizer)
+        if takes_hooks(optimizer):
+            self._sharded(optimizer)
 
     def updater(self, optimizer: Optimizer) -> Updater:
         # An optimizer of tables may be saved or loaded before it is prepared or has stepped.

@@ -69,6 +69,7 @@ class Alike(sources.Source):
         super().__init__(Reader(loader, lambda sampler: _OwnRows(sampler, self)))
         if self._indexed:
             self.reader.seed_workers_apart()
+        self.reader.mark_rows()
         own = self.reader.sampler_generators() if self._indexed else self.reader.generators()
         mine: dict[str, Any] = {
             "rank": self.rank,
@@ -83,6 +84,9 @@ class Alike(sources.Source):
         self._seeds = random.Random(first["seed"])
         self.seed = 0  # of the latest pass
 
+    def all_agree(self, can: bool) -> bool:
+        return False  # its draws are those of the whole pass, so it reads that again
+
     def generators(self) -> list[Any]:
         return [*super().generators(), self._seeds]
 
@@ -91,7 +95,7 @@ class Alike(sources.Source):
         if not self._indexed:
             return map(self._cut, _drawn_from(self.seed, self.reader, 1))
         loaded, sizes = self.reader.start(), self.reader.sampler.sizes
-        return sources.with_slices(loaded, sizes, self.rank)
+        return self.with_slices(loaded, sizes, self.rank)
 
     def _cut(self, batch: Any) -> tuple[Any, Slice]:
         try:

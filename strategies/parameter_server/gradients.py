@@ -13,7 +13,6 @@ from torchdist.collectives.matching import Payload
 from torchdist.collectives.transfers import Transfers
 from torchdist.data.slices import Slice
 from torchdist.eager import eager
-from torchdist.errors import CollectiveError
 from torchdist.strategies.common.gradients.all_reduce import AllReduceSync, decode_report
 from torchdist.strategies.setup import Setup
 
@@ -112,6 +111,7 @@ class ServerSync(AllReduceSync):
 
     def for_step(self, optimizer: Optimizer) -> Callable[[Tensor], Tensor | None]:
         """Returns a function that gives this replica's part of a parameter's gradient."""
+        self.refuse_within_pass()
         rewritten = optimizer in self.stepped  # with no backward pass since its last step
         self.stepped.add(optimizer)
 
@@ -130,9 +130,15 @@ class ServerSync(AllReduceSync):
         """Wait for the other replicas, and compare learning rates with them."""
         mine = self.rates.report()
 
-        def compare(transfers: Transfers, differing: list[Payload] | None) -> CollectiveError | None:
-            return self.rates.compare(
-                [decode_report(each)[1] for each in differing or ()] or [mine], transfers
-            )
+        def compare(transfers: Transfers, differing: list[Payload] | None) -> Any:
+            reports = list(map(decode_report, differing or ())) or [({}, mine, self.notes)]
+            return self.rates.compare([each[1] for each in reports], transfers) or [
+                each[2] for each in reports
+            ]
 
-        self.comm.transfer(signature, compare, json.dumps([{}, mine]).encode())
+        self.hear(
+            self.comm.transfer(
+                signature + self.subject, compare, json.dumps([{}, mine, self.notes]).encode()
+            ),
+            list,
+        )

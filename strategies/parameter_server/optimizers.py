@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from torchdist.parameters import parameters_of
+from torchdist.parameters import parameters_of, takes_hooks
 from torchdist.strategies.parameter_server.rpc import wire
 from torchdist.trees import class_name, find_subclass
-from torchdist.updater import is_per_element
+from torchdist.updater import has_usual_form, is_per_element
 
 Group = dict[str, Any]
 
@@ -53,6 +53,12 @@ def describe(optimizer: Optimizer) -> dict[str, Any]:
 def why_unsendable(optimizer: Optimizer) -> str | None:
     if isinstance(optimizer, LBFGS):
         return "it evaluates the loss several times in a step"
+    if not takes_hooks(optimizer):
+        return "it wraps another optimizer"
+    if callable(getattr(optimizer, "eval", None)):
+        return "its eval() works out the weights from optimizer.state"
+    if type(optimizer).state_dict is not Optimizer.state_dict and not has_usual_form(optimizer.state_dict()):
+        return "its state_dict has a form of its own"
     found = wire.encoder()
     try:
         found.encode([describe(optimizer), list(map(options_of, optimizer.param_groups))], "")

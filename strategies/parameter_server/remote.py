@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchdist import gpu
+from torchdist.callsite import warn
 from torchdist.eager import eager
 from torchdist.embedding.shards import shard_of
 from torchdist.parameters import parameters_of
@@ -46,6 +47,15 @@ class _NoState(collections.defaultdict[Any, Any]):
     """A worker's `optimizer.state`, which notes that the loop means to reset the servers'."""
 
     was_cleared = False
+
+    def __missing__(self, key: Any) -> Any:
+        if isinstance(key, Tensor):
+            warn(
+                "optimizer.state is empty here, because this optimizer's state is on the parameter "
+                "servers. Read it with strategy.state_dict(optimizer), and change it with "
+                "optimizer.load_state_dict."
+            )
+        return super().__missing__(key)
 
     def clear(self) -> None:
         self.was_cleared = True

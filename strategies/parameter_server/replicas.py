@@ -78,6 +78,10 @@ class ServerReplicas(Replicas):
         return False
 
     def add(self, model: nn.Module, optimizers: tuple[Optimizer, ...], choices: Choices) -> None:
+        if any(gradients.resized() for gradients in self.gradients.registry.all()):
+            raise ValueError(
+                "A parameter was resized, but the servers hold it already. Resize it before prepare."
+            )
         remote = [each for each in optimizers if each not in self.updaters and self._runs_on_servers(each)]
         self.stateless.update(remote)
         super().add(model, optimizers, choices._replace(shard_update=False))
@@ -115,6 +119,7 @@ class ServerReplicas(Replicas):
     def before_saving(self) -> None:
         self.comm.barrier("checkpointer.save()")  # so that every replica's updates of variables have arrived
         self.copies.refresh()
+        super().before_saving()
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:

@@ -130,6 +130,9 @@ class ServerStore(TableStore):
             "strategy.state_dict(model)."
         )
 
+    def __deepcopy__(self, memo: Any) -> NoReturn:
+        self.__reduce_ex__(0)
+
     def rows_held(self, layout: Layout) -> int:
         return 0
 

@@ -159,7 +159,7 @@ class TPUStrategy(Strategy):
     """
 
     name = "tpu"
-    _options = ("timeout", "defrag", "tpu")
+    _options = ("timeout", "defrag", "audit", "tpu")
 
     def _build(self, setup: Setup) -> Parts:
         cluster = clusters.resolve()

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from torchdist.eager import eager
 from torchdist.embedding.shards import shard_of
-from torchdist.parameters import parameters_of
+from torchdist.parameters import parameters_of, takes_hooks
 from torchdist.patches import Change, Patches
 from torchdist.sharding import global_shape
 from torchdist.strategies.common import sharded_updater
@@ -55,6 +55,8 @@ class XlaUpdater(Updater):
     ) -> None:
         self._runtime, self._scalars, self._recompilations = runtime, ScalarsAsData(runtime), recompilations
         self.cuts_everything, self.takes_closure = False, isinstance(optimizer, torch.optim.LBFGS)
+        if not takes_hooks(optimizer):
+            return
         loading = optimizer.register_load_state_dict_post_hook(self.place_state)
         reading = optimizer.register_state_dict_post_hook(self._without_padding)
         patches.hook(Change.SHARDED_STATE, optimizer, loading, reading)

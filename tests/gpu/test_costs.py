@@ -117,8 +117,11 @@ def test_it_launches_no_more_than_ddp(tasks):
         return stock(strategy), ours(strategy), ours(strategy, count=len), ours(strategy, count=on_gpu)
 
     for ddp, plain, host_count, gpu_count in tasks(work, strategy="mirrored", servers=0, **NCCL).results():
-        for each in (plain, host_count):
-            assert each["launches"] <= ddp["launches"] and each["collectives"] == ddp["collectives"] == 1
+        assert (
+            host_count["launches"] <= ddp["launches"] and host_count["collectives"] == ddp["collectives"] == 1
+        )
+        # The cross entropy's own count is on the GPU too.
+        assert plain["launches"] <= ddp["launches"] and plain["collectives"] == 2
         assert gpu_count["launches"] <= ddp["launches"] + 10 and gpu_count["collectives"] == 2
 
 

@@ -319,7 +319,7 @@ def test_a_journal_with_every_kind_of_record_opens(tmp_path, monkeypatch):
             assert weights.read_shared_state(f"optimizer {n}") == {"count": n}
             assert state.recall([f"crew {n}", "a life", 1]) == {"result": {}}
             assert state.recall(["task", 4 + n, 1, 4]) == {"result": None}
-            assert state.meetings[n, 0]["data"] == [n, n]
+            assert state.exchanges[n, 0]["data"] == [n, n]
         assert (state.seen, state.done, len(state.declared)) == ({0, 1}, {1}, 8)
         assert state.clocks == {0: 11, 1: 11, 2: 3, 3: 3} and state.variables["global_step"][0] == 2
         assert (state.coordinator, state.tasks_made, state.floor) == ("chief 1", 6, 4)

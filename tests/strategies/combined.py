@@ -102,11 +102,20 @@ def drawn(strategy, prepare, seed):
         size * draw.randint(1, 4) + draw.choice([0, *range(2, size)]), size, shuffle=draw.random() < 0.5
     )
     window, clips, by_sum = draw.randint(1, 3), draw.random() < 0.5, draw.random() < 0.3
+    ignores_from, smoothing = draw.choice([1, 3, 100]), draw.choice([0.0, 0.1])
+    weight, has_penalty = draw.choice([None, [0.5, 1.0, 2.0]]), draw.random() < 0.3
     for step, (x, y) in enumerate(
         loops.epochs(strategy, list(source) if draw.random() < 0.3 else source), start=1
     ):
         reduction = "sum" if by_sum else "mean"
-        strategy.backward(nn.functional.cross_entropy(model(x), y, reduction=reduction), reduction=reduction)
+        logits = model(x)
+        y = y.masked_fill(y == 0, -100) if step >= ignores_from else y
+        loss = nn.functional.cross_entropy(
+            logits, y, weight and logits.new_tensor(weight), reduction=reduction, label_smoothing=smoothing
+        )
+        strategy.backward(
+            loss + logits.square().mean() if has_penalty and not by_sum else loss, reduction=reduction
+        )
         if step % window == 0:
             if clips:
                 strategy.clip_grad_norm_(model.parameters(), 0.5)

@@ -13,7 +13,7 @@ from tests import pool
 def calls_in_a_step(strategy, kind):
     norm = nn.BatchNorm1d(4) if kind == "batch norm" else nn.Identity()
     first = td.ShardedEmbedding(8, 4) if kind == "table" else nn.Embedding(8, 4)
-    model = nn.Sequential(first, norm, nn.Linear(4, 1))
+    model = nn.Sequential(first, norm, nn.Linear(4, 2))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     strategy.prepare(
         model, optimizer, shard_update=kind == "shard_update", precision={"fp16": "fp16"}.get(kind)
@@ -22,7 +22,12 @@ def calls_in_a_step(strategy, kind):
     for ids in strategy.distribute(torch.utils.data.DataLoader(torch.arange(16) % 8, 4)):
         optimizer.zero_grad()
         with strategy.no_sync() if kind == "no_sync" else contextlib.nullcontext():
-            strategy.backward(model(ids).mean(), count=2 if kind == "count" else None)
+            loss = (
+                nn.functional.cross_entropy(model(ids), ids % 2)
+                if kind == "cross entropy"
+                else model(ids).mean()
+            )
+            strategy.backward(loss, count=2 if kind == "count" else None)
         strategy.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         counts.append(driver.completed)
@@ -30,7 +35,16 @@ def calls_in_a_step(strategy, kind):
 
 
 # One is the loader's, and one ends the backward pass.
-CALLS = {"plain": 2, "no_sync": 2, "fp16": 2, "count": 3, "shard_update": 3, "batch norm": 4, "table": 6}
+CALLS = {
+    "plain": 2,
+    "cross entropy": 2,
+    "no_sync": 2,
+    "fp16": 2,
+    "count": 3,
+    "shard_update": 3,
+    "batch norm": 4,
+    "table": 6,
+}
 
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])

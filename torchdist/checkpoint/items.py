@@ -15,6 +15,7 @@ from torchdist.checkpoint.manifest import Checkpoint
 from torchdist.checkpoint.training import Training
 from torchdist.data import DistributedLoader
 from torchdist.data.loader import feed_of
+from torchdist.errors import CheckpointMismatchError
 from torchdist.parameters import parameters_of, uncompiled
 from torchdist.regions import Stored
 from torchdist.sharding import Placed, global_shape, sharding_of, state_dicts_hold
@@ -79,6 +80,18 @@ class ModelItem(Item):
             for name, value in state.items()
         }
 
+    def _resizes(self, name: str, tensor: Tensor) -> bool:
+        """Whether its module loads this buffer in its own way, as a quantisation observer does."""
+        try:
+            owner = self.held.get_submodule(name.rpartition(".")[0])
+        except AttributeError:
+            return False
+        is_custom = not type(owner)._load_from_state_dict.__module__.startswith("torch.nn.")
+        hooks = [
+            each for each in owner._load_state_dict_pre_hooks.values() if "torchdist" not in repr(each.hook)
+        ]
+        return not isinstance(tensor, nn.Parameter) and (is_custom or bool(hooks))
+
     def fault(self, stored: Any) -> str | None:
         with state_dicts_hold("own"):
             live = self.held.state_dict(keep_vars=True)
@@ -90,6 +103,7 @@ class ModelItem(Item):
                 isinstance(value, Tensor)
                 and isinstance(stored[name], Stored)
                 and not nn.parameter.is_lazy(value)
+                and not self._resizes(name, value)
             ):
                 there, here = stored[name].shape, global_shape(value)
                 if there != here:
@@ -104,7 +118,14 @@ class ModelItem(Item):
                 own = live[name]
                 is_weight = isinstance(own, nn.Parameter) and isinstance(value, Stored)
                 state[name] = sharding_of(own).load(own, value) if is_weight else values.read_all(value)
-            self.held.load_state_dict(state)
+            try:
+                self.held.load_state_dict(state)
+            except RuntimeError as error:
+                if "size mismatch" not in str(error):
+                    raise
+                raise CheckpointMismatchError(
+                    f"{self.name} has taken only a part of the checkpoint. {error}"
+                ) from None
 
 
 class OptimizerItem(Item):
@@ -166,13 +187,13 @@ class LoaderItem(Item):
 
     def __init__(self, name: str, held: Any) -> None:
         super().__init__(name, feed_of(held))
-        self.held.position.tracked = True
+        self.held.track()
 
     def state(self, training: Training) -> Any:
         return self.held.bookmark()
 
     def load(self, training: Training, stored: Any) -> None:
-        self.held.go_to(stored)
+        self.held.go_to(values.read_all(stored))
 
 
 class RunItem(Item):

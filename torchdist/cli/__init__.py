@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from torchdist.cli import check, checkpoints, env, memory, run
+from torchdist.cli import check, checkpoints, env, memory, run, verify
 from torchdist.errors import CheckpointError, CollectiveError
 
-_MODULES = (run, env, check, checkpoints, memory)
+_MODULES = (run, verify, env, check, checkpoints, memory)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

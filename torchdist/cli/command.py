@@ -5,6 +5,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from torchdist.cluster.variables import is_whole
+
 
 def add(
     commands: Any, name: str, perform: Callable[[argparse.Namespace], int], has_facts: bool = True
@@ -23,3 +25,12 @@ def show(facts: dict[str, Any], as_json: bool) -> None:
     width = max(map(len, facts))
     lines = (f"{name:{width}}  {json.dumps(value)}" for name, value in facts.items())
     print(json.dumps(facts) if as_json else "\n".join(lines))
+
+
+def whole(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not is_whole(text, low, high):
+            raise argparse.ArgumentTypeError(f"must be a whole number from {low} to {high}, not {text!r:.40}")
+        return int(text)
+
+    return parse

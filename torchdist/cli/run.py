@@ -2,36 +2,36 @@
 
 import argparse
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torchdist.cli import command
 from torchdist.cli.supervisor import Supervisor
-from torchdist.cluster.variables import is_whole
 from torchdist.strategies.launching.processes import MAX_PROCESSES
-
-
-def _whole(low: int, high: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not is_whole(text, low, high):
-            raise argparse.ArgumentTypeError(f"must be a whole number from {low} to {high}, not {text!r:.40}")
-        return int(text)
-
-    return parse
 
 
 def add_to(commands: Any) -> None:
     add = command.add(commands, "run", _run, has_facts=False).add_argument
-    add("-n", "--replicas", type=_whole(1, MAX_PROCESSES), default=1, help="training processes (default: 1)")
-    add("--ps", type=_whole(0, MAX_PROCESSES), default=0, help="parameter servers, besides those")
+    add(
+        "-n",
+        "--replicas",
+        type=command.whole(1, MAX_PROCESSES),
+        default=1,
+        help="training processes (default: 1)",
+    )
+    add("--ps", type=command.whole(0, MAX_PROCESSES), default=0, help="parameter servers, besides those")
     add(
         "--max-restarts",
-        type=_whole(0, 10**6),
+        type=command.whole(0, 10**6),
         metavar="K",
         help="restarts after failures (default: none of the whole job, and 3 of single tasks with --ps)",
     )
-    add("--grace", type=_whole(0, 86400), default=30, help="seconds from SIGTERM to SIGKILL (default: 30)")
+    add(
+        "--grace",
+        type=command.whole(0, 86400),
+        default=30,
+        help="seconds from SIGTERM to SIGKILL (default: 30)",
+    )
     add("-m", dest="module", action="store_true", help="the script is a module, as with python -m")
     add("script")
     add("arguments", nargs=argparse.REMAINDER)

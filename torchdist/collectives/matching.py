@@ -111,6 +111,22 @@ def _tell(camp: list[CallRecord]) -> str:
     return f"{name_ranks(record.rank for record in camp)} called {camp[0].signature} at {lines}"
 
 
+def _advice(signatures: list[str]) -> str:
+    """For the ways in which ordinary training loops come to differ."""
+    if all(each.startswith("gather(") and _kind(each) == _kind(signatures[0]) for each in signatures):
+        return (
+            " Only dimension 0 may differ in gather. To fill the others, pass pad=0; for a list, rows=True."
+        )
+    if any(word in each for each in signatures for word in ("loader", "batch norm", "lookup")):
+        return (
+            " If the loop chooses a task or a layer at random, note that replicas draw different numbers, "
+            "even if seeded alike: choose with a generator of your own, such as random.Random(0), or "
+            "strategy.broadcast the choice. To skip a batch, decide together, as with "
+            "strategy.reduce(loss).isfinite()."
+        )
+    return ""
+
+
 def _disagreement(records: list[CallRecord]) -> CollectiveMismatchError | None:
     first = records[0]
     for record in records:
@@ -121,9 +137,10 @@ def _disagreement(records: list[CallRecord]) -> CollectiveMismatchError | None:
     *others, largest = _camps(records)
     # With no majority nobody can be cleared.
     at_fault = records if len(others[-1]) == len(largest) else [record for camp in others for record in camp]
+    advice = _advice([record.signature for record in records])
     key = f"With key {first.key}, " if first.key else ""
     return CollectiveMismatchError(
         f"{key}{' and '.join(map(_tell, others[:8]))} where {_tell(largest)}. "
-        "Every rank must make the same calls in the same order.",
+        f"Every rank must make the same calls in the same order.{advice}",
         [record.rank for record in at_fault],
     )

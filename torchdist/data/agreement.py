@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from torchdist import trees
 from torchdist.callsite import warn
@@ -17,21 +17,10 @@ _SAMPLED_ROWS = 32
 _SAMPLED_COLUMNS = 256
 _SAME_SPLIT = (
     "Every rank must build the same dataset: seed the split with a generator of its own, as in "
-    "random_split(..., generator=torch.Generator().manual_seed(0)). If each rank is meant to have "
+    "random_split(..., generator=torch.Generator().manual_seed(0)) or train_test_split(..., seed=0). "
+    "If each rank is meant to have "
     "its own data, pass sharded=True."
 )
-
-
-def refuse_distributed_sampler(loader: Any) -> None:
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    for sampler in (getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)):
-        if isinstance(sampler, DistributedSampler) or isinstance(
-            getattr(sampler, "sampler", None), DistributedSampler
-        ):
-            raise ValueError(
-                "This loader already has a DistributedSampler, so its data would be split twice. Remove the "
-                "sampler (use shuffle=True) and give the global batch size, or keep it and pass sharded=True."
-            )
 
 
 def length_of(value: Any) -> int | None:
@@ -72,6 +61,12 @@ def _fingerprint(dataset: Any) -> tuple[list[int], list[float], list[float]]:
         return [], [number for tensor in dataset.tensors for number in _sample(tensor)], []
     if type(dataset) in (list, tuple, range) or isinstance(dataset, Tensor | np.ndarray):
         return [], _sample(dataset), []
+    if type(dataset).__module__ == "datasets.arrow_dataset":  # it has no public way to say which rows it kept
+        table, order = dataset.data, dataset._indices
+        kept = [] if order is None else [zlib.crc32(order.column(0).to_numpy().tobytes())]
+        places = range(0, len(table), max(1, len(table) // _SAMPLED_ROWS))
+        # Small numbers, since they are compared as floats. A path or a vector may differ between hosts.
+        return kept, [], [zlib.crc32(repr(table.slice(row, 1).to_pylist()).encode()) % 997 for row in places]
     size = length_of(dataset)
     columns = [
         value

@@ -12,6 +12,58 @@ from torchdist import gpu, trees
 _SCALARS = (str, bytes, int, float, type(None), np.generic)
 
 
+class ListOfRows(list[Any]):
+    """Marks a list that has one item for each row, whatever those hold. Its slices are plain lists."""
+
+
+class TupleOfRows(tuple[Any, ...]):
+    """The same for a tuple."""
+
+
+def _has_one_for_each(value: Sequence[Any], samples: Sequence[Any]) -> bool:
+    if len(value) != len(samples) or not _holds_arrays(value):
+        return False
+    if all(
+        item is sample or any(item is part for part in (trees.fields(sample) or {}).values())
+        for item, sample in zip(value, samples, strict=True)
+    ):
+        return True
+    # New items. Two or three may as well be (x, y), and so may any whose dimension 0 is the rows.
+    tensors = list(trees.tensors(value))
+    forms = {tuple((each.dim(), each.dtype) for each in trees.tensors(item)) for item in value}
+    return len(value) > 3 and len(forms) == 1 and any(each.shape[:1] != (len(value),) for each in tensors)
+
+
+def mark_rows(batch: Any, samples: Sequence[Any]) -> Any:
+    """What a collate_fn made of these samples, with its lists of rows marked."""
+    if type(batch) in (list, tuple) and _has_one_for_each(batch, samples):
+        return ListOfRows(batch) if isinstance(batch, list) else TupleOfRows(batch)
+    contents = trees.fields(batch) or {}
+    marked = {
+        key: item if isinstance(item, _SCALARS) else mark_rows(item, samples)
+        for key, item in contents.items()
+    }
+    return (
+        batch if all(marked[key] is item for key, item in contents.items()) else trees.rebuild(batch, marked)
+    )
+
+
+def unmarked(batch: Any) -> Any:
+    if isinstance(batch, ListOfRows | TupleOfRows):
+        return batch[:]
+    contents = trees.fields(batch) or {}
+    plain = {key: item if isinstance(item, _SCALARS) else unmarked(item) for key, item in contents.items()}
+    return batch if all(plain[key] is item for key, item in contents.items()) else trees.rebuild(batch, plain)
+
+
+def padding_of(batch: Any) -> list[int] | None:
+    """The width of a batch that has an attention mask and no positions, and whether any row starts masked."""
+    mask = batch.get("attention_mask") if isinstance(batch, Mapping) and "position_ids" not in batch else None
+    if not (isinstance(mask, Tensor) and mask.is_cpu and mask.dim() == 2 and mask.numel()):
+        return None
+    return [mask.shape[1], int(not mask[:, 0].all())]
+
+
 def _holds_arrays(value: Any) -> bool:
     if isinstance(value, _SCALARS):
         return False
@@ -21,6 +73,8 @@ def _holds_arrays(value: Any) -> bool:
 
 def _is_column(value: Any, collated: bool) -> bool:
     """Whether its items are rows: a tensor, an array, or a list of plain values such as texts."""
+    if isinstance(value, ListOfRows | TupleOfRows):
+        return True
     if isinstance(value, Tensor | np.ndarray):
         return value.ndim > 0
     if not isinstance(value, list | tuple) or hasattr(value, "_fields") or _holds_arrays(value):

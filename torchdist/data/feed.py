@@ -1,6 +1,8 @@
 """The passes over one distributed loader, and how to take one up again from a checkpoint."""
 
+import copy
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,8 +11,9 @@ import torch
 from torchdist import randomness
 from torchdist.callsite import user_line, warn
 from torchdist.collectives.communicator import Communicator
-from torchdist.data import agreement, batches, sources
+from torchdist.data import agreement, batches, sources, states
 from torchdist.data.position import Position, Progress
+from torchdist.data.reader import Reader
 from torchdist.data.slices import Pass, Slice, SliceTracker
 from torchdist.errors import CheckpointMismatchError
 from torchdist.randomness import RankSeeds
@@ -25,6 +28,7 @@ class Distributor:
         self, comm: Communicator, device: torch.device, tracker: SliceTracker, seeds: RankSeeds
     ) -> None:
         self.comm, self.device, self.tracker, self.seeds = comm, device, tracker, seeds
+        self.numbers = itertools.count()  # of the loaders, which all ranks open in one order
 
     def open(self, loader: Any, sharded: bool) -> sources.Source:
         return sources.open_source(loader, sharded, self.comm)
@@ -48,13 +52,31 @@ class Feed:
         self._slice: Slice | None = None
         self._whole_batch: list[Any] = [()]  # the latest, where batches are not cut
         self._drawn = 0  # over all passes, which is the place in an iterator that never starts again
-        self._opened = None if self._comm.refusal else distributor.open(loader, sharded)
+        self._opened: sources.Source | None = None
+        self._samplers: states.SamplerStates | None = None  # once a checkpointer has this loader
+        self._name, self._knows_position = "", False
+        if not self._comm.refusal:
+            self._open()
+
+    def _open(self) -> sources.Source:
+        self._opened, self._name = (
+            self._distributor.open(self.loader, self._sharded),
+            f"loader {next(self._distributor.numbers)}",
+        )
+        self._opened.call = f"next(loader) on {self._name}"
+        return self._opened
+
+    def track(self) -> None:
+        """From now on, keep what a checkpoint needs."""
+        self.position.tracked = True
+        self._samplers = self._samplers or states.SamplerStates(Reader(self.loader).samplers())
+
+    def _sampler_states(self) -> list[dict[str, Any]]:
+        return [] if self._samplers is None else self._samplers.capture()
 
     @property
     def _source(self) -> sources.Source:
-        if self._opened is None:
-            self._opened = self._distributor.open(self.loader, self._sharded)
-        return self._opened
+        return self._opened or self._open()
 
     def __len__(self) -> int:
         lengths = [agreement.length_of(self.loader)]
@@ -71,7 +93,25 @@ class Feed:
         return self._slice.rows
 
     def offset(self) -> int:
-        return 0 if self._slice is None or self._comm.is_alone else self._slice.offset
+        return 0 if self._slice is None or self._comm.is_alone or not self._slice.rows else self._slice.offset
+
+    def batches_yielded(self) -> int:
+        position, self._knows_position = self.position, True
+        if position.under_way:
+            return position.under_way[-1].batches
+        if position.bookmark is not None:
+            return int(position.bookmark["batches"])
+        return position.ended.batches if position.passed and position.ended is not None else 0
+
+    def note_length_asked(self) -> None:
+        progress = self.position.under_way[-1] if self.position.under_way else None
+        if progress is not None and 0 < progress.resumed_at < progress.batches and not self._knows_position:
+            self._tracker.warn_once(
+                "position",
+                f"This pass was resumed after {progress.resumed_at} batches, so enumerate(loader) counts "
+                "from 0 and never reaches len(loader). If the loop compares them, use loader.position, "
+                "which counts the batches before the resume too.",
+            )
 
     # Passes
 
@@ -100,7 +140,9 @@ class Feed:
         if (mark := position.bookmark_for_new_pass()) is not None:
             stream, progress = self._resume(mark)
         else:
-            progress = Progress(self._draws(), dict(reader.workers), reader.launched)
+            progress = Progress(
+                self._draws(), dict(reader.workers), reader.launched, samplers=self._sampler_states()
+            )
             stream = self._source.start()
         position.begin(progress)
         return stream, progress, position.bookmark
@@ -134,6 +176,8 @@ class Feed:
             self._comm.check_allowed("A pass that began outside local()")
             self._seed_ranks()
         loaded: Any = next(stream, _END)
+        if progress.batches == progress.resumed_at > 0:
+            states.forget_loaded_state(self._source.reader.stateful())
         if loaded is _END:
             return []
         if current is None:
@@ -141,6 +185,7 @@ class Feed:
             batch = self._send(loaded)
         else:
             batch, self._slice = self._send(loaded[0]), loaded[1]
+            self._slice.name = f"batch {progress.batches + 1} of {self._name}"
             self._tracker.advance(current, loaded[1], batch)
         progress.batches += 1
         self._drawn += 1
@@ -168,11 +213,23 @@ class Feed:
             progress = position.ended  # a loop that looks ahead is still at work on its last batches
         now = self._draws()
         epoch = position.epoch + (progress is None and position.passed)
-        progress = progress or Progress(now, reader.workers, reader.launched, in_epochs=position.in_epochs)
+        progress = progress or Progress(
+            now,
+            reader.workers,
+            reader.launched,
+            in_epochs=position.in_epochs,
+            samplers=self._sampler_states(),
+        )
         used = progress.up_to(named) or progress.batches
+        # A stream's own state would also count the batches that a loop has fetched ahead.
+        stream = reader.stateful() if self._source.reads and used == progress.batches > 0 else None
         return {
             **self._describe(),
-            **{key: getattr(progress, key) for key in ("at_start", "launched", "in_epochs", "peeks")},
+            "stream": None if stream is None else states.stream_state(stream),
+            **{
+                key: getattr(progress, key)
+                for key in ("samplers", "at_start", "launched", "in_epochs", "peeks")
+            },
             "epoch": epoch,
             "batches": used,
             "drawn": self._drawn - (progress.batches - used),
@@ -192,7 +249,14 @@ class Feed:
                 f"its place in epoch {mark['epoch']} is unknown. That epoch starts again, and repeats some "
                 "rows."
             )
-            mark = {**mark, **self._describe(), "batches": 0, "at_first": None, "at_start": mark["now"]}
+            mark = {
+                **mark,
+                **self._describe(),
+                "batches": 0,
+                "at_first": None,
+                "at_start": mark["now"],
+                "stream": None,
+            }
         if mark["workers"] != [self._comm.size, self._source.reader.num_workers]:
             mark = {**mark, "workers_at_start": {}, "workers_now": {}}
         position = self.position
@@ -207,6 +271,15 @@ class Feed:
         position.bookmark = None
 
     def _wind_reader(self, mark: dict[str, Any], batches: int) -> int:
+        """Returns how many of the batches need not be read again."""
+        if self._samplers is not None:
+            self._samplers.restore(mark.get("samplers", []))
+        stream, state = self._source.reader.stateful(), mark.get("stream")
+        if batches and stream is not None and self._source.all_agree(state is not None):
+            if self._source.reads:
+                stream.load_state_dict(copy.deepcopy(state))
+            self._drawn = mark["drawn"]
+            return batches
         return self._source.reader.wind_to(
             batches, mark["launched"], mark["workers_at_start"], mark["workers_now"]
         )
@@ -238,5 +311,11 @@ class Feed:
         if mark["at_first"] is not None:
             self._set_draws(mark["now"])
         return stream, Progress(
-            mark["at_start"], mark["workers_at_start"], mark["launched"], mark["at_first"], mark["batches"]
+            mark["at_start"],
+            mark["workers_at_start"],
+            mark["launched"],
+            mark["at_first"],
+            mark["batches"],
+            samplers=mark.get("samplers", []),
+            resumed_at=mark["batches"],
         )

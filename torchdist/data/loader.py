@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from torchdist.data import agreement
 from torchdist.data.feed import Distributor, Feed
 from torchdist.data.position import Epochs
+from torchdist.data.splitting import check_unsplit
 from torchdist.eager import eager
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ class DistributedLoader(Generic[T]):
                 f"distribute takes a DataLoader or an iterable of batches, not {type(loader).__name__}."
             )
         if not sharded:
-            agreement.refuse_distributed_sampler(loader)
+            check_unsplit(loader, distributor.comm.rank, distributor.comm.size)
         self._feed = Feed(loader, sharded, distributor)
 
     def __getattr__(self, name: str) -> Any:
@@ -41,6 +41,7 @@ class DistributedLoader(Generic[T]):
 
     def __len__(self) -> int:
         """The number of global batches in a pass."""
+        self._feed.note_length_asked()
         return len(self._feed)
 
     @eager
@@ -56,6 +57,11 @@ class DistributedLoader(Generic[T]):
     def offset(self) -> int:
         """Where the latest slice starts in its global batch."""
         return self._feed.offset()
+
+    @property
+    def position(self) -> int:
+        """How many batches this pass has yielded, those before a resume included."""
+        return self._feed.batches_yielded()
 
     def epochs(self, n: int) -> Sequence[int]:
         """`range(n)`, starting at the epoch that a checkpoint has restored."""

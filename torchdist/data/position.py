@@ -24,6 +24,8 @@ class Progress:
     at_first: Any = None  # and at the first `next`
     batches: int = 0  # global ones
     in_epochs: bool = False
+    samplers: Any = ()  # what they had changed in themselves by `iter`
+    resumed_at: int = 0  # batches
     peeks: int = 0  # passes that were begun just before it, and dropped
     recent: deque[tuple[int, list["weakref.ref[Tensor]"]]] = field(default_factory=deque)
 

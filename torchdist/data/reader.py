@@ -1,6 +1,7 @@
 """One process's use of the user's loader, in a way that can be taken up again in the middle of a pass."""
 
 import copy
+import functools
 import itertools
 import os
 import signal
@@ -9,9 +10,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 from torchdist import randomness, shielding
+from torchdist.data import states
+from torchdist.data.batches import mark_rows
 
 _SCHEDULERS_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -67,6 +70,10 @@ class _CollateAndReport:
         return [self._users(rows), number, randomness.capture(generators)]
 
 
+def _collate_and_mark(users: Callable[[Any], Any], samples: list[Any]) -> Any:
+    return mark_rows(users(samples), samples)
+
+
 class _Skipping:
     """A batch sampler that drops its first `skip` batches, whose rows are then never loaded."""
 
@@ -111,20 +118,42 @@ class Reader:
         if self.num_workers:
             settings.update(collate_fn=_CollateAndReport(loader.collate_fn))
 
+    def mark_rows(self) -> None:
+        """For a stream whose batches will be cut, since a list of tensors may be its rows or its columns."""
+        loader = self.loader
+        if (
+            _is_plain(loader)
+            and loader.batch_size
+            and not is_indexed(loader)
+            and loader.collate_fn is not default_collate
+        ):
+            collate = functools.partial(_collate_and_mark, loader.collate_fn)
+            self._copy.collate_fn = _CollateAndReport(collate) if self.num_workers else collate
+
+    def stateful(self) -> Any:
+        """The loader or its stream, if that can say how far it has got. A worker's copy cannot be asked."""
+        is_stream = (
+            _is_plain(self.loader)
+            and not self.num_workers
+            and isinstance(self.loader.dataset, IterableDataset)
+        )
+        holder = self.loader.dataset if is_stream else self.loader
+        return holder if states.has_methods(holder) and not _is_plain(holder) else None
+
     def seed_workers_apart(self) -> None:
         """A generator that is seeded like the chief's would repeat its workers' augmentations."""
         self._copy.generator = None
 
-    def _samplers(self) -> list[Any]:
+    def samplers(self) -> list[Any]:
         sampler = getattr(self.loader, "batch_sampler", None)
         return [getattr(self.loader, "sampler", None), sampler, getattr(sampler, "sampler", None)]
 
     def sampler_generators(self) -> list[Any]:
-        return randomness.generators_of(self._samplers())
+        return randomness.generators_of(self.samplers())
 
     def generators(self) -> list[Any]:
         """Those that the loader, its samplers and its dataset hold."""
-        return randomness.generators_of([*_with_wrapped(self.loader), *self._samplers()])
+        return randomness.generators_of([*_with_wrapped(self.loader), *self.samplers()])
 
     def __iter__(self) -> Iterator[Any]:
         return self.start()
@@ -136,8 +165,8 @@ class Reader:
         count, loader = self.num_workers, self._copy
         if not (self._relaunch or loader.persistent_workers):
             self.workers, self._turn = {}, 0
-        states = {(number - self._turn) % count: state for number, state in self.workers.items()}
-        loader.worker_init_fn = _StartWorker(self.loader.worker_init_fn, states)
+        turned = {(number - self._turn) % count: state for number, state in self.workers.items()}
+        loader.worker_init_fn = _StartWorker(self.loader.worker_init_fn, turned)
         generator, turn = loader.generator, self._turn
         if self._relaunch:
             loader._iterator = None

@@ -9,6 +9,8 @@ from torch import Tensor
 from torchdist import trees
 from torchdist.callsite import warn
 
+_IDLE_BATCHES = 10
+
 
 @dataclass(eq=False)
 class Slice:
@@ -16,6 +18,9 @@ class Slice:
 
     sizes: list[int]  # every replica's rows; 0 where one holds a stand-in
     rank: int
+    name: str = ""  # the same on every rank, such as "batch 3 of loader 0"
+    has_dropped: bool = False  # collate_fn has left out some of its rows
+    padding: list[int] | None = None  # of a padded batch: its width, and whether any row starts with padding
     used: bool = False  # by backward, gather or reduce
     rows_seen: bool = False  # the loop has read `local_rows`, and so knows about stand-ins
     tensors: list["weakref.ref[Tensor]"] = field(default_factory=list)
@@ -59,6 +64,7 @@ class Pass:
     lagged: bool = False  # a slice went by unused: the loop skipped it, or looks ahead
     looks_ahead: bool = False  # and the loop still held it
     uneven: bool = False
+    idle: int = 0  # batches in a row in which some replica had no rows
     combined: bool = False
     stand_in: Slice | None = None  # the last slice in which some replica held one
 
@@ -98,6 +104,14 @@ class SliceTracker:
             weakref.finalize(tensor, slices.pop, id(tensor), None).atexit = False
         current.previous, current.latest = current.latest, part
         current.uneven |= not part.is_even
+        current.idle = current.idle + 1 if 0 in part.sizes and sum(part.sizes) < len(part.sizes) else 0
+        if current.idle == _IDLE_BATCHES:
+            self.warn_once(
+                "idle",
+                f"The batches of the pass at {current.where} have fewer rows than there are replicas "
+                f"({sum(part.sizes)} for {len(part.sizes)}), so some are always idle. batch_size is that of "
+                "the global batch: if it comes from a DDP script, multiply it by strategy.num_replicas.",
+            )
         current.stand_in = part if 0 in part.sizes else current.stand_in
         self._under_way = [*(other for other in self._under_way if other is not current), current]
         self._fresh = [
@@ -222,17 +236,21 @@ class SliceTracker:
         if ended is None:
             return
         stand_in = ended.stand_in
-        if not combining and not ended.combined:
+        was_counted = stand_in is not None and not stand_in.used and not stand_in.rows_seen
+        is_uncombined = not combining and not ended.combined
+        uncombined = (
+            f"The pass at {ended.where} gave each replica a slice of every batch, and its results were "
+            "never combined, so they cover only part of the data. Use strategy.gather or strategy.reduce, "
+            "or run it on one rank inside strategy.local(). "
+        )
+        counted = (
+            f"The pass at {ended.where} had a batch with fewer rows than replicas, so some replicas held a "
+            "stand-in row, which the loop seems to have counted. Call strategy.gather or strategy.reduce "
+            "on each batch. If a library such as torchmetrics combines the results, update it only `if "
+            "loader.local_rows:`."
+        )
+        if is_uncombined or was_counted:
             self.warn_once(
-                "evaluation",
-                f"The pass at {ended.where} gave each replica a slice of every batch, and its results were "
-                "never combined, so they cover only part of the data. Use strategy.gather or "
-                "strategy.reduce, or run it on one rank inside strategy.local().",
-            )
-        elif stand_in is not None and not stand_in.used and not stand_in.rows_seen:
-            self.warn_once(
-                "evaluation",
-                f"The pass at {ended.where} had a batch with fewer rows than replicas, so some replicas "
-                "held a stand-in row, which the loop seems to have counted. Call strategy.gather or "
-                "strategy.reduce on each batch, or keep only the first loader.local_rows rows.",
+                "stand-in" if was_counted else "evaluation",
+                (uncombined * is_uncombined + counted * was_counted).strip(),
             )

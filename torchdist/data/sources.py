@@ -1,5 +1,6 @@
 """The ways to get this replica's slices. Each yields a batch and its `Slice`, except for a lone replica."""
 
+import contextlib
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -17,15 +18,18 @@ from torchdist.data.slices import Slice
 
 Slices = Iterator[tuple[Any, Slice]]
 
-_NEXT = "next(loader)"
 _END = object()
 
 
 class Source:
     """Whole batches, for a lone replica."""
 
+    call = "next(loader)"  # the feed adds which loader, so that ranks in different ones are not paired
+    reads = True  # whether this rank iterates over the loader itself
+
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
+        self._was_full = False  # whether a batch has shown that collate_fn puts its rows along dimension 0
         self.collated = getattr(reader.loader, "collate_fn", None) is default_collate
 
     def generators(self) -> list[Any]:
@@ -33,6 +37,25 @@ class Source:
 
     def start(self) -> Iterator[Any]:
         return self.reader.start()
+
+    def all_agree(self, can: bool) -> bool:
+        """Whether every rank that reads can go on from a stream's own state."""
+        return can
+
+    def with_slices(self, loaded: Iterator[Any], sizes: deque[list[int]], rank: int) -> Slices:
+        """For batches that each rank has collated itself."""
+
+        def describe(batch: Any) -> tuple[Any, Slice]:
+            part = Slice(sizes.popleft(), rank)
+            if not self.collated:
+                part.padding = batches.padding_of(batch)
+                with contextlib.suppress(ValueError):
+                    rows = batches.count_rows(batch, collated=True)
+                    self._was_full |= rows == part.rows > 1
+                    part.has_dropped = self._was_full and rows < part.rows
+            return batch, part
+
+        return map(describe, loaded)  # a generator would hold the batch
 
     def sizes_of(self, batch: Any, replicas: int) -> list[int]:
         sizes = share_sizes(batches.count_rows(batch, self.collated), replicas)
@@ -68,10 +91,6 @@ def divide(indices: list[Any], replicas: int) -> list[int]:
     return share_sizes(len(indices), replicas)
 
 
-def with_slices(loaded: Iterator[Any], sizes: deque[list[int]], rank: int) -> Slices:
-    return map(lambda batch: (batch, Slice(sizes.popleft(), rank)), loaded)  # noqa: C417 - a generator would hold the batch
-
-
 def cannot_cut(why: object) -> str:
     return (
         f"This batch cannot be cut into slices: {why}. Make dimension 0 the rows of every tensor, or use a "
@@ -82,8 +101,8 @@ def cannot_cut(why: object) -> str:
 class _SliceSampler:
     """Runs the user's batch sampler on the chief, at the moments when the plain loader would."""
 
-    def __init__(self, sampler: Iterable[Any], comm: Communicator) -> None:
-        self._sampler, self._comm = sampler, comm
+    def __init__(self, sampler: Iterable[Any], comm: Communicator, source: Source) -> None:
+        self._sampler, self._comm, self._source = sampler, comm, source
         self.sizes: deque[list[int]] = deque()  # of the latest pass's batches that are on their way
 
     def __iter__(self) -> Iterator[list[Any]]:
@@ -96,7 +115,7 @@ class _SliceSampler:
             indices = next(index_lists, None)
             if indices is not None:
                 indices = index_list(indices)
-            if (indices := comm.broadcast_value(indices, _NEXT)) is None:
+            if (indices := comm.broadcast_value(indices, self._source.call)) is None:
                 return
             queued.append(divide(indices, comm.size))
             yield indices[slice(*bounds(queued[-1], comm.rank))]
@@ -106,7 +125,7 @@ class Indexed(Source):
     """Each replica loads and collates its own rows."""
 
     def __init__(self, loader: Any, comm: Communicator) -> None:
-        super().__init__(Reader(loader, lambda sampler: _SliceSampler(sampler, comm)))
+        super().__init__(Reader(loader, lambda sampler: _SliceSampler(sampler, comm, self)))
         self._comm = comm
         if comm.rank != 0:
             self.reader.seed_workers_apart()
@@ -116,7 +135,7 @@ class Indexed(Source):
         check_same_length(self.reader.loader.dataset, comm)
         # With workers, batches are requested ahead; the sampler queues their sizes in the same order.
         loaded, sizes = self.reader.start(), self.reader.sampler.sizes
-        return with_slices(loaded, sizes, comm.rank)
+        return self.with_slices(loaded, sizes, comm.rank)
 
 
 class Cut(Source):
@@ -124,7 +143,11 @@ class Cut(Source):
 
     def __init__(self, loader: Iterable[Any], comm: Communicator) -> None:
         super().__init__(Reader(loader))
-        self._comm = comm
+        self._comm, self.reads = comm, comm.rank == 0
+        self.reader.mark_rows()
+
+    def all_agree(self, can: bool) -> bool:
+        return bool(self._comm.broadcast_value(can, "resuming a stream"))
 
     def start(self) -> Slices:
         stream = iter(self.reader if self._comm.rank == 0 else ())
@@ -145,7 +168,7 @@ class Cut(Source):
 
     def _next(self, stream: Iterator[Any]) -> Any:
         messages = self._deal(next(stream, _END)) if self._comm.rank == 0 else []
-        dealt = codec.decode(self._comm.scatter_bytes(messages, _NEXT))
+        dealt = codec.decode(self._comm.scatter_bytes(messages, self.call))
         if isinstance(dealt, str):
             raise ValueError(dealt)
         return dealt and (dealt[0], Slice(dealt[1], self._comm.rank))
@@ -158,6 +181,10 @@ class Sharded(Source):
         super().__init__(Reader(loader))
         self._comm = comm
         self.lengths: list[int | None] = comm.gather_values(length_of(loader), "distribute(sharded=True)")
+        self.reader.mark_rows()
+
+    def all_agree(self, can: bool) -> bool:
+        return all(self._comm.gather_values(can, "resuming a stream"))
 
     def start(self) -> Slices:
         stream = itertools.chain(self.reader.start(), itertools.repeat(_END))
@@ -168,7 +195,7 @@ class Sharded(Source):
         while (batch := next(stream)) is not _END:
             try:
                 if rows := batches.count_rows(batch, self.collated):
-                    return batch, rows
+                    return batches.unmarked(batch), rows
             except ValueError as error:
                 return batch, str(error)
         return None, 0
@@ -176,7 +203,7 @@ class Sharded(Source):
     def _next(self, stream: Iterator[Any]) -> Any:
         comm = self._comm
         batch, rows = self._read(stream)
-        sizes = comm.gather_values(rows, f"{_NEXT} with sharded=True")
+        sizes = comm.gather_values(rows, f"{self.call} with sharded=True")
         for rank, size in enumerate(sizes):
             if isinstance(size, str):
                 raise ValueError(cannot_cut(f"on rank {rank}, {size}"))
@@ -185,6 +212,6 @@ class Sharded(Source):
         if not all(sizes):
             lender = next(rank for rank, size in enumerate(sizes) if size)
             row = batches.cut(batch, 0, 1, self.collated) if comm.rank == lender else None
-            stand_in = comm.broadcast_value(row, f"{_NEXT}'s stand-in", lender)
+            stand_in = comm.broadcast_value(row, f"{self.call}'s stand-in", lender)
             batch = batch if rows else stand_in
         return batch, Slice(sizes, comm.rank)

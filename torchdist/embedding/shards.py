@@ -42,6 +42,7 @@ class TableStore(ABC):
 
     rank = -1  # of this process's shard, or -1 if no shard is its own
     shards: int
+    tables_made = 0
     across: Communicator | None = None  # None if a weight here has all of its rows, and then perhaps padding
     device: torch.device  # of a new table
 
@@ -101,6 +102,7 @@ class Shard(Sharding):
     updater: "weakref.ref[Any] | None" = None  # an optimizer that takes gradients row by row
     place: Any = None  # the store's own note of where the rows are
     uses: Tensor | None = None  # of each row since the last update, from a store whose gradients are dense
+    number: int = 0  # among its store's tables, so that two with one name and shape are told apart
     loads: int = 0  # `prepare` compares these counts, since a rank can load only its own rows
 
     def __str__(self) -> str:

@@ -65,6 +65,7 @@ class Table(nn.Module):
         self._shard = Shard(
             store, parse_mode(mode, rows, store.shards), self.embedding_dim, self.sparse, None
         )
+        self._shard.number, store.tables_made = store.tables_made, store.tables_made + 1
         self.weight = nn.Parameter(torch.empty(0, self.embedding_dim, dtype=dtype, device=store.device))
         self._shard.hold(
             self.weight, self._first_rows(initializer, _values), self._shard.layout, self.padding_idx
@@ -231,7 +232,8 @@ def look_up(calls: Sequence[tuple[str | None, Table, tuple[Any, ...]]]) -> list[
             queries.append(query)
             finishes.append(finish)
     names = ", ".join(
-        f"{name or 'table'} {table.num_embeddings}x{table.embedding_dim}" for name, table, _ in calls
+        f"{name or 'table'} (number {table._shard.number}) {table.num_embeddings}x{table.embedding_dim}"
+        for name, table, _ in calls
     )
     if len(names) > 200:
         names = f"{len(calls)} tables (checksum {zlib.crc32(names.encode())})"

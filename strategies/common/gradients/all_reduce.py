@@ -8,7 +8,7 @@ import contextlib
 import functools
 import json
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from torchdist.errors import CollectiveError
 from torchdist.memory import graphs, undo
 from torchdist.sharding import is_partial
 from torchdist.strategies.common import models
+from torchdist.strategies.common.audit import Audit
 from torchdist.strategies.common.gradients import ddp_reducer
 from torchdist.strategies.common.gradients.comm_hooks import CommHook
 from torchdist.strategies.common.gradients.model import ModelGradients, merge_layouts, sum_gradients
@@ -34,8 +35,8 @@ from torchdist.strategies.common.gradients.sending import BucketQueue
 from torchdist.strategies.common.gradients.sync import GradientSync
 from torchdist.strategies.setup import Setup
 
-# By their numbers: the layouts of each model's gradients, and each optimizer's learning rates.
-_Report = tuple[dict[int, str], Rates]
+# By their numbers: the layouts of each model's gradients, and each optimizer's learning rates. Then notes.
+_Report = tuple[dict[int, str], Rates, dict[str, Any]]
 
 _DROPPED = ""  # the layouts of a model that this rank has collected as garbage, and others perhaps not yet
 
@@ -46,7 +47,8 @@ class AllReduceSync(GradientSync):
     sums_slices = True
 
     def __init__(self, setup: Setup, device: torch.device) -> None:
-        comm = setup.mesh.step
+        super().__init__()
+        comm, self.audit = setup.mesh.step, Audit(setup, device)
         self.comm, self._setup, self._tracker = setup.mesh.grad, setup, setup.tracker
         self.sees_any_step = setup.cluster.world_size > 1
         self.rates, self.buckets = LearningRates(setup.soundness), BucketQueue(comm.rank)
@@ -60,11 +62,10 @@ class AllReduceSync(GradientSync):
         self._bare_task: int | None = None
         self._aside: dict[ModelGradients, list[Tensor | None]] | None = None
         self._versions: int | None = None  # of the local gradients, as a pass inside no_sync left them
-        self._reported: _Report = {}, {}
+        self._reported: _Report = {}, {}, {}
         self._encoded = json.dumps(self._reported).encode()
 
     def is_syncing(self) -> bool:
-        """Whether a backward pass ends with the sum."""
         return not self.in_no_sync
 
     def use_hook(self, model: nn.Module, hook: CommHook) -> None:
@@ -83,10 +84,11 @@ class AllReduceSync(GradientSync):
         return False
 
     def keep_undo_point(self) -> None:
-        before = self._pending, self.stepped.copy()
+        before = self._pending, self.stepped.copy(), dict(self.notes)
+        self.audit.keep_undo_point()
 
         def restore() -> None:
-            (self._pending, self.stepped), self._bare_task, self._versions = before, None, None
+            (self._pending, self.stepped, self.notes), self._bare_task, self._versions = before, None, None
 
         for each in (restore, *(gradients.undo_point() for gradients in self.registry.all())):
             undo.on_undo(each)
@@ -111,7 +113,8 @@ class AllReduceSync(GradientSync):
         if not self._managed:
             return self._on_bare_gradient(gradients, incoming[0])
         if not gradients.arrivals:
-            gradients.begin(self.comm)
+            if gradients.begin(self.comm):
+                self.notes["kept"] = True
             if self._overlapping:
                 gradients.overlap_reduction()
         gradients.arrivals.append(index)
@@ -134,7 +137,7 @@ class AllReduceSync(GradientSync):
             self.buckets.end_pass()
             self.registry.after_pass()
             if syncing:
-                self._synchronise("backward()")
+                self._synchronise(f"backward(){self.subject}")
         except BaseException as error:
             self._managed = False
             self._abandon_buckets(error)
@@ -187,8 +190,9 @@ class AllReduceSync(GradientSync):
                 f"loss.backward() weighs all replicas alike, but their slices have {part.sizes[:16]} rows, "
                 "so the gradient is not the global batch's. Use strategy.backward(loss).",
             )
+        self.subject = "" if part is None else f" on {part.name}"
         if self.is_syncing() and self._pending:
-            self._synchronise("loss.backward()")
+            self._synchronise(f"loss.backward(){self.subject}")
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
@@ -214,8 +218,8 @@ class AllReduceSync(GradientSync):
                     overlap.fill(gradients.arrivals)  # afterwards, since it gives every member a gradient
         self.buckets.launch_full()
         rates = self.rates.report()
-        if (layouts, rates) != self._reported:  # most steps repeat the last one's
-            self._reported = dict(layouts), rates
+        if (layouts, rates, self.notes) != self._reported:  # most steps repeat the last one's
+            self._reported = dict(layouts), rates, dict(self.notes)
             self._encoded = json.dumps(self._reported).encode()
         return self._encoded
 
@@ -228,12 +232,20 @@ class AllReduceSync(GradientSync):
         except BaseException as error:
             self._abandon_buckets(error)
             raise
-        plans, fault = outcome
+        plans, fault, notes = outcome
         self._pending = False
         for gradients, layouts in plans:
             gradients.finish(layouts, self.comm)
         if fault is not None:
             raise fault
+        self.hear(notes, lambda: [each for gradients, _ in plans for each in gradients.parameters])
+
+    def hear(self, notes: list[dict[str, Any]], summed: Callable[[], list[Tensor]]) -> None:
+        """After a call that all ranks have made in the same step."""
+        self.notes = {}
+        for listener in self.listeners if any(notes) else ():
+            listener(notes, summed)
+        self.audit.after_sum()
 
     def _add_up(
         self,
@@ -241,10 +253,10 @@ class AllReduceSync(GradientSync):
         own_layouts: dict[int, str],
         transfers: Transfers,
         differing: list[Payload] | None,
-    ) -> tuple[list[tuple[ModelGradients, str]], CollectiveError | None] | None:
+    ) -> tuple[list[tuple[ModelGradients, str]], CollectiveError | None, list[dict[str, Any]]] | None:
         reports = [self._reported] if differing is None else list(map(decode_report, differing))
-        numbers = sorted({number for layouts, _ in reports for number in layouts})
-        if any(len(layouts) < len(numbers) for layouts, _ in reports):
+        numbers = sorted({number for layouts, *_ in reports for number in layouts})
+        if any(len(layouts) < len(numbers) for layouts, *_ in reports):
             for number in numbers:
                 if number in self.registry.models:
                     known[number].begin(self.comm)
@@ -253,7 +265,7 @@ class AllReduceSync(GradientSync):
             return None
         plans = []
         for number in numbers:
-            everyones = [layouts[number] for layouts, _ in reports]
+            everyones = [layouts[number] for layouts, *_ in reports]
             if _DROPPED not in everyones:
                 plans.append((known[number], merge_layouts(everyones)))
             elif number in known:
@@ -263,7 +275,8 @@ class AllReduceSync(GradientSync):
         for gradients, layouts in plans:
             gradients.add_up_the_rest(layouts, transfers)
         self._ever_bucketed.update(number for number in numbers if number in known and known[number].overlap)
-        return plans, self.rates.compare([rates for _, rates in reports], transfers)
+        notes = [each[2] for each in reports] * (self.comm.size // len(reports))
+        return plans, self.rates.compare([each[1] for each in reports], transfers), notes
 
     # Before gradients are used
 
@@ -271,6 +284,7 @@ class AllReduceSync(GradientSync):
     def finalize(self, parameters: Iterable[Tensor], stepping: Optimizer | None = None) -> bool:
         if self._aside:
             return False
+        self.refuse_within_pass()
         owned = []
         for parameter in parameters:
             if (owner := self.registry.owners.get(id(parameter))) is not None:
@@ -287,7 +301,7 @@ class AllReduceSync(GradientSync):
                     "strategy.clip_grad_norm_.",
                 )
             undo.keep_gradients()
-            self._synchronise("a step after no_sync()")
+            self._synchronise(f"a step after no_sync(){self.subject}")
         # With no backward pass since its last step, whatever an optimizer finds was written by the loop.
         rewritten = stepping is not None and stepping in self.stepped
         if stepping is not None:
@@ -304,6 +318,15 @@ class AllReduceSync(GradientSync):
                 gradients, index = self.registry.owners[id(parameter)]
                 gradients.note_summed(index)
         return unsynchronised or bool(assigned)
+
+    def refuse_within_pass(self) -> None:
+        if self.comm.size > 1 and ddp_reducer.current_pass() != -1 and self._pending:
+            raise RuntimeError(
+                "An optimizer steps, or gradients are clipped, in the middle of the backward pass, as from "
+                "register_post_accumulate_grad_hook. Each replica has only its own part of the gradient "
+                "until the pass ends. Step after strategy.backward; to save memory, pass shard_update=True "
+                "to prepare."
+            )
 
     def own_weight(self) -> float:
         """Gradients that the loop assigned itself, from torch.autograd.grad say, are each slice's own."""
@@ -327,5 +350,6 @@ class AllReduceSync(GradientSync):
 
 
 def decode_report(payload: Payload) -> _Report:
-    layouts, rates = ({int(number): value for number, value in part.items()} for part in json.loads(payload))
-    return layouts, rates
+    *numbered, notes = json.loads(payload)
+    layouts, rates = ({int(number): value for number, value in part.items()} for part in numbered)
+    return layouts, rates, notes

@@ -120,8 +120,22 @@ class ModelGradients:
         """Converting a parameter, even there and back, gives it a new storage and drops its hooks."""
         for parameter, storage in zip(self.parameters, self._storages, strict=True):
             if parameter.untyped_storage() is not storage():
+                if self.resized():
+                    raise RuntimeError(
+                        "A parameter was resized after prepare, as by resize_token_embeddings. Resize it "
+                        "before that, or call strategy.prepare again before the next forward pass."
+                    )
                 self._rehook()
                 return
+
+    def resized(self) -> bool:
+        return any(each.shape != shape for each, shape in zip(self.parameters, self._shapes, strict=True))
+
+    def follow_resizing(self) -> None:
+        """autograd's node for a parameter remembers its shape, for as long as a hook or a bucket holds it."""
+        if self.resized():
+            self.unhook()
+            self._rehook()
 
     def _rehook(self) -> None:
         """Frozen parameters are hooked too, so that nothing needs doing when they are unfrozen."""
@@ -134,6 +148,7 @@ class ModelGradients:
                 self._hooks.append(
                     (node, node.register_prehook(functools.partial(self._on_gradient, self, index)))
                 )
+        self._shapes: list[torch.Size] = [parameter.shape for parameter in self.parameters]
         self._storages = [weakref.ref(parameter.untyped_storage()) for parameter in self.parameters]
         if self._overlap is not None and [node for node, _ in old] != [node for node, _ in self._hooks]:
             summed = [index for index in range(len(self.parameters)) if self.is_summed(index)]
@@ -178,18 +193,20 @@ class ModelGradients:
         gradient = self.parameters[index].grad
         self._summed[index] = None if gradient is None else weakref.ref(gradient)
 
-    def begin(self, comm: Communicator) -> None:
-        """Make global gradients local again: the chief keeps them and the others start from nothing."""
+    def begin(self, comm: Communicator) -> bool:
+        """Make global gradients local again: the chief keeps them. True if there were any from before."""
         if self.partial:
-            return
-        self.partial = True
+            return True
+        self.partial, had_any = True, False
         for index, parameter in enumerate(self.parameters):
             if parameter.grad is None:
                 continue
+            had_any = True
             if not self.is_summed(index):
                 parameter.grad = parameter.grad.detach() / comm.size  # assigned by the loop: take the mean
             elif comm.rank != 0:
                 parameter.grad = None
+        return had_any
 
     def layouts(self) -> str:
         return "".join([_layout(parameter.grad) for parameter in self.parameters])

@@ -39,6 +39,8 @@ class Registry:
         return id(parameter) in self.owners or shard_of(parameter) is not None
 
     def add(self, model: nn.Module) -> None:
+        for gradients in self.all():
+            gradients.follow_resizing()
         if new := [parameter for parameter in model.parameters() if not self._is_known(parameter)]:
             number = next(self._numbers)
             gradients = self.models[number] = ModelGradients(model, new, self._on_gradient, self._buckets)

@@ -1,7 +1,7 @@
 """The interface by which `Step` has the replicas' gradients summed."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -17,8 +17,18 @@ class GradientSync:
     sees_any_step = False  # whether it must also act when an optimizer that was never prepared steps
     in_no_sync = is_scaled = False  # `Step` sets these
 
+    def __init__(self) -> None:
+        self.notes: dict[str, Any] = {}  # go to every rank with the next sum, at no further call
+        # Each is given all ranks' notes, if there are any, and a way to list the parameters that were summed.
+        self.listeners: list[Callable[[list[dict[str, Any]], Callable[[], list[Tensor]]], None]] = []
+        self.subject = ""  # the batch of the latest pass, which must be the same on every rank
+
     def begin_backward(self, part: Slice | None, accumulates: bool) -> None:
         """Before anything touches `.grad`. It `accumulates` if another pass came since the last update."""
+
+    def is_syncing(self) -> bool:
+        """Whether a backward pass ends with the sum."""
+        return False
 
     def collecting(self, loss: Tensor, options: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
         """Around autograd's own pass."""

@@ -45,9 +45,7 @@ class _Updater:
     def step(self) -> dict[int, Group]:
         """The options that the optimizer has changed."""
         groups = self.optimizer.param_groups
-        before = [
-            {key: copy.copy(value) for key, value in optimizers.options_of(group).items()} for group in groups
-        ]
+        before = [copy.deepcopy(optimizers.options_of(group)) for group in groups]
         if self.dtype != torch.get_default_dtype():
             torch.set_default_dtype(self.dtype)
         self.optimizer.step()
