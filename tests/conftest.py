@@ -14,6 +14,15 @@ from tests import pool
 from tests.jobs import Hosts, Jobs
 from tests.tasks import Tasks
 
+# Some tests of every package, by the words in their ids.
+QUICK = (
+    "test_layout.py", "tests/test_variables.py", "test_its_links", "test_the_reference", "cluster/",
+    "test_anywhere.py", "test_matching.py", "test_operations.py", "test_loader.py", "test_lost_rows.py",
+    "test_tables.py", "test_storage.py", "test_loader_states.py", "test_rpc.py", "test_placement_and_sums",
+    "test_tpu_hosts.py", "test_calls.py", "test_closing.py", "test_any_loop.py", "test_one_device_matches",
+    "[2-shm-", "test_rounding_is_no_difference",
+)  # fmt: skip
+
 
 def pytest_configure(config):
     # Before any process starts, so that all inherit it. Each of xdist's workers has its own.
@@ -39,6 +48,8 @@ def pytest_collection_modifyitems(items):
             "test_preemption.py",
         ):
             item.add_marker("slow")
+        elif any(words in item.nodeid for words in QUICK):
+            item.add_marker("quick")
 
 
 @pytest.fixture(autouse=True)
