@@ -3,7 +3,6 @@
 Up to `Step._commit` no weight has changed, and `run` can undo the step. After that it cannot.
 """
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterable
@@ -104,12 +103,13 @@ class Step:
         gradients.begin_backward(part, self.is_unapplied)
         # Activation checkpointing runs batch norm again, which must know the slice.
         outer, tracker.known, self.is_unapplied, self._weight = tracker.known, part, True, weight
+        differentiate = self._differentiate_on_trial if self._passes_to_try else self._differentiate
         try:
             if self.scaler is None:
-                self._differentiate(loss, weight, weight, options)
+                differentiate(loss, weight, weight, options)
             else:
                 with self.scaler.scaling() as scale:
-                    self._differentiate(loss, weight, weight * scale, options)
+                    differentiate(loss, weight, weight * scale, options)
         finally:
             tracker.known = outer
             while self._counts.hooks:
@@ -148,16 +148,19 @@ class Step:
         return None if self._mesh.batch.size == 1 else self._tracker.use(call, batch, weighs, trains)
 
     def _differentiate(self, loss: Tensor, weight: Weight, factor: Weight, options: dict[str, Any]) -> None:
-        tries, self._passes_to_try = self._passes_to_try, max(0, self._passes_to_try - 1)
-        with (
-            trying_hooks(self._setup) if tries else contextlib.nullcontext(),
-            self._gradients.collecting(loss, options),
-        ):
+        with self._gradients.collecting(loss, options):
             if not isinstance(weight, Tensor) and weight != 0:
                 weighting.run_backward(loss, factor, options)
             elif loss.requires_grad:  # a replica with nothing to learn from may well return a constant
                 with weightless.guarding(loss, weight):
                     weighting.run_backward(loss, factor, options)
+
+    def _differentiate_on_trial(
+        self, loss: Tensor, weight: Weight, factor: Weight, options: dict[str, Any]
+    ) -> None:
+        self._passes_to_try -= 1
+        with trying_hooks(self._setup):
+            self._differentiate(loss, weight, factor, options)
 
     # Using the gradients
 

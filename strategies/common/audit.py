@@ -22,7 +22,7 @@ _EARLY, _EVERY = (3, 10), 500  # the steps after which it runs
 # Of a tensor's norm. Unlike processors may round an update differently, which must not count.
 _TOLERANCES = {torch.float64: 1e-11}
 _TOLERANCE = 1e-5
-_CHUNK = 1 << 22  # elements, since the CPU sums in float64 by way of a copy
+_CHUNK = 1 << 20  # elements, since the CPU widens bfloat16 by way of a copy
 _CAUSES = {
     "buffer": (
         "Usually the model updates it from the rows that it sees, as a codebook or a queue. Update it from "
@@ -41,14 +41,13 @@ def _digest(tensor: Tensor) -> Tensor:
     values = tensor.detach()
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     values = values if values.is_floating_point() and values.itemsize > 1 else values.double()
-    chunks = [values] if values.numel() <= _CHUNK else values.reshape(-1).split(_CHUNK)
-    total = functools.reduce(torch.add, (chunk.sum(dtype=torch.float64) for chunk in chunks))
-    return torch.stack(
-        [
-            total,
-            torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32)).double(),
-        ]
-    )
+    # Row by row, so that float32 is exact enough and the number of threads makes no difference.
+    rows = values.flatten(1) if values.dim() > 1 else values.reshape(-1, 1)
+    dtype = torch.promote_types(values.dtype, torch.float32)
+    chunks = rows.split(max(1, _CHUNK // max(1, rows.shape[1]))) if rows.is_cpu else [rows]
+    sums = torch.cat([chunk.sum(1, dtype=dtype) for chunk in chunks])
+    norms = torch.cat([torch.linalg.vector_norm(chunk, dim=1, dtype=dtype) for chunk in chunks])
+    return torch.stack([sums.sum(dtype=torch.float64), torch.linalg.vector_norm(norms, dtype=torch.float64)])
 
 
 class Audit:
@@ -101,9 +100,8 @@ class Audit:
         def exchange(
             transfers: Transfers, differing: list[Payload] | None
         ) -> tuple[list[Any], Tensor | None]:
-            everyones = list(
-                map(json.loads, differing or ())
-            )  # one may have collected a model that another has not
+            # One may have collected a model that another has not.
+            everyones = list(map(json.loads, differing or ()))
             shared = [
                 number for number in mine if all(each.get(number) == mine[number] for each in everyones)
             ]
@@ -125,9 +123,10 @@ class Audit:
     def _judge(self, labels: list[tuple[str, str, float]], steps: int, table: Tensor) -> None:
         table = table.nan_to_num(1e300, 2e300, -2e300)  # replicas that are all NaN are still alike
         typical = table.median(0).values if len(table) > 2 else table[0]
-        limits = torch.tensor([label[2] for label in labels], dtype=torch.float64, device="cpu") * typical[
-            :, 1
-        ].where(typical[:, 1] < 1e300, 0)
+        tolerances = torch.tensor([label[2] for label in labels], dtype=torch.float64, device="cpu")
+        # Rounding errors that all point one way grow with the sum, and not with the norm.
+        sizes = typical[:, 1] + typical[:, 0].abs() / 20
+        limits = tolerances * sizes.where(typical[:, 1] < 1e300, 0)
         has_drifted = ((table - typical).abs() > limits[:, None]).any(2)
         for index in has_drifted.any(0).nonzero()[:, 0].tolist():
             kind, name, _ = labels[index]

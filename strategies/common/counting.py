@@ -22,7 +22,7 @@ from torchdist.data import Slice
 from torchdist.memory import undo
 from torchdist.strategies.common.clipping import multiply_gradients
 from torchdist.strategies.common.gradients.sync import GradientSync
-from torchdist.strategies.common.terms import Terms, terms_of
+from torchdist.strategies.common.terms import Terms, plain_count, terms_of
 from torchdist.strategies.common.weighting import Weight
 from torchdist.strategies.setup import Setup
 
@@ -94,16 +94,19 @@ class CountFinder:
     def weigh(self, loss: Tensor, part: Slice | None, share: float, can_rescale: bool) -> float:
         """The weight to seed the pass with, given the slice's share of the rows."""
         known, size = self._known, self._setup.mesh.grad.size
-        terms = terms_of(loss, 0 if part is None else part.rows)
         known.passes += 1
+        rows = size if part is None else part.rows_among(size)
+        is_due = known.has_suspects and known.passes & (known.passes - 1) == 0  # at powers of two
+        exchanges = known.probes or known.always or is_due or (known.per_row and not can_rescale)
+        if not exchanges and abs((plain_count(loss) or -1.0) - known.per_row * rows * share) < 1e-9:
+            return share  # most steps of most loops
+        terms = terms_of(loss, 0 if part is None else part.rows)
         if part is not None and part.has_dropped and (terms.has_rest or not terms.counts):
             self._warn(
                 "collate_fn has left out rows of a slice, but the loss was weighted as if it had all, "
                 f"{_ADVICE}"
             )
-        rows = size if part is None else part.rows_among(size)
-        is_due = known.has_suspects and known.passes & (known.passes - 1) == 0  # at powers of two
-        if known.probes or known.always or is_due or (known.per_row and not can_rescale):
+        if exchanges:
             known.probes = max(0, known.probes - 1)
             return self._exchange(terms, share, rows, loss)
         if not (terms.counts and share):

@@ -21,9 +21,8 @@ _NONLINEAR = {"Exp", "Log", "Pow", "Sqrt", "Abs", "Clamp", "Where"}
 class Terms:
     """What one replica's loss is made of. The tensors are scalars, on the loss's device or the CPU."""
 
-    nodes: list[Any] = field(
-        default_factory=list
-    )  # the loss is a sum of these, times constants, and the rest
+    # The loss is a sum of these, times constants, and the rest.
+    nodes: list[Any] = field(default_factory=list)
     counts: list[Tensor] = field(default_factory=list)  # what each of those was divided by
     constants: list[Tensor] = field(default_factory=list)
     suspects: list[Tensor] = field(default_factory=list)  # perhaps counts, of terms that cannot be reweighted
@@ -83,6 +82,15 @@ def _visit(node: Any, is_linear: bool, rows: int, terms: Terms) -> list[tuple[An
         )
         (terms.suspects if is_of_a_sum else terms.constants).extend(constant)
     return [(child, is_linear) for child in live]
+
+
+def plain_count(loss: Tensor) -> float | None:
+    """The count, at little cost, if the loss is just one cross entropy on the CPU."""
+    try:
+        count = getattr(loss.grad_fn, "_saved_total_weight", None)
+    except RuntimeError:  # the graph has been freed, which the backward pass will say
+        return None
+    return count.tolist() if count is not None and count.is_cpu else None  # a third of item()'s time
 
 
 def terms_of(loss: Tensor, rows: int) -> Terms:

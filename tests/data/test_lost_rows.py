@@ -75,7 +75,7 @@ def test_a_collate_fn_that_drops_rows(count):
 
 def test_replicas_that_are_always_idle():
     def work(strategy):
-        for x in strategy.distribute(DataLoader(range(12), 1)):
+        for x in strategy.distribute(DataLoader(range(30), 1)):
             strategy.gather(x)
 
     assert all("multiply it by strategy.num_replicas" in text for (text,) in warned(work))

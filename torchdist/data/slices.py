@@ -9,7 +9,7 @@ from torch import Tensor
 from torchdist import trees
 from torchdist.callsite import warn
 
-_IDLE_BATCHES = 10
+_IDLE_BATCHES = 25  # in a row, before a warning. A short trial with tiny batches is no mistake.
 
 
 @dataclass(eq=False)

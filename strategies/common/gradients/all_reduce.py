@@ -255,8 +255,8 @@ class AllReduceSync(GradientSync):
         differing: list[Payload] | None,
     ) -> tuple[list[tuple[ModelGradients, str]], CollectiveError | None, list[dict[str, Any]]] | None:
         reports = [self._reported] if differing is None else list(map(decode_report, differing))
-        numbers = sorted({number for layouts, *_ in reports for number in layouts})
-        if any(len(layouts) < len(numbers) for layouts, *_ in reports):
+        numbers = sorted({number for layouts, _, _ in reports for number in layouts})
+        if any(len(layouts) < len(numbers) for layouts, _, _ in reports):
             for number in numbers:
                 if number in self.registry.models:
                     known[number].begin(self.comm)
@@ -265,7 +265,7 @@ class AllReduceSync(GradientSync):
             return None
         plans = []
         for number in numbers:
-            everyones = [layouts[number] for layouts, *_ in reports]
+            everyones = [layouts[number] for layouts, _, _ in reports]
             if _DROPPED not in everyones:
                 plans.append((known[number], merge_layouts(everyones)))
             elif number in known:
