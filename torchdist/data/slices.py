@@ -1,5 +1,6 @@
 """Which slice a call refers to, and warnings for loops where that is probably not the one meant."""
 
+import sys
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -237,7 +238,9 @@ class SliceTracker:
             return
         stand_in = ended.stand_in
         was_counted = stand_in is not None and not stand_in.used and not stand_in.rows_seen
-        is_uncombined = not combining and not ended.combined
+        # The manual's recipe for torchmetrics, which combines results where we cannot see it.
+        has_metrics = ended.latest is not None and ended.latest.rows_seen and "torchmetrics" in sys.modules
+        is_uncombined = not (combining or ended.combined or has_metrics)
         uncombined = (
             f"The pass at {ended.where} gave each replica a slice of every batch, and its results were "
             "never combined, so they cover only part of the data. Use strategy.gather or strategy.reduce, "

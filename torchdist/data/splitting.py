@@ -70,6 +70,11 @@ def check_unsplit(loader: Any, rank: int, size: int) -> None:
         isinstance(loader, DataLoader) or type(loader) in (list, tuple)
     )
     for holder in [*samplers, *(_parts(stream) if is_stream else ())] if size > 1 else ():
+        if type(holder).__name__ == "DistributedConfig" and _holds_its_place(holder, rank, size):
+            raise ValueError(
+                "This stream comes from split_dataset_by_node, so it has only its rank's share of the data, "
+                f"and the chief's alone would be read. {_FIX}"
+            )
         if _holds_its_place(holder, rank, size) or _asks_for_the_size(holder):
             warn(
                 f"This loader's {getattr(holder, '__name__', type(holder).__name__)} seems to keep only its "

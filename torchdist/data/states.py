@@ -1,17 +1,20 @@
 """What samplers and streams remember from one batch or pass to the next, for checkpoints."""
 
 import copy
-import itertools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import xxhash
+from torch.torch_version import TorchVersion
+from torch.utils.data import IterableDataset
 
 from torchdist import values
 from torchdist.callsite import warn
 from torchdist.collectives import codec
 
 _OWN = "state_dict()"  # no attribute has this name
+_BREADTH = 256  # a longer list holds rows, not streams
 _DATA = ("data_source", "dataset", "sampler")
 
 
@@ -28,25 +31,38 @@ def _digest(value: Any) -> int | None:
         return None
 
 
-def _links(stream: Any) -> Iterator[Any]:
-    """The chain behind a stream of Hugging Face's `datasets`."""
-    while stream is not None:
-        yield stream
-        stream = getattr(stream, "_ex_iterable", None) or getattr(stream, "ex_iterable", None)
+def _links(stream: Any) -> list[Any]:
+    """It, and the streams that it wraps or interleaves."""
+    links = [stream]
+    for link in links:
+        for value in getattr(link, "__dict__", {}).values():
+            for each in value[:_BREADTH] if type(value) in (list, tuple) else [value]:
+                if isinstance(each, IterableDataset) or type(each).__module__.startswith("datasets.iterable"):
+                    links += [] if any(each is known for known in links) else [each]
+    return links
+
+
+def _state_loses_rows(link: Any) -> bool:
+    """The state of some links of Hugging Face's `datasets` leaves out the rows that wait in them."""
+    name = type(link).__name__
+    if name in ("MappedExamplesIterable", "FilteredExamplesIterable"):
+        return TorchVersion(sys.modules["datasets"].__version__) < "5.2"
+    return name == "BufferShuffledExamplesIterable"
 
 
 def stream_state(stream: Any) -> Any:
     """None if it is safer to read the pass again."""
-    if any("BufferShuffled" in type(link).__name__ for link in itertools.islice(_links(stream), 100)):
-        return None  # its state leaves out the rows that wait in its buffer
+    if any(map(_state_loses_rows, _links(stream))):
+        return None
     state = stream.state_dict()
     return None if _digest(state) is None else copy.deepcopy(state)
 
 
 def forget_loaded_state(stream: Any) -> None:
     """`datasets` would start every later pass from it too."""
-    if getattr(stream, "_starting_state_dict", None) is not None:
-        stream._starting_state_dict = None
+    for link in _links(stream):
+        if getattr(link, "_starting_state_dict", None) is not None:
+            link._starting_state_dict = None
 
 
 class SamplerStates:
