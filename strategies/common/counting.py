@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,9 +20,10 @@ from torchdist.collectives.matching import Payload
 from torchdist.collectives.transfers import Transfers
 from torchdist.data import Slice
 from torchdist.memory import undo
+from torchdist.memory.allocator import is_capturing
 from torchdist.strategies.common.clipping import multiply_gradients
 from torchdist.strategies.common.gradients.sync import GradientSync
-from torchdist.strategies.common.terms import Terms, plain_count, terms_of
+from torchdist.strategies.common.terms import BATCH, EITHER, ROW, Terms, plain_count, terms_of
 from torchdist.strategies.common.weighting import Weight
 from torchdist.strategies.setup import Setup
 
@@ -32,10 +33,19 @@ _ADVICE = (
 )
 _UNSURE = (
     "The loss seems to be a mean over items whose number differs between the replicas, such as tokens. Its "
-    "count is hidden by torch.compile or by the loop's own arithmetic, and it was weighted by rows, "
+    "count is hidden by torch.compile, by checkpointing or by the loop's own arithmetic, and it was weighted "
+    "by rows, "
     f"{_ADVICE}"
 )
 _LATE = f"One backward pass was weighted by rows before its cross entropy's count was known, {_ADVICE}"
+_UNPAIRED = (
+    f"The replicas' losses have unlike numbers of cross entropy terms, which cannot be paired, {_ADVICE}"
+)
+_AMBIGUOUS = (
+    "The loss averages as many cross entropies as the slice has rows, and their counts differ between the "
+    "replicas. It was weighted by rows. If there is one for each row, that is right: say so with "
+    "strategy.backward(loss, count=loader.local_rows). If each is over all the rows, call backward on each."
+)
 
 
 @dataclasses.dataclass
@@ -47,23 +57,50 @@ class _Known:
     always: bool = False
     per_row: float = 0.0  # the count for each row, once a cross entropy has been seen
     has_suspects: bool = False
+    spans: frozenset[str] = frozenset()  # of the terms so far, where that was certain
 
 
 class _Report(NamedTuple):
-    """What a rank says of its loss. The lists have the values that are on the host."""
+    """What a rank says of its loss. None stands for a value that is on a GPU."""
 
     share: float
     is_present: bool  # it has real rows, and a loss to learn from
-    has_rest: bool
-    counts: list[float]
-    constants: list[float]
-    suspects: list[float]
-    on_gpu: list[int]  # how many more of those three there are
+    is_mixed: bool  # its loss is more than a plain sum of cross entropies over the slice
+    spans: str  # this and the next three have an item for each term
+    counts: list[float | None]
+    scales: list[float]
+    constants: list[int]  # how many there are on the GPU
+    suspects: list[float | None]
+
+    def kept(self, spans: str) -> list[int]:
+        return [index for index, span in enumerate(self.spans) if span in spans]
+
+
+class _Agreed(NamedTuple):
+    """What all ranks make of the reports."""
+
+    present: dict[int, _Report]
+    spans: str  # those of the terms that are paired up. Empty if none can be
+    is_ambiguous: bool
+    has_like_suspects: bool
+    tables: list[Tensor]  # every rank's counts, constants and suspects that are on GPUs
 
 
 def _in_proportion(counts: Sequence[float], shares: list[float]) -> bool:
     pairs = [(count, share) for count, share in zip(counts, shares, strict=True) if share]
     return all(math.isclose(count / share, pairs[0][0] / pairs[0][1], rel_tol=1e-6) for count, share in pairs)
+
+
+def _are_alike(values: Sequence[float]) -> bool:
+    return all(math.isclose(value, values[0], rel_tol=1e-6) for value in values)
+
+
+def _on_host(values: Iterable[Tensor]) -> list[float | None]:
+    return [float(each) if each.is_cpu else None for each in values]
+
+
+def _columns(rows: Iterable[Iterable[float | None]]) -> list[tuple[float, ...]]:
+    return list(zip(*([value for value in row if value is not None] for row in rows), strict=False))
 
 
 def _scale(factor: Weight, gradients: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -75,6 +112,14 @@ def _without_nan(count: Tensor, gradients: tuple[Tensor, ...], _: object) -> tup
     return (gradients[0].masked_fill(count == 0, 0), *gradients[1:])
 
 
+def _note_count(
+    means: list[tuple[float, float]], scale: float, gradients: tuple[Tensor, ...], _: object
+) -> None:
+    """Of a checkpointed cross entropy, whose gradient has one entry for each counted target."""
+    entries = gradients[0].detach().amin(1 if gradients[0].dim() > 1 else 0).double()
+    means.append((round(float((entries.sum() / entries.amin()).nan_to_num()), 2), scale))
+
+
 class CountFinder:
     """Finds one strategy's counts."""
 
@@ -82,7 +127,7 @@ class CountFinder:
         self._setup, self._gradients, self._device, self._known = setup, gradients, device, _Known()
         self.hooks: list[RemovableHandle] = []  # on the graph, for the pass that is about to run
         self.factor: Weight = 1.0  # times its seed, the weight of the latest loss as a whole
-        gradients.listeners.append(self._hear)
+        gradients.listeners += [self._hear_counts, self._hear_means]
 
     def expect(self, losses: int) -> None:
         """A new model or optimizer may bring a new kind of loss."""
@@ -96,40 +141,64 @@ class CountFinder:
         known, size = self._known, self._setup.mesh.grad.size
         known.passes += 1
         rows = size if part is None else part.rows_among(size)
-        is_due = known.has_suspects and known.passes & (known.passes - 1) == 0  # at powers of two
-        exchanges = known.probes or known.always or is_due or (known.per_row and not can_rescale)
+        is_due = known.passes & (known.passes - 1) == 0  # at powers of two
+        exchanges = (
+            known.probes
+            or known.always
+            or (is_due and known.has_suspects)
+            or (known.per_row and not can_rescale)
+        )
         if not exchanges and abs((plain_count(loss) or -1.0) - known.per_row * rows * share) < 1e-9:
             return share  # most steps of most loops
         terms = terms_of(loss, 0 if part is None else part.rows)
-        if part is not None and part.has_dropped and (terms.has_rest or not terms.counts):
+        if part is not None and part.has_dropped and (terms.has_rest or not terms.counted):
             self._warn(
                 "collate_fn has left out rows of a slice, but the loss was weighted as if it had all, "
                 f"{_ADVICE}"
             )
+        if is_due and part is not None and (terms.means or terms.hidden) and not is_capturing():
+            self._gradients.notes["means"] = known.passes, share, terms.means
+            for node, scale in terms.hidden:
+                self.hooks.append(node.register_hook(functools.partial(_note_count, terms.means, scale)))
         if exchanges:
             known.probes = max(0, known.probes - 1)
             return self._exchange(terms, share, rows, loss)
-        if not (terms.counts and share):
-            return share
-        counts = {float(count) for count in terms.counts if count.is_cpu}
-        if known.per_row and not (terms.has_rest or terms.constants) and len(counts) == 1:
-            weight = counts.pop() / (known.per_row * rows)
-            if math.isclose(weight, share, rel_tol=1e-6):
-                return share
-            self._gradients.notes["shift"] = weight - share
-            return weight
-        self._gradients.notes["late"] = True
-        if part is not None and any(
-            not math.isclose(count, part.rows) for count in counts or [_targets(terms)]
-        ):
-            self._warn(_LATE)
-        return share
+        return share and self._weigh_alone(terms, part, share, rows, loss)
 
     def _warn(self, message: str) -> None:
         self._setup.tracker.warn_once("count", message)
 
-    def _hear(self, notes: list[dict[str, Any]], summed: Callable[[], list[Tensor]]) -> None:
+    # With no call of its own
+
+    def _weigh_alone(self, terms: Terms, part: Slice | None, share: float, rows: int, loss: Tensor) -> float:
+        known, notes = self._known, self._gradients.notes
+        spans = BATCH if ROW in known.spans else BATCH + EITHER
+        if not (counted := [each for each in terms.counted if each.span in spans]):
+            if known.per_row:
+                notes["uncounted"] = share
+                if loss.grad_fn is not None and not (terms.has_rest or terms.counted):  # as logits.sum() * 0
+                    notes["shift"] = -share
+            return share
+        counts = {float(each.total) for each in counted if each.total.is_cpu}
+        is_whole_loss = not terms.has_rest and len(counted) == len(terms.counted)
+        is_unscaled = not any(each.path.is_scaled for each in counted)
+        if known.per_row and is_whole_loss and is_unscaled and len(counts) == 1:
+            weight = counts.pop() / (known.per_row * rows)
+            if math.isclose(weight, share, rel_tol=1e-6):
+                return share
+            notes["shift"] = weight - share
+            return weight
+        notes["late"] = True
+        # On a GPU no value is read: without class weights, a term counts at most its targets.
+        targets = counted[0].targets if getattr(counted[0].node, "_saved_weight", True) is None else -1
+        if part is not None and any(not math.isclose(count, part.rows) for count in counts or [targets]):
+            self._warn(_LATE)
+        return share
+
+    def _hear_counts(self, notes: list[dict[str, Any]], summed: Callable[[], list[Tensor]]) -> None:
         """At the end of a pass, with every rank's notes."""
+        if math.isclose(sum(each.get("uncounted", 0) for each in notes), 1):
+            return  # a loss of another kind
         shifts, were_kept = (
             [each["shift"] for each in notes if "shift" in each],
             any("kept" in each for each in notes),
@@ -137,102 +206,166 @@ class CountFinder:
         self._known.always |= bool(
             shifts or any("late" in each for each in notes) or (were_kept and self._known.per_row)
         )
+        if any("uncounted" in each and "shift" not in each for each in notes) and not were_kept:
+            self._warn(_UNPAIRED)
         if shifts and were_kept:  # the sum also holds an earlier pass's gradients, which were right
             self._warn(_LATE)
         elif shifts and (total := 1 + sum(shifts)) > 1e-9:
             multiply_gradients(summed(), torch.tensor(1 / total, dtype=torch.float64, device="cpu"))
             self.factor = 1 / total
 
+    def _hear_means(self, notes: list[dict[str, Any]], _: object) -> None:
+        found = [each["means"] for each in notes if "means" in each and each["means"][1]]
+        if len({(number, len(means)) for number, _, means in found}) != 1:
+            return
+        for column in zip(*(means for _, _, means in found), strict=True):
+            items, scales = zip(*column, strict=True)
+            # Scales that differ show that the loop has weighted its loss itself.
+            if _are_alike(scales) and not (
+                _are_alike(items) or _in_proportion(items, [each[1] for each in found])
+            ):
+                self._warn(_UNSURE)
+
+    # With a call before the pass
+
     def _exchange(self, terms: Terms, share: float, rows: int, loss: Tensor) -> float:
-        groups = terms.counts, terms.constants * bool(terms.counts), terms.suspects
-        counts, constants, suspects = ([float(each) for each in group if each.is_cpu] for group in groups)
-        widths = [sum(not each.is_cpu for each in group) for group in groups]
+        counted = terms.counted
         mine = _Report(
-            share, bool(share and loss.requires_grad), terms.has_rest, counts, constants, suspects, widths
+            share,
+            bool(share and loss.requires_grad and (counted or terms.has_rest or loss.grad_fn is None)),
+            terms.has_rest or any(each.path.is_scaled or each.span != BATCH for each in counted),
+            "".join(each.span for each in counted),
+            _on_host(each.total for each in counted),
+            [each.path.scale for each in counted],
+            [len(each.path.constants) for each in counted],
+            _on_host(terms.suspects),
         )
-        on_gpu = [each for group in groups for each in group if not each.is_cpu]
-
-        def exchange(
-            transfers: Transfers, differing: list[Payload] | None
-        ) -> tuple[dict[int, _Report], Tensor | None]:
-            reports = [_Report(*json.loads(each)) for each in differing or ()] or [mine] * transfers.size
-            present = {rank: each for rank, each in enumerate(reports) if each.is_present}
-            forms = {tuple(each.on_gpu) for each in present.values()}
-            if len(forms) != 1 or not (width := sum(forms.pop())):
-                return present, None
-            table = torch.empty(transfers.size, width, dtype=torch.float64, device=self._device)
-            if not mine.is_present:
-                table[transfers.rank].zero_()
-            else:
-                table[transfers.rank].copy_(
-                    on_gpu[0] if width == 1 else torch.stack([each.double() for each in on_gpu])
-                )
-            transfers.all_gather([table], [[width] * transfers.size])
-            return present, table
-
-        present, table = self._setup.mesh.grad.transfer(
-            "backward's count", exchange, json.dumps(mine).encode()
+        agreed = self._setup.mesh.grad.transfer(
+            "backward's count", functools.partial(self._agree, terms, mine), json.dumps(mine).encode()
         )
-        factors = self._factors(present, table, rows) if present else []
-        for node, count, factor in zip(terms.nodes, terms.counts, factors, strict=False):
+        if not agreed.present:
+            return share
+        self._judge_suspects(agreed)
+        factors = self._factors(agreed, rows)
+        for index, factor in zip(mine.kept(agreed.spans), factors, strict=False):
+            node = counted[index].node
             self.hooks.append(node.register_prehook(functools.partial(_scale, factor)))
             if getattr(node, "_saved_weight", True) is not None:
-                self.hooks.append(node.register_hook(functools.partial(_without_nan, count)))
-        self.factor = factors[0] if factors and not terms.has_rest else 1.0
+                self.hooks.append(node.register_hook(functools.partial(_without_nan, counted[index].total)))
+        self.factor = factors[0] if factors and len(factors) == len(counted) and not terms.has_rest else 1.0
         # A replica with no token may well return a constant.
         return share if loss.requires_grad or not self._known.per_row else 0.0
 
-    def _factors(self, present: dict[int, _Report], table: Tensor | None, rows: int) -> list[Weight]:
-        """What turns this rank's share of the rows into its share of each term's count."""
-        known, rank, reports = self._known, self._setup.mesh.grad.rank, list(present.values())
-        first, shares = reports[0], [each.share for each in reports]
-        known.has_suspects |= any(each.suspects or each.on_gpu[2] for each in reports)
-        if len(set(numbers := [len(each.counts) + each.on_gpu[0] for each in reports])) > 1:
-            known.always = True
-            if not _in_proportion(numbers, shares):  # else there is one for each row
-                self._warn(
-                    f"The replicas' losses have {numbers[:8]} cross entropy terms, which cannot be paired, "
-                    f"{_ADVICE}"
-                )
-            return []
-        self._judge([each.suspects for each in reports], shares)
-        if table is not None and first.on_gpu[2]:
-            suspects = table[:, -first.on_gpu[2] :]
-            self._setup.soundness.check(
-                suspects, lambda found: self._judge(found[list(present)].tolist(), shares), False
+    def _read_spans(self, reports: list[_Report]) -> tuple[str, bool]:
+        """The spans of the terms that are over whole slices, and whether that is only one of two readings."""
+        fitting = [
+            spans
+            for spans in (BATCH + EITHER, BATCH)
+            if len({len(each.kept(spans)) for each in reports}) == 1
+        ]
+        seen = self._known.spans.union(*(each.spans for each in reports))
+        if len(fitting) < 2 or not any(EITHER in each.spans for each in reports):
+            return fitting[0] if fitting else "", False
+        if (ROW in seen) == (BATCH in seen):
+            return BATCH + EITHER, True
+        return BATCH if ROW in seen else BATCH + EITHER, False
+
+    def _agree(
+        self, terms: Terms, mine: _Report, transfers: Transfers, differing: list[Payload] | None
+    ) -> _Agreed:
+        reports = [_Report(*json.loads(each)) for each in differing or ()] or [mine] * transfers.size
+        present = {rank: each for rank, each in enumerate(reports) if each.is_present}
+        spans, is_ambiguous = self._read_spans(list(present.values()))
+        has_like_suspects = len({tuple(x is None for x in each.suspects) for each in present.values()}) == 1
+        forms = {
+            (
+                sum(each.counts[index] is None for index in each.kept(spans)),
+                sum(each.constants[index] for index in each.kept(spans)),
+                each.suspects.count(None) * has_like_suspects,
             )
-        if not numbers[0]:
+            for each in present.values()
+        }
+        if len({form[1] for form in forms}) > 1:  # as when only some ranks scale their loss
+            forms = {(counts, 0, suspects) for counts, _, suspects in forms}
+        if len(forms) != 1 or not (width := sum(form := forms.pop())):
+            return _Agreed(present, spans, is_ambiguous, has_like_suspects, [])
+        table = torch.empty(transfers.size, width, dtype=torch.float64, device=self._device)
+        if mine.is_present:
+            kept = [terms.counted[index] for index in mine.kept(spans)]
+            groups = (
+                [each.total for each in kept],
+                [x for each in kept for x in each.path.constants],
+                terms.suspects,
+            )
+            own = [
+                x for group, size in zip(groups, form, strict=True) for x in group if size and not x.is_cpu
+            ]
+            table[transfers.rank].copy_(
+                own[0] if width == 1 else torch.stack([each.double() for each in own])
+            )
+        else:
+            table[transfers.rank].zero_()
+        transfers.all_gather([table], [[width] * transfers.size])
+        return _Agreed(present, spans, is_ambiguous, has_like_suspects, list(table.split(list(form), 1)))
+
+    def _factors(self, agreed: _Agreed, rows: int) -> list[Weight]:
+        """What turns this rank's share of the rows into its share of each paired term's count."""
+        known, rank, present, spans = self._known, self._setup.mesh.grad.rank, agreed.present, agreed.spans
+        reports = list(present.values())
+        shares = [each.share for each in reports]
+        if not spans:
+            known.always = True
+            if not _in_proportion([len(each.spans) for each in reports], shares):  # else one for each row
+                self._warn(_UNPAIRED)
             return []
-        by_term = list(zip(*(each.counts for each in reports), strict=False))
+        if not agreed.is_ambiguous:
+            known.spans = known.spans.union(
+                BATCH if span in spans else ROW for each in reports for span in each.spans
+            )
+        if not reports[0].kept(spans):
+            return []
+        by_term = _columns([each.counts[index] for index in each.kept(spans)] for each in reports)
+        scales = _columns([each.scales[index] for index in each.kept(spans)] for each in reports)
         is_plain = bool(by_term) and math.isclose(sum(shares), 1) and sum(by_term[0]) > 0
         is_plain &= all(column == by_term[0] and _in_proportion(column, shares) for column in by_term)
         known.per_row = sum(by_term[0]) / rows if is_plain else 1.0
-        known.always |= not is_plain or any(each.has_rest or each.constants for each in reports)
-        # Constants that differ between the ranks show that the loop has weighted its loss itself.
-        if is_plain or rank not in present or any(each.constants != first.constants for each in reports):
+        known.always |= not is_plain or any(each.is_mixed for each in reports)
+        if agreed.is_ambiguous:
+            self._judge_everywhere(by_term, agreed, 0, _AMBIGUOUS)
+        # Scales that differ show that the loop has weighted its loss itself.
+        if is_plain or agreed.is_ambiguous or rank not in present or not all(map(_are_alike, scales)):
             return []
-        if table is None or not first.on_gpu[0]:
-            return [
-                own / (sum(column) * present[rank].share or 1)
-                for own, column in zip(present[rank].counts, by_term, strict=False)
-            ]
-        counts, constants, _ = table.split(first.on_gpu, 1)
-        ratios = (counts[rank] / (counts.sum(0) * present[rank].share)).nan_to_num(0.0)
-        if first.on_gpu[1]:
+        share = present[rank].share
+        if by_term or not agreed.tables:
+            return [column[list(present).index(rank)] / (sum(column) * share or 1) for column in by_term]
+        counts, constants, _ = agreed.tables
+        ratios = (counts[rank] / (counts.sum(0) * share)).nan_to_num(0.0)
+        if constants.numel():
             ratios = ratios.where(
                 torch.stack([constants[each] == constants[rank] for each in present]).all(), 1.0
             )
         return list(ratios)
 
-    def _judge(self, suspects: list[list[float]], shares: list[float]) -> None:
-        """Warn of one that is whole on every rank, and neither the same nor in proportion to the rows."""
-        for column in map(list, zip(*suspects, strict=False)):
-            is_whole = all(value >= 0 and float(value).is_integer() for value in column)
-            if is_whole and len(set(column)) > 1 and not _in_proportion(column, shares):
-                self._warn(_UNSURE)
+    def _judge_suspects(self, agreed: _Agreed) -> None:
+        suspects = [each.suspects for each in agreed.present.values()]
+        self._known.has_suspects |= any(suspects)
+        if agreed.has_like_suspects:
+            self._judge_everywhere(_columns(suspects), agreed, 2, _UNSURE)
 
+    def _judge_everywhere(
+        self, on_host: list[tuple[float, ...]], agreed: _Agreed, table: int, message: str
+    ) -> None:
+        """Warn of a value that is whole on every rank, and neither the same nor in proportion to the rows."""
+        shares = [each.share for each in agreed.present.values()]
 
-def _targets(terms: Terms) -> int:
-    """How many items a term on a GPU may count, or -1 with class weights. It reads no value."""
-    node = terms.nodes[0]
-    return node._saved_target.numel() if getattr(node, "_saved_weight", True) is None else -1
+        def judge(columns: Iterable[Sequence[float]]) -> None:
+            for column in columns:
+                is_whole = all(value >= 0 and float(value).is_integer() for value in column)
+                if is_whole and len(set(column)) > 1 and not _in_proportion(column, shares):
+                    self._warn(message)
+
+        judge(on_host)
+        if agreed.tables and agreed.tables[table].numel():
+            self._setup.soundness.check(
+                agreed.tables[table], lambda found: judge(found[list(agreed.present)].T.tolist()), False
+            )

@@ -1,10 +1,14 @@
 """Reads from a loss's graph which of its terms are means over a counted number of items, such as tokens."""
 
 import contextlib
+import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
+
+# What a cross entropy is taken over: all rows of the slice, one row, or there is no telling on this rank.
+BATCH, ROW, EITHER = "b", "r", "e"
 
 _NLL = ("NllLossBackward0", "NllLoss2DBackward0")
 _MEAN = 1  # torch's code for reduction="mean"
@@ -17,16 +21,50 @@ _LINEAR = {
 _NONLINEAR = {"Exp", "Log", "Pow", "Sqrt", "Abs", "Clamp", "Where"}
 
 
+class Path(NamedTuple):
+    """What is done to a node's value on its way to the loss."""
+
+    is_linear: bool = True
+    scale: float = 1.0  # the product of the constants that are on the host
+    constants: tuple[Tensor, ...] = ()  # those that are on a GPU
+    is_scaled: bool = False  # by any constant, even if that is 1 this time
+    is_added: bool = False  # to other terms
+    is_divided: bool = False  # by the slice's rows, or a multiple of them
+
+    @property
+    def may_average_rows(self) -> bool:
+        return self.is_added and self.is_divided
+
+
+class Term(NamedTuple):
+    """One mean cross entropy."""
+
+    node: Any
+    total: Tensor  # what it was divided by
+    targets: int
+    path: Path
+    span: str
+
+
 @dataclass
 class Terms:
     """What one replica's loss is made of. The tensors are scalars, on the loss's device or the CPU."""
 
-    # The loss is a sum of these, times constants, and the rest.
-    nodes: list[Any] = field(default_factory=list)
-    counts: list[Tensor] = field(default_factory=list)  # what each of those was divided by
-    constants: list[Tensor] = field(default_factory=list)
+    counted: list[Term] = field(default_factory=list)  # the loss is a sum of these, scaled, and the rest
     suspects: list[Tensor] = field(default_factory=list)  # perhaps counts, of terms that cannot be reweighted
+    means: list[tuple[float, float]] = field(default_factory=list)  # of any other: its items and its scale
+    hidden: list[tuple[Any, float]] = field(default_factory=list)  # checkpointed cross entropies, and scales
     has_rest: bool = False
+
+
+def _is_recomputed(saved: Any) -> bool:
+    """Reading a tensor that was saved under `checkpoint` would run that part of the model once more."""
+    return (hook := saved.unpack_hook) is not None and hook.__module__ == "torch.utils.checkpoint"
+
+
+def _scalar(node: Any, name: str) -> Tensor | None:
+    value = None if _is_recomputed(getattr(node, f"_raw_saved_{name}")) else getattr(node, f"_saved_{name}")
+    return value.detach() if isinstance(value, Tensor) and value.dim() == 0 else None
 
 
 def _first_descendants(node: Any, depth: int) -> list[Any]:
@@ -36,9 +74,14 @@ def _first_descendants(node: Any, depth: int) -> list[Any]:
     return found
 
 
-def _is_of_one_row(node: Any, rows: int) -> bool:
-    """As in a sum of cross_entropy(logits[i], labels[i]), which is a mean over rows after all."""
-    for below in _first_descendants(node, 5):
+def _items_into(node: Any) -> int:
+    child, output = node.next_functions[0]
+    return 0 if child is None else math.prod(child._input_metadata[output].shape)
+
+
+def _picks_one_row(node: Any, rows: int) -> bool:
+    """As in cross_entropy(logits[i], labels[i])."""
+    for below in _first_descendants(node, 5 if node.name() in _NLL else 9):
         if below.name() == "SelectBackward0" and below._saved_dim == 0:
             return bool(below._saved_self_sym_sizes[0] == rows)
         if below.name() == "UnbindBackward0" and below._saved_dim == 0:
@@ -46,68 +89,115 @@ def _is_of_one_row(node: Any, rows: int) -> bool:
     return False
 
 
-def _scalars(values: Any) -> list[Tensor]:
-    return [value.detach() for value in values if isinstance(value, Tensor) and value.dim() == 0]
+def _is_a_sum(node: Any) -> bool:
+    for each in (node, *_first_descendants(node, 3)):
+        if each.name() not in ("NegBackward0", "MulBackward0", "ToCopyBackward0"):
+            return each.name() == "SumBackward0" or getattr(each, "_saved_reduction", _MEAN) != _MEAN
+    return False
 
 
-def _visit(node: Any, is_linear: bool, rows: int, terms: Terms) -> list[tuple[Any, bool]]:
+def _is_multiple(number: float, rows: int) -> bool:
+    """One row divides anything, so there only 1 says something."""
+    if rows < 2 or not math.isfinite(number):
+        return number == rows
+    return number >= rows and math.isclose(number / rows, round(number / rows))
+
+
+def _scaled(path: Path, constant: Tensor, divides: bool, rows: int) -> Path:
+    path = path._replace(is_scaled=True)
+    if not constant.is_cpu or constant.is_complex():
+        return path._replace(constants=(*path.constants, constant))
+    value = float(constant)
+    inverse = 1 / value if value else math.inf
+    factor, divisor = (inverse, value) if divides else (value, inverse)
+    return path._replace(scale=path.scale * factor, is_divided=path.is_divided or _is_multiple(divisor, rows))
+
+
+def _note_cross_entropy(node: Any, path: Path, rows: int, terms: Terms) -> None:
+    is_nll = node.name() in _NLL
+    if (count := _scalar(node, "total_weight" if is_nll else "other")) is None:
+        terms.has_rest = True
+        terms.hidden += [(node, path.scale)] * (is_nll and not path.may_average_rows)
+        return
+    targets = node._saved_target.numel() if is_nll else _items_into(node.next_functions[0][0])
+    # With as many targets as rows, it may as well be one time step of all the rows.
+    span = ROW if targets != rows and _picks_one_row(node, rows) else BATCH
+    if path.is_linear:
+        terms.counted.append(Term(node, count, targets, path, span))
+    elif span == BATCH and not path.may_average_rows:
+        terms.suspects.append(count)
+
+
+def _visit(node: Any, path: Path, rows: int, terms: Terms) -> list[tuple[Any, Path]]:
     """Note what this node says, and return those to visit next."""
     name = node.name()
     children = [child for child, _ in node.next_functions]
     live, operation = [child for child in children if child is not None], name.partition("Backward")[0]
-    below = [each.name() for each in _first_descendants(node, 3)] if name == "DivBackward0" else []
-    if (name in _NLL and node._saved_reduction == _MEAN) or below == _SMOOTHING:
-        count = node._saved_total_weight if name in _NLL else node._saved_other.detach()
-        if _is_of_one_row(node, rows):
-            terms.has_rest = True
-        elif is_linear:
-            terms.nodes.append(node)
-            terms.counts.append(count)
-        else:
-            terms.suspects.append(count)
+    is_mean = name == "MeanBackward0" or getattr(node, "_saved_reduction", None) == _MEAN
+    is_smoothing = (
+        name == "DivBackward0" and [each.name() for each in _first_descendants(node, 3)] == _SMOOTHING
+    )
+    if (is_mean and name in _NLL) or is_smoothing:
+        _note_cross_entropy(node, path, rows, terms)
         return []
-    if name == "CompiledFunctionBackward":  # its graph is hidden, but it too has saved what it divided by
-        terms.suspects += [each for each in _scalars(node.saved_tensors) if each.is_floating_point()]
+    if is_mean:
+        items = _items_into(node)
+        terms.means += [(items, path.scale)] * bool(
+            path.scale and not (path.may_average_rows or path.constants)
+        )
+        path = path._replace(is_divided=path.is_divided or rows == 1 or _is_multiple(items, rows))
+    if name == "CompiledFunctionBackward" and not any(map(_is_recomputed, node._raw_saved_tensors)):
+        # Its graph is hidden, but it too has saved what it divided by.
+        saved = (each for each in node.saved_tensors if each is not None and each.dim() == 0)
+        terms.suspects += [each.detach() for each in saved if each.is_floating_point()]
     if operation not in _LINEAR and operation not in _NONLINEAR:
-        terms.has_rest = True
+        terms.has_rest |= path.scale != 0
         return []
     if operation in _NONLINEAR or (
         operation in ("Mul", "Div") and (len(live) > 1 or (operation == "Div" and children[0] is None))
     ):
-        is_linear, terms.has_rest = False, True
+        path, terms.has_rest = path._replace(is_linear=False), True
     elif name in ("MulBackward0", "DivBackward0"):
-        constant = _scalars([node._saved_self if children[0] is None else node._saved_other])
-        is_of_a_sum = bool(below) and (
-            below[0] == "SumBackward0" or getattr(live[0], "_saved_reduction", _MEAN) != _MEAN
-        )
-        (terms.suspects if is_of_a_sum else terms.constants).extend(constant)
-    return [(child, is_linear) for child in live]
+        if (constant := _scalar(node, "self" if children[0] is None else "other")) is not None:
+            terms.suspects += [constant] * (_is_a_sum(live[0]) and not path.may_average_rows)
+            path = _scaled(path, constant, operation == "Div", rows)
+    elif operation in ("Stack", "Cat") or (operation == "Add" and (rows > 1 or None in children)):
+        path = path._replace(is_added=True)  # Python's sum() begins by adding to 0
+    return [(child, path) for child in live]
+
+
+def _with_spans(terms: list[Term], rows: int) -> list[Term]:
+    """Averaged terms that are as many as the rows may be one for each row, or the heads of one model."""
+    averaged = [each for each in terms if each.span == BATCH and each.path.may_average_rows]
+    if not rows or len(averaged) % rows:
+        return terms
+    span = ROW if any(each.targets % rows for each in averaged) else EITHER
+    return [
+        each._replace(span=span) if each.span == BATCH and each.path.may_average_rows else each
+        for each in terms
+    ]
 
 
 def plain_count(loss: Tensor) -> float | None:
     """The count, at little cost, if the loss is just one cross entropy on the CPU."""
+    node: Any = loss.grad_fn
     try:
-        count = getattr(loss.grad_fn, "_saved_total_weight", None)
-    except RuntimeError:  # the graph has been freed, which the backward pass will say
+        if node._raw_saved_total_weight.unpack_hook is not None:
+            return None
+        count = node._saved_total_weight
+    except (AttributeError, RuntimeError):  # another loss, or a freed graph, which the backward pass will say
         return None
-    return count.tolist() if count is not None and count.is_cpu else None  # a third of item()'s time
+    return count.tolist() if count.is_cpu else None  # which is quicker than item()
 
 
 def terms_of(loss: Tensor, rows: int) -> Terms:
     """`rows` are those of the slice."""
-    terms, todo = Terms(), [] if loss.grad_fn is None else [(loss.grad_fn, True)]
-    seen = set(todo)
+    terms, todo = Terms(), [] if loss.grad_fn is None else [(loss.grad_fn, Path())]
+    seen = set()
     with contextlib.suppress(RuntimeError):  # the graph has been freed, which the backward pass will say
-        for node, is_linear in todo:
-            new = [pair for pair in dict.fromkeys(_visit(node, is_linear, rows, terms)) if pair not in seen]
-            seen.update(new)
-            todo += new
-    sizes = (
-        {node._saved_self.shape[1:2] for node in terms.nodes if node.name() in _NLL}
-        if len(terms.nodes) == rows > 1
-        else ()
-    )
-    if len(sizes) == 1 and all(node.name() in _NLL for node in terms.nodes):
-        # One for each row, or as many heads: there is no telling which.
-        return Terms(suspects=terms.suspects + terms.counts, has_rest=True)
+        for node, path in todo:
+            if (key := (node, path.is_linear, path.scale == 0)) not in seen:
+                seen.add(key)
+                todo += _visit(node, path, rows, terms)
+    terms.counted = _with_spans(terms.counted, rows)
     return terms

@@ -95,6 +95,65 @@ def test_a_stream_goes_on_from_its_own_state(tmp_path, replicas, sharded, stop):
     assert pool.run(work, replicas=replicas, device="cpu")[0] == 4 * (18 - stop)
 
 
+class SetsEpoch(Sampler):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(random.Random(self.epoch).sample(range(24), 24))
+
+
+class MovesOn(Stream):
+    """Each pass has other rows."""
+
+    def __iter__(self):
+        while True:
+            self.place += 1
+            yield self.place
+            if self.place % 24 == 0:
+                return
+
+
+class EndsSpent(Stream):
+    """Its state after a pass means the end of that pass."""
+
+    start = 0
+
+    def __iter__(self):
+        start, self.start = self.start, 0
+        for self.place in range(start + 1, 25):
+            yield self.place
+
+    def load_state_dict(self, state):
+        self.start = int(state["place"])
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("kind", [SetsEpoch, MovesOn, EndsSpent])
+def test_a_save_between_passes_in_a_loop_that_counts_its_own_epochs(tmp_path, kind, replicas):
+    def epochs(strategy, folder, end):
+        held = kind()
+        loader = DataLoader(range(24), 4, sampler=held) if kind is SetsEpoch else DataLoader(held, 4)
+        batches, seen = strategy.distribute(loader), {"epochs": []}
+        saver = td.Checkpointer(tmp_path / folder, loader=batches, seen=seen)
+        saver.restore()
+        for epoch in range(len(seen["epochs"]), end):
+            getattr(held, "set_epoch", int)(epoch)
+            seen["epochs"].append([strategy.gather(ids).tolist() for ids in batches])
+        saver.save()
+        saver.wait()
+        return seen["epochs"]
+
+    def work(strategy):
+        epochs(strategy, "stopped", 2)
+        return epochs(strategy, "stopped", 4), epochs(strategy, "whole", 4)
+
+    for resumed, whole in pool.run(work, replicas=replicas, device="cpu"):
+        assert resumed == whole and list(map(len, whole)) == [6] * 4
+
+
 def test_what_cannot_be_resumed_alike_is_warned_of(tmp_path):
     class Endless(Sampler):
         def __init__(self):

@@ -8,6 +8,7 @@ from tests.jobs import finish
 from torchdist.cli.verify.comparing import Comparer, Update
 
 SCRIPT = """
+import os, pathlib, shutil
 import torch.nn.functional as F
 from torch import nn
 
@@ -40,6 +41,14 @@ for epoch in loader.epochs(1000):
         optimizer.step()
         saver.step()
         torch.save(model.state_dict(), "model.pt")
+        shutil.copyfile("model.pt", "best")
+        with open("last.pth.tmp", "wb") as file:
+            torch.save(model.state_dict(), file)
+        os.replace("last.pth.tmp", "last.pth")
+        assert torch.load("last.pth").keys() == model.state_dict().keys()
+        pathlib.Path("old.ckpt").unlink(missing_ok=True)
+        shutil.rmtree("older", ignore_errors=True)
+        torch.rand(len(x))  # which moves the generator on by another amount than in one process
 """
 
 
@@ -51,10 +60,13 @@ def verify(jobs, script, *arguments, code, flags=(), **environment):
 
 @pytest.mark.parametrize("visible", ["", pytest.param("0,1,2", marks=gpus(3))])
 def test_a_sound_script_agrees_and_its_checkpoints_are_left_alone(jobs, visible):
-    (jobs.folder / "model.pt").write_text("mine")
+    mine = [jobs.folder / name for name in ("model.pt", "best", "last.pth", "old.ckpt", "older/1.pt")]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(path.name)
     output = verify(jobs, SCRIPT, "sound", code=0, CUDA_VISIBLE_DEVICES=visible)
     assert "3 ranks agree with one process in the first 5 updates" in output
-    assert (jobs.folder / "model.pt").read_text() == "mine" and not (jobs.folder / "run").exists()
+    assert all(path.read_text() == path.name for path in mine) and not (jobs.folder / "run").exists()
 
 
 @pytest.mark.parametrize(

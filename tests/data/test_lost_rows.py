@@ -1,5 +1,6 @@
 """No row is lost, repeated or cut in two without a word."""
 
+import argparse
 import os
 import subprocess
 
@@ -41,6 +42,9 @@ class Wrapping(IterableDataset):
 
 
 class OnlyLogs(IterableDataset):
+    def __init__(self):
+        self.args = argparse.Namespace(rank=dist.get_rank(), world_size=2)
+
     def __iter__(self):
         self.is_chief = dist.get_rank() == 0
         return iter(range(8))
@@ -70,7 +74,7 @@ def test_a_collate_fn_that_drops_rows(count):
         for x in strategy.distribute(loader):
             strategy.backward(model(x.float()[:, None]).mean(), count=count and count(x))
 
-    assert [["count=" in text for text in each] for each in warned(work)] == [[], [True] * (count is None)]
+    assert [["count=" in text for text in each] for each in warned(work)] == [[True] * (count is None)] * 2
 
 
 def test_replicas_that_are_always_idle():
@@ -90,6 +94,7 @@ COLLATES = {
     "the samples": (list, lambda batch: [clip for clip, _ in batch]),
     "zipped": (lambda rows: tuple(zip(*rows, strict=True)), lambda batch: batch[0]),
     "in a dict": (lambda rows: {"clips": [clip for clip, _ in rows]}, lambda batch: batch["clips"]),
+    "changed": (lambda rows: [clip * 1 for clip, _ in rows], lambda batch: batch),
     "stacked": (lambda rows: list(default_collate(rows)), lambda batch: batch[0]),
 }
 

@@ -1,11 +1,13 @@
 """With no count=, a cross entropy is weighted by its own count. Where it cannot be, the user is told."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests import pool
@@ -55,6 +57,22 @@ LOSSES = {
     "one for each row": lambda logits, y: (
         sum(F.cross_entropy(logits[i], y[i].abs() % 3, ignore_index=3) for i in range(len(y))) / len(y)
     ),
+    "one for each row, smoothed": lambda logits, y: (
+        torch.stack(
+            [
+                F.cross_entropy(logits[i, :3], y[i, :3].clamp(min=-1), ignore_index=-1, label_smoothing=0.1)
+                for i in range(len(y))
+            ]
+        )
+        .nan_to_num()
+        .mean()
+    ),
+    "one for each step": lambda logits, y: sum(
+        F.cross_entropy(step, y[:, t].where(y[:, t] >= 0, t % 2 - 1), ignore_index=-1).nan_to_num()
+        for t, step in enumerate(logits.transpose(0, 1))
+    ),
+    "and a sum over the rows": lambda logits, y: flat(logits, y) + -0.05 * logits.square().sum() / len(y),
+    "zero for no tokens": lambda logits, y: flat(logits, y) if (y >= 0).any() else logits.sum() * 0,
     "a constant for no tokens": lambda logits, y: flat(logits, y) if (y >= 0).any() else logits.new_zeros(()),
 }
 
@@ -98,6 +116,62 @@ def test_so_it_does_when_the_first_ignored_label_comes_late(setup, options):
     check(setup, LOSSES["rows"], ignored_from=16, **options)
 
 
+@pytest.mark.parametrize("setup", SETUPS)
+def test_and_when_the_first_slice_with_no_token_comes_late(setup):
+    check(setup, LOSSES["zero for no tokens"], ignored_from=16)
+
+
+def test_a_mean_over_samples_of_many_lengths_stays_one():
+    def work(strategy):
+        def loop(strategy, prepare):
+            model = nn.Linear(6, 3)
+            model, optimizer = prepare(model, loops.sgd(model))
+            for x, y in loops.epochs(strategy, DataLoader(TensorDataset(*labelled(25).dataset[:12]), 5)):
+                ends = [1 + int(row[0]) for row in y]
+                losses = [
+                    F.cross_entropy(model(row[:end]), labels[:end].roll(shift))
+                    for row, labels, end in zip(x, y, ends, strict=True)
+                    for shift in (0, 1)
+                ]
+                optimizer.zero_grad()
+                strategy.backward(torch.stack(losses).mean())
+                optimizer.step()
+
+        return loops.run_loop(strategy, loop, False)
+
+    assert_same(pool.run(work, device="cpu")[0], work(Plain()), TOLERANCE)
+
+
+@pytest.mark.parametrize("setup", SETUPS[::2])
+def test_two_heads_are_not_taken_for_two_rows(setup):
+    check(
+        setup,
+        lambda logits, y: sum(F.cross_entropy(logits[:, t], y[:, t]) for t in (0, 1)) / 2,
+        ignored_from=25,
+    )
+
+
+def checkpointed(function):
+    return functools.partial(checkpoint, function, use_reentrant=False)
+
+
+@pytest.mark.parametrize("setup", SETUPS[::2])
+def test_a_checkpointed_loss_is_computed_no_more_often(setup):
+    check(setup, flat, ignored_from=25, norm=True, wrap=checkpointed)
+
+
+def test_a_detached_loss_still_raises():
+    def work(strategy):
+        model = strategy.prepare(nn.Linear(6, 3))
+        for step, (x, y) in enumerate(strategy.distribute(labelled(0))):
+            with pytest.raises(RuntimeError, match="require grad") if step else contextlib.nullcontext():
+                strategy.backward(flat(model(x), y).detach() if step else flat(model(x), y))
+            if step:
+                return True
+
+    assert pool.run(work, device="cpu") == [True, True]
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpus(2))])
 def test_under_servers(tasks, device):
     def work(strategy):
@@ -126,8 +200,16 @@ def compiled(function):
 
 @pytest.mark.parametrize(
     ("loss", "wrap"),
-    [(by_hand, None), (lambda logits, y: flat(logits, y).exp(), None), (flat, compiled)],
-    ids=["by hand", "not linear", "compiled"],
+    [
+        (by_hand, None),
+        (lambda logits, y: -(logits[..., 0] * (y >= 0)).sum() / (y >= 0).sum().clamp(min=1), None),
+        (lambda logits, y: flat(logits, y, reduction="none")[y.flatten() >= 0].mean(), None),
+        (lambda logits, y: F.mse_loss(logits[y >= 0], logits[y >= 0].detach() / 2), None),
+        (lambda logits, y: flat(logits, y).exp(), None),
+        (flat, compiled),
+        (flat, checkpointed),
+    ],
+    ids=["by hand", "negated", "indexed", "regression", "not linear", "compiled", "checkpointed"],
 )
 @pytest.mark.parametrize("setup", SETUPS[::2])
 def test_a_hidden_count_is_asked_for(setup, loss, wrap):

@@ -117,8 +117,11 @@ def _advice(signatures: list[str]) -> str:
         return (
             " Only dimension 0 may differ in gather. To fill the others, pass pad=0; for a list, rows=True."
         )
+    prefetching = (
+        " If a thread prefetches from a distributed loader, wrap the plain loader in it, and distribute that."
+    ) * (len({each.startswith("next(loader)") for each in signatures}) > 1)
     if any(word in each for each in signatures for word in ("loader", "batch norm", "lookup")):
-        return (
+        return prefetching + (
             " If the loop chooses a task or a layer at random, note that replicas draw different numbers, "
             "even if seeded alike: choose with a generator of your own, such as random.Random(0), or "
             "strategy.broadcast the choice. To skip a batch, decide together, as with "

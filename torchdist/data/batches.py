@@ -34,13 +34,21 @@ def _has_one_for_each(value: Sequence[Any], samples: Sequence[Any]) -> bool:
     return len(value) > 3 and len(forms) == 1 and any(each.shape[:1] != (len(value),) for each in tensors)
 
 
-def mark_rows(batch: Any, samples: Sequence[Any]) -> Any:
-    """What a collate_fn made of these samples, with its lists of rows marked."""
-    if type(batch) in (list, tuple) and _has_one_for_each(batch, samples):
+def mark_rows(
+    batch: Any, samples: Sequence[Any], known: set[tuple[Any, ...]], place: tuple[Any, ...] = ()
+) -> Any:
+    """What a collate_fn made of these samples, with its lists of rows marked.
+
+    `known` keeps the places of such lists, since a short last batch is harder to judge.
+    """
+    if type(batch) in (list, tuple) and (
+        (place in known and len(batch) == len(samples)) or _has_one_for_each(batch, samples)
+    ):
+        known.add(place)
         return ListOfRows(batch) if isinstance(batch, list) else TupleOfRows(batch)
     contents = trees.fields(batch) or {}
     marked = {
-        key: item if isinstance(item, _SCALARS) else mark_rows(item, samples)
+        key: item if isinstance(item, _SCALARS) else mark_rows(item, samples, known, (*place, key))
         for key, item in contents.items()
     }
     return (

@@ -55,6 +55,8 @@ class Feed:
         self._opened: sources.Source | None = None
         self._samplers: states.SamplerStates | None = None  # once a checkpointer has this loader
         self._name, self._knows_position = "", False
+        self._ran_out = False  # whether the latest pass reached its end
+        self._may_be_spent = False  # whether the stream has been given a state from between two passes
         if not self._comm.refusal:
             self._open()
 
@@ -143,9 +145,22 @@ class Feed:
             progress = Progress(
                 self._draws(), dict(reader.workers), reader.launched, samplers=self._sampler_states()
             )
-            stream = self._source.start()
+            stream = self._start_source()
         position.begin(progress)
         return stream, progress, position.bookmark
+
+    def _start_source(self) -> Iterator[Any]:
+        may_be_spent, self._may_be_spent, self._ran_out = self._may_be_spent, False, False
+        stream = self._source.start()
+        return self._again_if_empty(stream) if may_be_spent else stream
+
+    def _again_if_empty(self, stream: Iterator[Any]) -> Iterator[Any]:
+        """A state from between two passes may mean the end of the last one, or the start of the next."""
+        if box := list(itertools.islice(stream, 1)):
+            yield box.pop()
+        else:
+            stream = self._source.start()
+        yield from stream
 
     def _run(
         self, current: Pass | None, stream: Iterator[Any], progress: Progress, mark: Any
@@ -162,7 +177,7 @@ class Feed:
                 if not (box := self._next(stream, current, progress)):
                     break
                 yield box.pop()
-            exhausted = True
+            exhausted = self._ran_out = True
         finally:
             self._tracker.named = None
             if exhausted and position.bookmark and position.in_epochs >= position.bookmark["in_epochs"]:
@@ -222,10 +237,11 @@ class Feed:
         )
         used = progress.up_to(named) or progress.batches
         # A stream's own state would also count the batches that a loop has fetched ahead.
-        stream = reader.stateful() if self._source.reads and used == progress.batches > 0 else None
+        is_in_step = used == progress.batches and (used > 0 or self._ran_out)
+        stream = reader.stateful() if self._source.reads and is_in_step else None
         return {
             **self._describe(),
-            "stream": None if stream is None else states.stream_state(stream),
+            "stream": None if stream is None else states.stream_state(stream, between_passes=not used),
             **{
                 key: getattr(progress, key)
                 for key in ("samplers", "at_start", "launched", "in_epochs", "peeks")
@@ -262,6 +278,16 @@ class Feed:
         position = self.position
         position.bookmark, position.passed, position.peeks = mark, False, 0
         position.epoch = position.first_epoch = mark["epoch"]
+        if mark["at_first"] is None:  # now, since the script may go on to call set_epoch
+            self._restore_samplers(mark)
+            if (stream := self._source.reader.stateful()) is not None and not changed:
+                self._may_be_spent = True
+                if mark.get("stream") is not None and self._source.reads:
+                    stream.load_state_dict(copy.deepcopy(mark["stream"]))
+
+    def _restore_samplers(self, mark: dict[str, Any]) -> None:
+        if self._samplers is not None:
+            self._samplers.restore(mark.get("samplers", []))
 
     def move_on(self) -> None:
         """The loop has trained, so a new pass is no longer the restored one."""
@@ -272,8 +298,8 @@ class Feed:
 
     def _wind_reader(self, mark: dict[str, Any], batches: int) -> int:
         """Returns how many of the batches need not be read again."""
-        if self._samplers is not None:
-            self._samplers.restore(mark.get("samplers", []))
+        if mark["at_first"] is not None:
+            self._restore_samplers(mark)
         stream, state = self._source.reader.stateful(), mark.get("stream")
         if batches and stream is not None and self._source.all_agree(state is not None):
             if self._source.reads:
@@ -296,7 +322,7 @@ class Feed:
         """Start the pass as it was started, bring it to where it was, and only then restore the draws."""
         self._set_draws(mark["at_start"])
         skipped = self._wind_reader(mark, mark["batches"])
-        stream = self._source.start()
+        stream = self._start_source()
         if mark["at_first"] is not None:
             self._set_draws(mark["at_first"])
             self._source.reader.catch_up()

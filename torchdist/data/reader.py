@@ -70,8 +70,8 @@ class _CollateAndReport:
         return [self._users(rows), number, randomness.capture(generators)]
 
 
-def _collate_and_mark(users: Callable[[Any], Any], samples: list[Any]) -> Any:
-    return mark_rows(users(samples), samples)
+def _collate_and_mark(users: Callable[[Any], Any], known: set[tuple[Any, ...]], samples: list[Any]) -> Any:
+    return mark_rows(users(samples), samples, known)
 
 
 class _Skipping:
@@ -127,7 +127,7 @@ class Reader:
             and not is_indexed(loader)
             and loader.collate_fn is not default_collate
         ):
-            collate = functools.partial(_collate_and_mark, loader.collate_fn)
+            collate = functools.partial(_collate_and_mark, loader.collate_fn, set())
             self._copy.collate_fn = _CollateAndReport(collate) if self.num_workers else collate
 
     def stateful(self) -> Any:

@@ -2,7 +2,7 @@
 
 import re
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
@@ -35,8 +35,8 @@ def _holds_its_place(holder: Any, rank: int, size: int) -> bool:
     )
 
 
-def _asks_for_the_size(holder: Any) -> bool:
-    """Its code is read, since it may run only later, in a loader's worker."""
+def _words_of(holder: Any) -> set[str]:
+    """The names and texts in its code, which may run only later, in a loader's worker."""
     kinds = [
         kind
         for kind in type(holder).__mro__
@@ -46,7 +46,7 @@ def _asks_for_the_size(holder: Any) -> bool:
     codes = [each.__code__ for each in functions if isinstance(each, types.FunctionType)]
     codes += [holder.gi_code] if isinstance(holder, types.GeneratorType) else []
     words = (word for code in codes for word in (code.co_name, *code.co_names, *code.co_consts))
-    return any(isinstance(word, str) and word in _ASKS_FOR_THE_SIZE for word in words)
+    return {word for word in words if isinstance(word, str)}
 
 
 def check_unsplit(loader: Any, rank: int, size: int) -> None:
@@ -69,13 +69,17 @@ def check_unsplit(loader: Any, rank: int, size: int) -> None:
     is_stream = isinstance(stream, IterableDataset) or not (
         isinstance(loader, DataLoader) or type(loader) in (list, tuple)
     )
-    for holder in [*samplers, *(_parts(stream) if is_stream else ())] if size > 1 else ():
+    holders = [*samplers, *(_parts(stream) if is_stream else ())] if size > 1 else []
+    # A stream may merely keep the script's arguments.
+    uses_rank = any(_RANK.fullmatch(word) for holder in holders for word in _words_of(holder))
+    for holder in holders:
         if type(holder).__name__ == "DistributedConfig" and _holds_its_place(holder, rank, size):
             raise ValueError(
                 "This stream comes from split_dataset_by_node, so it has only its rank's share of the data, "
                 f"and the chief's alone would be read. {_FIX}"
             )
-        if _holds_its_place(holder, rank, size) or _asks_for_the_size(holder):
+        is_placed = _holds_its_place(holder, rank, size) and (uses_rank or isinstance(holder, Iterable))
+        if is_placed or _words_of(holder) & _ASKS_FOR_THE_SIZE:
             warn(
                 f"This loader's {getattr(holder, '__name__', type(holder).__name__)} seems to keep only its "
                 "rank's share of the data. The chief's share alone is read, so the other rows would never "

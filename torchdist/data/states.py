@@ -31,13 +31,17 @@ def _digest(value: Any) -> int | None:
         return None
 
 
+def _is_of_datasets(link: Any) -> bool:
+    return type(link).__module__ == "datasets.iterable_dataset"
+
+
 def _links(stream: Any) -> list[Any]:
     """It, and the streams that it wraps or interleaves."""
     links = [stream]
     for link in links:
         for value in getattr(link, "__dict__", {}).values():
             for each in value[:_BREADTH] if type(value) in (list, tuple) else [value]:
-                if isinstance(each, IterableDataset) or type(each).__module__.startswith("datasets.iterable"):
+                if isinstance(each, IterableDataset) or _is_of_datasets(each):
                     links += [] if any(each is known for known in links) else [each]
     return links
 
@@ -50,9 +54,11 @@ def _state_loses_rows(link: Any) -> bool:
     return name == "BufferShuffledExamplesIterable"
 
 
-def stream_state(stream: Any) -> Any:
-    """None if it is safer to read the pass again."""
-    if any(map(_state_loses_rows, _links(stream))):
+def stream_state(stream: Any, between_passes: bool) -> Any:
+    """None if it is safer to read the pass from its start."""
+    links = _links(stream)
+    # Those of `datasets` carry nothing from one pass to the next.
+    if any(_state_loses_rows(each) or (between_passes and _is_of_datasets(each)) for each in links):
         return None
     state = stream.state_dict()
     return None if _digest(state) is None else copy.deepcopy(state)

@@ -1,7 +1,7 @@
 """`torchdist verify`: runs a script's first updates in one process and on several ranks, and compares them.
 
-`replica.py` runs the script in each process, `taming.py` makes it repeatable and harmless, and `comparing.py`
-finds the first difference.
+`replica.py` runs the script in each process, `taming.py` makes it repeatable, `sparing.py` keeps it off the
+user's checkpoints, and `comparing.py` finds the first difference.
 """
 
 import argparse
@@ -114,6 +114,10 @@ def _judge(args: argparse.Namespace, folder: Path) -> tuple[int, str, dict[str, 
         )
     together = _run(args, folder, args.replicas)
     warnings = [f"It warned: {text}" for text in together.get("warnings", [])]
+    if not alone["has_loader"]:
+        warnings.append(
+            "No batch was split between the ranks, since the script never called strategy.distribute."
+        )
     if "failure" in together and "difference" not in together:
         return (
             _CANNOT_TELL,

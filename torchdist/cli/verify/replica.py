@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import torchdist as td
 from torchdist import context, randomness
-from torchdist.cli.verify import taming
+from torchdist.cli.verify import sparing, taming
 from torchdist.cli.verify.comparing import Comparer, Difference, Tensors, Update
 from torchdist.collectives import codec
 from torchdist.data.feed import Distributor
@@ -39,18 +39,23 @@ _COUNT = (
     "reduction='sum'."
 )
 _RANDOM = (
-    "The step draws random numbers, as for noise or mixup, and each replica draws its own. Noise for each "
-    "row does no harm. To check the rest, make each draw depend on its row."
+    "The step draws random numbers, as for noise, mixup or a shuffle, and each replica draws its own. "
+    "Noise for each row does no harm. To check the rest, make each draw depend on its row."
 )
 _SHARDED = "With sharded=True each rank reads its own batches, so one process's batch is another."
+_PADDING = (
+    "collate_fn pads each slice to its own width, and the model does not mask the padding, as convolutions "
+    "and batch norm do not. Pad to a fixed width."
+)
+_SEED = "backward was given gradient=, which differs between the replicas if it comes from their loss."
 _CAUSES = {
     "gradient": [
         _COUNT,
         _ACROSS_ROWS,
         "The dataset draws random numbers, as for augmentation, which differ between replicas and do no "
         "harm.",
-        "The model does not mask its padding, which differs between slices; or a hook clamps each "
-        "replica's part.",
+        _PADDING,
+        "A hook clamps each replica's part of the gradient.",
     ],
     "buffer": [
         "The model updates this buffer from the rows that it sees, and each replica sees only its slice. "
@@ -70,6 +75,10 @@ def _on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().to_dense().to("cpu", copy=True).contiguous()
 
 
+def _draws_of(strategy: td.Strategy) -> bytes:
+    return codec.encode(randomness.capture(device=strategy.device))
+
+
 class Replica:
     """Stands between the script and torchdist."""
 
@@ -81,7 +90,8 @@ class Replica:
         self._steps = self._depth = 0
         self._warnings: list[str] = []
         self._hints: list[str] = []
-        self._draws = b""  # the generators' state when the latest batch had been loaded
+        self._draws = b""  # the generators' state after the latest batch or update
+        self._has_loader = False
 
     # The script's calls
 
@@ -124,7 +134,7 @@ class Replica:
         self._warnings += [str(message)] if issubclass(category, td.TorchdistWarning) else []
 
     def _watch(self, strategy: td.Strategy) -> None:
-        prepare, distribute = strategy.prepare, strategy.distribute
+        prepare, distribute, backward = strategy.prepare, strategy.distribute, strategy.backward
 
         def watched_prepare(model: nn.Module, *optimizers: Optimizer, **options: Any) -> Any:
             result = prepare(model, *optimizers, **options)
@@ -137,19 +147,26 @@ class Replica:
 
         def watched_distribute(loader: Any, *, sharded: bool = False) -> Any:
             self._hints += [_SHARDED] * sharded
+            self._has_loader = True
             return distribute(
                 loader if sharded else taming.with_short_first_batch(loader, self._plan["ranks"]),
                 sharded=sharded,
             )
 
+        def watched_backward(*args: Any, **kwargs: Any) -> None:
+            self._hints += [_SEED] * ("gradient" in kwargs)
+            backward(*args, **kwargs)
+
         def note_draws(send: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            self._draws = codec.encode(randomness.capture(device=strategy.device))
+            self._draws = _draws_of(strategy)
             return send(*args, **kwargs)
 
         patches = Patches()
         distributor = context.part(Distributor, strategy)
         vars(distributor)["send"] = functools.partial(note_draws, distributor.send)
-        vars(strategy).update(prepare=watched_prepare, distribute=watched_distribute)
+        vars(strategy).update(
+            prepare=watched_prepare, distribute=watched_distribute, backward=watched_backward
+        )
 
     def _around_step(
         self, step: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any
@@ -171,9 +188,8 @@ class Replica:
             each in held for model in self._models for each in model.parameters()
         ):
             return
-        self._hints += [_RANDOM] * (
-            self._draws not in (b"", codec.encode(randomness.capture(device=td.current_strategy().device)))
-        )
+        before, self._draws = self._draws, _draws_of(td.current_strategy())
+        self._hints += [_RANDOM] * (before not in (b"", self._draws))
         self._steps += 1
         if (difference := self._exchange(f"step {self._steps}", compares=True, held=held)) is not None:
             self.finish(difference=self._explain(difference))
@@ -254,6 +270,7 @@ class Replica:
         report = {
             "steps": self._steps,
             "has_strategy": self._strategy is not None,
+            "has_loader": self._has_loader,
             "warnings": self._warnings,
             **facts,
         }
@@ -272,7 +289,7 @@ def main() -> None:
     replica.install()
     taming.seed()
     taming.turn_dropout_off()
-    taming.spare_checkpoints(Path(plan["folder"]))
+    sparing.spare_checkpoints(Path(plan["folder"]))
     sys.argv[:] = sys.argv[2 + is_module :]
     try:
         if is_module:

@@ -1,21 +1,17 @@
-"""Makes the user's script repeatable, and keeps it off the user's checkpoints, in a process of `verify`."""
+"""Makes the user's script repeatable, in a process of `verify`."""
 
 import copy
-import functools
-import inspect
-import os
+import itertools
 import random
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from torchdist.checkpoint import Checkpointer
+from torchdist import randomness
 from torchdist.data.reader import is_indexed
 from torchdist.data.sources import index_list
 
@@ -51,41 +47,11 @@ def turn_own_dropout_off(model: nn.Module) -> None:
                 setattr(module, name, 0.0)
 
 
-def spare_checkpoints(scratch: Path) -> None:
-    """Nothing is restored. What the script saves goes to the scratch folder, and is read back from there."""
-    moved: dict[str, Path] = {}
-    for name in ("restore", "save"):
-        setattr(
-            Checkpointer, name, functools.wraps(getattr(Checkpointer, name))(lambda *args, **kwargs: False)
-        )
-
-    def redirect(owner: Any, name: str, place: int, writes: bool) -> None:
-        plain = getattr(owner, name)
-        keyword = list(inspect.signature(plain).parameters)[place]
-
-        @functools.wraps(plain)
-        def redirected(*args: Any, **kwargs: Any) -> Any:
-            call = inspect.signature(plain).bind(*args, **kwargs)
-            if isinstance(target := call.arguments[keyword], str | os.PathLike):
-                path = os.path.abspath(target)
-                if writes:
-                    moved.setdefault(path, scratch / f"{os.getpid()}-{len(moved)}")
-                call.arguments[keyword] = moved.get(path, target)
-            return plain(*call.args, **call.kwargs)
-
-        setattr(owner, name, redirected)
-
-    redirect(torch, "save", 1, writes=True)
-    redirect(torch, "load", 0, writes=False)
-    redirect(safetensors.torch, "save_file", 1, writes=True)
-    redirect(safetensors.torch, "load_file", 0, writes=False)
-
-
 class _ShortFirstBatch:
     """A batch sampler whose very first batch is cut short, so that the ranks' slices differ in size."""
 
     def __init__(self, sampler: Any, ranks: int) -> None:
-        self._sampler, self._ranks, self._is_first = sampler, ranks, True
+        self._sampler, self._ranks, self._is_first, self._calls = sampler, ranks, True, 0
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_sampler"), name)
@@ -94,7 +60,19 @@ class _ShortFirstBatch:
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._shorten, self._sampler)
+        batches = self._seeded(iter, self._sampler)
+        drawn = (self._seeded(next, batches, None) for _ in itertools.count())
+        return map(self._shorten, itertools.takewhile(lambda each: each is not None, drawn))
+
+    def _seeded(self, call: Callable[..., Any], *args: Any) -> Any:
+        """So that the order of the rows does not depend on how many numbers the steps have drawn."""
+        state, self._calls = randomness.capture(), self._calls + 1
+        for each in (torch.default_generator.manual_seed, np.random.seed, random.seed):
+            each(self._calls)
+        try:
+            return call(*args)
+        finally:
+            randomness.restore(state)
 
     def _shorten(self, indices: Any) -> Any:
         is_first, self._is_first = self._is_first, False
