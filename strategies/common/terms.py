@@ -1,6 +1,5 @@
 """Reads from a loss's graph which of its terms are means over a counted number of items, such as tokens."""
 
-import contextlib
 import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -76,7 +75,8 @@ def _first_descendants(node: Any, depth: int) -> list[Any]:
 
 def _items_into(node: Any) -> int:
     child, output = node.next_functions[0]
-    return 0 if child is None else math.prod(child._input_metadata[output].shape)
+    shape = (0,) if child is None else child._input_metadata[output].shape
+    return math.prod(size for size in shape if type(size) is int)  # a jagged dimension has none
 
 
 def _picks_one_row(node: Any, rows: int) -> bool:
@@ -194,10 +194,12 @@ def terms_of(loss: Tensor, rows: int) -> Terms:
     """`rows` are those of the slice."""
     terms, todo = Terms(), [] if loss.grad_fn is None else [(loss.grad_fn, Path())]
     seen = set()
-    with contextlib.suppress(RuntimeError):  # the graph has been freed, which the backward pass will say
+    try:
         for node, path in todo:
             if (key := (node, path.is_linear, path.scale == 0)) not in seen:
                 seen.add(key)
                 todo += _visit(node, path, rows, terms)
+    except RuntimeError:  # a nested tensor, or a freed graph, which the backward pass will say
+        terms.has_rest = True
     terms.counted = _with_spans(terms.counted, rows)
     return terms
