@@ -34,9 +34,10 @@ class Jobs:
         return reserved.getsockname()[1]
 
     def script(self, text):
-        path = self.folder / "train.py"
-        path.write_text(PREAMBLE + textwrap.dedent(text))
-        return path
+        """Replaced in one move, since a process that was started just now may be reading it."""
+        draft = self.folder / "train.py.new"
+        draft.write_text(PREAMBLE + textwrap.dedent(text))
+        return draft.replace(self.folder / "train.py")
 
     def start(self, *command, prefix=(), **environment):
         log = self.folder / f"{len(self._processes)}.log"
