@@ -26,7 +26,7 @@ def _absolute(target: Any) -> str | None:
     return os.path.abspath(os.fsdecode(target)) if isinstance(target, str | os.PathLike) else None
 
 
-def _replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+def _intercept(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     plain = getattr(owner, name)
     setattr(owner, name, functools.wraps(plain)(lambda *args, **kwargs: replacement(plain, *args, **kwargs)))
 
@@ -89,10 +89,10 @@ def spare_checkpoints(folder: Path) -> None:
     """Nothing is restored, and no checkpoint is written, replaced or removed."""
     scratch = _Scratch(folder)
     for name in ("restore", "save"):
-        _replace(Checkpointer, name, lambda *args, **kwargs: False)
+        _intercept(Checkpointer, name, lambda *args, **kwargs: False)
     for owner, saves, loads in ((torch, "save", "load"), (safetensors.torch, "save_file", "load_file")):
-        _replace(owner, saves, functools.partial(scratch.save_or_load, 1, True))
-        _replace(owner, loads, functools.partial(scratch.save_or_load, 0, False))
+        _intercept(owner, saves, functools.partial(scratch.save_or_load, 1, True))
+        _intercept(owner, loads, functools.partial(scratch.save_or_load, 0, False))
     for owner, names, replacement in (
         (builtins, ["open"], scratch.open),
         (io, ["open"], scratch.open),
@@ -102,4 +102,4 @@ def spare_checkpoints(folder: Path) -> None:
         (shutil, ["rmtree"], scratch.remove),
     ):
         for name in names:
-            _replace(owner, name, replacement)
+            _intercept(owner, name, replacement)
