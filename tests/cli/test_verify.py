@@ -94,6 +94,13 @@ def test_it_says_why_it_cannot_tell(jobs, script, words):
     assert words in verify(jobs, script, code=2)
 
 
+def test_a_value_that_is_finite_in_one_run_only_is_a_difference():
+    theirs = Update({"w": torch.tensor([1.0, 3e38, 3e38])}, {}, {})
+    assert Comparer().first_difference(theirs, theirs, {}) is None
+    mine = Update({"w": torch.tensor([1.0, 3e38, torch.inf])}, {}, {})
+    assert "finite" in Comparer().first_difference(mine, theirs, {}).how
+
+
 def test_rounding_is_no_difference_but_a_small_error_is():
     gradient, noise, start = torch.randn(50), 1e-9 * torch.randn(5), {"w": torch.ones(50), "b": torch.ones(5)}
 

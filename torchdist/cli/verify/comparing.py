@@ -1,5 +1,6 @@
 """Finds the first tensor in which an update differs from one process's by more than rounding."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -30,11 +31,20 @@ class Difference(NamedTuple):
 
 
 def _size(tensor: Tensor) -> float:
-    return float(tensor.nan_to_num(0.0, 0.0, 0.0).norm())
+    """The norm of its finite elements."""
+    size = float(tensor.norm())
+    return size if 1e-15 < size < math.inf else float(tensor.nan_to_num(0.0, 0.0, 0.0).abs().double().norm())
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())  # the first is much quicker
 
 
 def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+    is_inexact = tensor.is_floating_point() or tensor.is_complex()
+    return (
+        tensor if is_inexact and tensor.itemsize >= 4 else tensor.float() if is_inexact else tensor.double()
+    )
 
 
 def _how(
@@ -47,9 +57,10 @@ def _how(
         return f"is missing {'on the ranks' if mine is None else 'in one process'}"
     if mine.shape != theirs.shape:
         return f"has shape {list(mine.shape)} instead of {list(theirs.shape)}"
-    if not torch.equal(mine.isfinite(), theirs.isfinite()):
+    if not (_is_finite(mine) and _is_finite(theirs)) and not torch.equal(mine.isfinite(), theirs.isfinite()):
         return "is finite in one run, and not in the other"
-    gap = _size((_wide(mine) - _wide(theirs)) * (1 if counted is None else counted))
+    gaps = _wide(mine) - _wide(theirs)
+    gap = _size(gaps if counted is None else gaps.mul_(counted))
     return None if gap <= limit else f"is off by {gap / scale:.2%}" if scale else f"is off by {gap:.2g}"
 
 
@@ -65,9 +76,7 @@ class Comparer:
         self.dtypes |= {each.dtype for each in theirs.gradients.values()}
         tolerance = max(_TOLERANCES.get(dtype, _TOLERANCES[torch.float32]) for dtype in self.dtypes)
         floor = _FLOOR * max((_size(_wide(each)) for each in theirs.gradients.values()), default=0.0)
-        is_skipped = not all(
-            each.isfinite().all() for each in (*theirs.gradients.values(), *mine.gradients.values())
-        )
+        is_skipped = not all(map(_is_finite, (*theirs.gradients.values(), *mine.gradients.values())))
         for name in (
             () if is_skipped and torch.float16 in self.dtypes else {**theirs.gradients, **mine.gradients}
         ):
@@ -76,7 +85,7 @@ class Comparer:
             if how := _how(found, expected, scale, tolerance * (scale + floor)):
                 return Difference("gradient", name, how)
             if found is not None and expected is not None:
-                agrees = (_wide(found) - _wide(expected)).abs() <= 0.01 * _wide(expected).abs()
+                agrees = (_wide(found) - _wide(expected)).abs() <= _wide(expected).abs().mul_(0.01)
                 self._counted[name] = agrees & self._counted.get(name, agrees)
         for kind, founds, expecteds in (
             ("buffer", mine.buffers, theirs.buffers),

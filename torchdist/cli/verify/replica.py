@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from safetensors.torch import load, save
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -221,7 +221,7 @@ class Replica:
         )
         if self._is_alone:
             for path, tensors in zip(paths, mine, strict=True):
-                path.write_bytes(save(tensors))
+                save_file(tensors, path)
             return None
         if not paths[0].exists():
             return (
@@ -229,7 +229,7 @@ class Replica:
                 if compares
                 else None
             )
-        theirs = Update(*(load(path.read_bytes()) for path in paths))
+        theirs = Update(*(load_file(path) for path in paths))
         theirs = Update(
             *(
                 {name: each[name] for name in {**order, **each} if name in each}
