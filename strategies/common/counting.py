@@ -7,21 +7,19 @@ by that count all the same, says so in the call that ends the pass, and all resc
 
 import dataclasses
 import functools
-import json
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from torchdist.collectives.matching import Payload
-from torchdist.collectives.transfers import Transfers
 from torchdist.data import Slice
 from torchdist.memory import undo
 from torchdist.memory.allocator import is_capturing
 from torchdist.strategies.common.clipping import multiply_gradients
+from torchdist.strategies.common.count_exchange import Agreed, agree, report_of
 from torchdist.strategies.common.gradients.sync import GradientSync
 from torchdist.strategies.common.terms import BATCH, EITHER, ROW, Terms, plain_count, terms_of
 from torchdist.strategies.common.weighting import Weight
@@ -60,32 +58,6 @@ class _Known:
     spans: frozenset[str] = frozenset()  # of the terms so far, where that was certain
 
 
-class _Report(NamedTuple):
-    """What a rank says of its loss. None stands for a value that is on a GPU."""
-
-    share: float
-    is_present: bool  # it has real rows, and a loss to learn from
-    is_mixed: bool  # its loss is more than a plain sum of cross entropies over the slice
-    spans: str  # this and the next three have an item for each term
-    counts: list[float | None]
-    scales: list[float]
-    constants: list[int]  # how many there are on the GPU
-    suspects: list[float | None]
-
-    def kept(self, spans: str) -> list[int]:
-        return [index for index, span in enumerate(self.spans) if span in spans]
-
-
-class _Agreed(NamedTuple):
-    """What all ranks make of the reports."""
-
-    present: dict[int, _Report]
-    spans: str  # those of the terms that are paired up. Empty if none can be
-    is_ambiguous: bool
-    has_like_suspects: bool
-    tables: list[Tensor]  # every rank's counts, constants and suspects that are on GPUs
-
-
 def _in_proportion(counts: Sequence[float], shares: list[float]) -> bool:
     pairs = [(count, share) for count, share in zip(counts, shares, strict=True) if share]
     return all(math.isclose(count / share, pairs[0][0] / pairs[0][1], rel_tol=1e-6) for count, share in pairs)
@@ -93,10 +65,6 @@ def _in_proportion(counts: Sequence[float], shares: list[float]) -> bool:
 
 def _are_alike(values: Sequence[float]) -> bool:
     return all(math.isclose(value, values[0], rel_tol=1e-6) for value in values)
-
-
-def _on_host(values: Iterable[Tensor]) -> list[float | None]:
-    return [float(each) if each.is_cpu else None for each in values]
 
 
 def _columns(rows: Iterable[Iterable[float | None]]) -> list[tuple[float, ...]]:
@@ -230,19 +198,8 @@ class CountFinder:
 
     def _exchange(self, terms: Terms, share: float, rows: int, loss: Tensor) -> float:
         counted = terms.counted
-        mine = _Report(
-            share,
-            bool(share and loss.requires_grad and (counted or terms.has_rest or loss.grad_fn is None)),
-            terms.has_rest or any(each.path.is_scaled or each.span != BATCH for each in counted),
-            "".join(each.span for each in counted),
-            _on_host(each.total for each in counted),
-            [each.path.scale for each in counted],
-            [len(each.path.constants) for each in counted],
-            _on_host(terms.suspects),
-        )
-        agreed = self._setup.mesh.grad.transfer(
-            "backward's count", functools.partial(self._agree, terms, mine), json.dumps(mine).encode()
-        )
+        mine = report_of(terms, share, loss)
+        agreed = agree(self._setup.mesh.grad, terms, mine, self._known.spans, self._device)
         if not agreed.present:
             return share
         self._judge_suspects(agreed)
@@ -256,59 +213,7 @@ class CountFinder:
         # A replica with no token may well return a constant.
         return share if loss.requires_grad or not self._known.per_row else 0.0
 
-    def _read_spans(self, reports: list[_Report]) -> tuple[str, bool]:
-        """The spans of the terms that are over whole slices, and whether that is only one of two readings."""
-        fitting = [
-            spans
-            for spans in (BATCH + EITHER, BATCH)
-            if len({len(each.kept(spans)) for each in reports}) == 1
-        ]
-        seen = self._known.spans.union(*(each.spans for each in reports))
-        if len(fitting) < 2 or not any(EITHER in each.spans for each in reports):
-            return fitting[0] if fitting else "", False
-        if (ROW in seen) == (BATCH in seen):
-            return BATCH + EITHER, True
-        return BATCH if ROW in seen else BATCH + EITHER, False
-
-    def _agree(
-        self, terms: Terms, mine: _Report, transfers: Transfers, differing: list[Payload] | None
-    ) -> _Agreed:
-        reports = [_Report(*json.loads(each)) for each in differing or ()] or [mine] * transfers.size
-        present = {rank: each for rank, each in enumerate(reports) if each.is_present}
-        spans, is_ambiguous = self._read_spans(list(present.values()))
-        has_like_suspects = len({tuple(x is None for x in each.suspects) for each in present.values()}) == 1
-        forms = {
-            (
-                sum(each.counts[index] is None for index in each.kept(spans)),
-                sum(each.constants[index] for index in each.kept(spans)),
-                each.suspects.count(None) * has_like_suspects,
-            )
-            for each in present.values()
-        }
-        if len({form[1] for form in forms}) > 1:  # as when only some ranks scale their loss
-            forms = {(counts, 0, suspects) for counts, _, suspects in forms}
-        if len(forms) != 1 or not (width := sum(form := forms.pop())):
-            return _Agreed(present, spans, is_ambiguous, has_like_suspects, [])
-        table = torch.empty(transfers.size, width, dtype=torch.float64, device=self._device)
-        if mine.is_present:
-            kept = [terms.counted[index] for index in mine.kept(spans)]
-            groups = (
-                [each.total for each in kept],
-                [x for each in kept for x in each.path.constants],
-                terms.suspects,
-            )
-            own = [
-                x for group, size in zip(groups, form, strict=True) for x in group if size and not x.is_cpu
-            ]
-            table[transfers.rank].copy_(
-                own[0] if width == 1 else torch.stack([each.double() for each in own])
-            )
-        else:
-            table[transfers.rank].zero_()
-        transfers.all_gather([table], [[width] * transfers.size])
-        return _Agreed(present, spans, is_ambiguous, has_like_suspects, list(table.split(list(form), 1)))
-
-    def _factors(self, agreed: _Agreed, rows: int) -> list[Weight]:
+    def _factors(self, agreed: Agreed, rows: int) -> list[Weight]:
         """What turns this rank's share of the rows into its share of each paired term's count."""
         known, rank, present, spans = self._known, self._setup.mesh.grad.rank, agreed.present, agreed.spans
         reports = list(present.values())
@@ -346,14 +251,14 @@ class CountFinder:
             )
         return list(ratios)
 
-    def _judge_suspects(self, agreed: _Agreed) -> None:
+    def _judge_suspects(self, agreed: Agreed) -> None:
         suspects = [each.suspects for each in agreed.present.values()]
         self._known.has_suspects |= any(suspects)
         if agreed.has_like_suspects:
             self._judge_everywhere(_columns(suspects), agreed, 2, _UNSURE)
 
     def _judge_everywhere(
-        self, on_host: list[tuple[float, ...]], agreed: _Agreed, table: int, message: str
+        self, on_host: list[tuple[float, ...]], agreed: Agreed, table: int, message: str
     ) -> None:
         """Warn of a value that is whole on every rank, and neither the same nor in proportion to the rows."""
         shares = [each.share for each in agreed.present.values()]
