@@ -8,9 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import (
-    _BatchNorm,
-)  # the base of every kind; torch's own converter tests for it
+from torch.nn.modules.batchnorm import _BatchNorm  # the base of every kind, as torch's converter has it
 from torch.overrides import TorchFunctionMode
 
 from torchdist.collectives.communicator import Communicator

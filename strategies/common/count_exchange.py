@@ -1,4 +1,4 @@
-"""The call before a backward pass in which the replicas tell each other their losses' counts, and pair them up."""
+"""The call before a backward pass in which the replicas exchange their losses' counts, and pair them up."""
 
 import functools
 import json

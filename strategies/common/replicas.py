@@ -40,9 +40,7 @@ class Replicas(Replicator):
     def __init__(self, setup: Setup, device: torch.device, gradients: AllReduceSync) -> None:
         super().__init__(setup, device)
         self.gradients, self.comm = gradients, setup.mesh.step
-        self.stateless: weakref.WeakSet[Optimizer] = (
-            weakref.WeakSet()
-        )  # whose state the replicas will not keep
+        self.stateless = weakref.WeakSet[Optimizer]()  # whose state the replicas will not keep
         self._batch_norm = GlobalBatchNorm(setup.mesh.grad, setup.tracker, setup.patches)
 
     def add(self, model: nn.Module, optimizers: tuple[Optimizer, ...], choices: Choices) -> None:

@@ -150,9 +150,7 @@ def _verify(args: argparse.Namespace) -> int:
         dict[str, Any](),
     )
     if args.module or Path(args.script).exists():
-        before = signal.signal(
-            signal.SIGTERM, lambda number, _: sys.exit(128 + number)
-        )  # so that it cleans up
+        before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # to clean up
         try:
             with tempfile.TemporaryDirectory(prefix="torchdist-verify-") as folder:
                 code, text, facts = _judge(args, Path(folder))

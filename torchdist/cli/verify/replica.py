@@ -206,9 +206,8 @@ class Replica:
                 if isinstance(value, Tensor) and not value.is_quantized:
                     (state.weights if name in parameters else state.buffers)[prefix + name] = _on_host(value)
             for name, each in model.named_parameters():
-                if (
-                    each in held and each.grad is not None and not shard_of(each)
-                ):  # a table's shows in its update
+                # A table's gradient shows in its update.
+                if each in held and each.grad is not None and not shard_of(each):
                     state.gradients[prefix + name] = _on_host(each.grad)
         return state
 
