@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch._C import _autograd
 
 # What a cross entropy is taken over: all rows of the slice, one row, or there is no telling on this rank.
 BATCH, ROW, EITHER = "b", "r", "e"
@@ -56,13 +57,20 @@ class Terms:
     has_rest: bool = False
 
 
-def _is_recomputed(saved: Any) -> bool:
-    """Reading a tensor that was saved under `checkpoint` would run that part of the model once more."""
-    return (hook := saved.unpack_hook) is not None and hook.__module__ == "torch.utils.checkpoint"
+def _saved(node: Any, name: str) -> Any:
+    """None if it was saved under `checkpoint`, or if the graph has been freed, which the pass will say."""
+    # Reading it would run that part of the model once more. That begins by pushing hooks, which now fails.
+    _autograd._saved_tensors_hooks_disable("only looking", False)
+    try:
+        return getattr(node, name, None)
+    except RuntimeError:
+        return None
+    finally:
+        _autograd._saved_tensors_hooks_enable()
 
 
 def _scalar(node: Any, name: str) -> Tensor | None:
-    value = None if _is_recomputed(getattr(node, f"_raw_saved_{name}")) else getattr(node, f"_saved_{name}")
+    value = _saved(node, f"_saved_{name}")
     return value.detach() if isinstance(value, Tensor) and value.dim() == 0 else None
 
 
@@ -146,9 +154,9 @@ def _visit(node: Any, path: Path, rows: int, terms: Terms) -> list[tuple[Any, Pa
             path.scale and not (path.may_average_rows or path.constants)
         )
         path = path._replace(is_divided=path.is_divided or rows == 1 or _is_multiple(items, rows))
-    if name == "CompiledFunctionBackward" and not any(map(_is_recomputed, node._raw_saved_tensors)):
+    if name == "CompiledFunctionBackward":
         # Its graph is hidden, but it too has saved what it divided by.
-        saved = (each for each in node.saved_tensors if each is not None and each.dim() == 0)
+        saved = (each for each in _saved(node, "saved_tensors") or () if each is not None and each.dim() == 0)
         terms.suspects += [each.detach() for each in saved if each.is_floating_point()]
     if operation not in _LINEAR and operation not in _NONLINEAR:
         terms.has_rest |= path.scale != 0
@@ -180,14 +188,8 @@ def _with_spans(terms: list[Term], rows: int) -> list[Term]:
 
 def plain_count(loss: Tensor) -> float | None:
     """The count, at little cost, if the loss is just one cross entropy on the CPU."""
-    node: Any = loss.grad_fn
-    try:
-        if node._raw_saved_total_weight.unpack_hook is not None:
-            return None
-        count = node._saved_total_weight
-    except (AttributeError, RuntimeError):  # another loss, or a freed graph, which the backward pass will say
-        return None
-    return count.tolist() if count.is_cpu else None  # which is quicker than item()
+    count = _saved(loss.grad_fn, "_saved_total_weight")
+    return count.tolist() if count is not None and count.is_cpu else None  # which is quicker than item()
 
 
 def terms_of(loss: Tensor, rows: int) -> Terms:
@@ -199,7 +201,7 @@ def terms_of(loss: Tensor, rows: int) -> Terms:
             if (key := (node, path.is_linear, path.scale == 0)) not in seen:
                 seen.add(key)
                 todo += _visit(node, path, rows, terms)
-    except RuntimeError:  # a nested tensor, or a freed graph, which the backward pass will say
+    except RuntimeError:  # as for the shape of a nested tensor
         terms.has_rest = True
     terms.counted = _with_spans(terms.counted, rows)
     return terms
