@@ -175,7 +175,7 @@ def test_padding_that_moves_positions_is_warned_of(side, table, width, is_wrong)
         for batch in strategy.distribute(
             DataLoader([torch.ones(n) for n in (1, 2, 5, 6)], 4, collate_fn=collate)
         ):
-            strategy.backward(model[table](batch["attention_mask"]).mean())
+            strategy.backward(model[table](batch["attention_mask"]).sum((1, 2)).mean())
 
     assert [["position_ids" in text for text in each] for each in warned(work)] == [[True] * is_wrong] * 2
 
