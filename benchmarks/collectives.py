@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torchdist as td
 from benchmarks.harness import Row, interleave, megabytes, show, show_ratios
 from torchdist.collectives.control import groups, links, monitor, wire
+from torchdist.collectives.control.job import DEFAULT_TIMEOUT
 
 SIZES = [("4 KB", 4 << 10, 100, 10.0), ("1 MB", 1 << 20, 40, 5.0), ("64 MB", 64 << 20, 3, 2.0)]
 
@@ -66,17 +67,14 @@ def _liveness(ranks: int, seconds: float = 8.0) -> list[str]:
             frames[:] = frames[0] + 1, frames[1] + len(wire.encode(message))
         send(connection, message)
 
-    listener = socket.create_server(("127.0.0.1", 0), backlog=ranks)
     processes = [groups.Process(rank, "here", os.getpid(), "here", "127.0.0.1") for rank in range(ranks)]
-    ends: list[links.Link] = [
-        links.MonitorLink(monitor.Monitor(ranks), listener, "token", links.DEFAULT_SILENCE_LIMIT)
-    ]
+    chiefs = links.MonitorLink(monitor.Monitor(ranks), "token", DEFAULT_TIMEOUT)
+    address = "127.0.0.1", chiefs.listen(loopback=True)
+    ends: list[links.Link] = [chiefs]
     for process in processes[1:]:
-        connection = wire.Connection(socket.create_connection(listener.getsockname()))
-        connection.send({"type": "hello", "token": "token", "process": vars(process)})
-        ends.append(
-            links.RankLink(connection, processes[0], lambda message: None, links.DEFAULT_SILENCE_LIMIT)
-        )
+        connection = wire.Connection(socket.create_connection(address))
+        connection.send({"type": "hello", "token": "token", "process": vars(process), "world_size": ranks})
+        ends.append(links.RankLink(connection, processes[0], lambda message: None, "token", DEFAULT_TIMEOUT))
     for end in ends:
         end.start()
     time.sleep(1)

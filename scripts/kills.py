@@ -51,6 +51,10 @@ def train(folder: str, epochs: int) -> None:
         checkpointer.save("final")
 
 
+def is_half_made(folder: Path) -> bool:
+    return any(not (each / "manifest.json").exists() for each in folder.glob("0*"))
+
+
 def attempt(folder: Path, epochs: int, fault: str | None, draw: random.Random) -> list[int]:
     """The ranks' exit codes."""
     store = processes.host_store()
@@ -73,7 +77,7 @@ def attempt(folder: Path, epochs: int, fault: str | None, draw: random.Random) -
             steps, log = draw.randint(1, 5), logs / "0"
             wait_until(lambda: log.exists() and log.read_text().count("at step") >= steps)
             time.sleep(draw.random() / 100)
-            wait_until(lambda: "save" not in fault or list(folder.glob(".partial*")))
+            wait_until(lambda: "save" not in fault or is_half_made(folder))
             for rank in ranks if fault.endswith("all") else [draw.choice(ranks)]:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(rank.pid, signal.Signals[fault.split()[0]])  # its loader worker too
@@ -101,7 +105,7 @@ def main() -> None:
             if (codes != [75] * RANKS) if "TERM" in fault else (-9 not in codes):
                 sys.exit(f"Fault {number}, {fault}: the ranks exited with {codes}.")
             counts[fault] += 1
-            counts["left a half-made checkpoint"] += bool(list(troubled.glob(".partial*")))
+            counts["left a half-made checkpoint"] += is_half_made(troubled)
         if any(code for folder in (calm, troubled) for code in attempt(folder, epochs, None, draw)):
             sys.exit("A run without faults failed.")
         torch.testing.assert_close(

@@ -101,8 +101,10 @@ def get_strategy(name: str | None = None, **options: Any) -> Strategy:
         relaunch.start_replicas(cluster, settings.resolve(("device", "replicas_per_worker"), options))
     if kind is None and cluster.servers:
         kind = ParameterServerStrategy
-    elif kind is None and detection.address(settings.resolve(("tpu",), options).get("tpu")):
-        kind = TPUStrategy
+    elif kind is None:
+        given = settings.resolve(("tpu", "device"), options)
+        if detection.address(given.get("tpu"), by_chips="device" not in given and cluster.launcher == "none"):
+            kind = TPUStrategy
     if cluster.role == "evaluator" or (kind is None and cluster.world_size == 1):
         kind = OneDeviceStrategy
     elif kind is None and cluster.local_world_size is not None:

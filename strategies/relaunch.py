@@ -1,12 +1,22 @@
-"""A TF_CONFIG task with several devices starts one process for each, through torchrun."""
+"""A TF_CONFIG task with several devices starts one process for each."""
 
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from torchdist import errors
 from torchdist.cluster import Cluster, tf_config
+
+_LAUNCHER = "torchdist.strategies.launching.task"
+
+
+def python_path() -> str:
+    """For a new interpreter, which must find this torchdist even if it is not installed."""
+    here = str(Path(errors.__file__).absolute().parents[1])
+    return os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), here]))
 
 
 def start_replicas(cluster: Cluster, settings: dict[str, Any]) -> None:
@@ -23,22 +33,5 @@ def start_replicas(cluster: Cluster, settings: dict[str, Any]) -> None:
         )
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
-    flags = [
-        "--nnodes=1",
-        f"--nproc-per-node={replicas}",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-    ]
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        *flags,
-        "--local-addr=127.0.0.1",
-        "--no-python",
-    ]
-    os.execve(
-        sys.executable,
-        [*torchrun, sys.executable, *sys.orig_argv[1:]],
-        {**os.environ, tf_config.REPLICA: "1"},
-    )
+    command = [sys.executable, "-m", _LAUNCHER, str(replicas), sys.executable, "-u", *sys.orig_argv[1:]]
+    os.execve(sys.executable, command, {**os.environ, "PYTHONPATH": python_path()})

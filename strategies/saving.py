@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from torchdist.checkpoint.training import Training
@@ -18,7 +19,9 @@ class StrategyTraining(Training):
     """The run under a strategy."""
 
     def __init__(self, setup: Setup, parts: Parts, step: Step, global_step: Variable) -> None:
-        super().__init__(setup.mesh.step, parts.device, setup.mesh.world.rank - setup.mesh.step.rank)
+        super().__init__(
+            setup.mesh.step, parts.device, setup.timeout, setup.mesh.world.rank - setup.mesh.step.rank
+        )
         self._setup, self._replicator, self._step, self._global_step = (
             setup,
             parts.replicator,
@@ -28,13 +31,19 @@ class StrategyTraining(Training):
         setup.before_leaving.insert(0, self._finish)
 
     def _finish(self, error: BaseException | None) -> None:
-        while self.before_closing:
-            self.before_closing.pop()()
+        with (
+            contextlib.ExitStack() as stack
+        ):  # from the last, and one that raises keeps no other from running
+            while self.before_closing:
+                stack.callback(self.before_closing.pop(0))
         if not is_failure(error):
             self.confirm([])
 
     def updater(self, optimizer: Optimizer) -> Updater:
         return self._replicator.updater(optimizer)
+
+    def models(self) -> list[nn.Module]:
+        return self._setup.prepared.models()
 
     def updates(self) -> tuple[int, bool]:
         return self._step.calls, self._step.is_unapplied and bool(self._setup.prepared.optimizers)

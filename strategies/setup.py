@@ -2,12 +2,13 @@
 
 import atexit
 import contextlib
-import ctypes
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
+from torchdist import exiting
 from torchdist.cluster import Cluster
 from torchdist.collectives.control.job import DEFAULT_TIMEOUT
 from torchdist.collectives.mesh import Mesh
@@ -82,8 +83,5 @@ class Setup:
         try:
             self.close(getattr(sys, "last_value", None) if is_told else None)
         except BaseException:
-            # Python prints an exception from an `atexit` function, but exits with 0. C's own exit handlers
-            # run after Python's, so with this one those still run, and files are flushed.
-            libc = ctypes.CDLL(None)
-            libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
-            raise
+            traceback.print_exc()
+            exiting.fail()

@@ -13,6 +13,7 @@ import torchdist as td
 from tests import pool
 from tests.jobs import Hosts, Jobs
 from tests.tasks import Tasks
+from torchdist.checkpoint import ownership
 
 # Some tests of every package, by the words in their ids.
 QUICK = (
@@ -45,6 +46,7 @@ def pytest_collection_modifyitems(items):
         if "jobs" in item.fixturenames or item.path.name in (
             "test_faults.py",
             "test_launch.py",
+            "test_strangers.py",
             "test_preemption.py",
         ):
             item.add_marker("slow")
@@ -73,6 +75,7 @@ def leaves_nothing_behind():
     yield
     while td.has_strategy():
         td.current_strategy().close()
+    ownership.release_all()
     td.abort("the test is over")
     td.reset()
     deadline = time.monotonic() + 3

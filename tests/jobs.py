@@ -147,6 +147,17 @@ class Hosts:
     def cut(self):
         self._ip(1, "link", "set", "wire", "down")
 
+    def add_ipv6(self):
+        for host in range(len(self._names)):
+            self._ip(host, "address", "add", f"fd00::{host + 1}/64", "dev", "wire", "nodad")
+
+    @contextlib.contextmanager
+    def outage(self):
+        """Packets to and from the second host are dropped without a word, as by a switch."""
+        self._ip(0, "link", "set", "port1", "nomaster")
+        yield
+        self._ip(0, "link", "set", "port1", "master", "wire")
+
     def close(self):
         for name in self._names:
             with contextlib.suppress(OSError):

@@ -12,7 +12,18 @@ import torchdist
 PACKAGE = Path(torchdist.__file__).parent
 # From the bottom up. A module may import from its own part and from lower layers.
 LAYERS = [
-    {"errors", "eager", "trees", "randomness", "shielding", "parameters", "raw", "patches"},
+    {
+        "errors",
+        "eager",
+        "trees",
+        "randomness",
+        "shielding",
+        "parameters",
+        "raw",
+        "patches",
+        "clock",
+        "exiting",
+    },
     {"context", "callsite", "memory", "regions"},
     {"cluster", "values", "gpu"},
     {"collectives"},

@@ -28,6 +28,8 @@ from torchdist.strategies.parameter_server import Coordinator, ParameterServerSt
 from torchdist.strategies.tpu import TPUStrategy
 from torchdist.variables import Variable
 
+__version__ = "0.1.0"
+
 __all__ = [
     "CancelScope",
     "CheckpointError",

@@ -1,5 +1,6 @@
 """Which device a replica gets."""
 
+import os
 import socket
 from collections import Counter
 
@@ -11,11 +12,21 @@ from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.transports.nccl import SHARED_GPU
 from torchdist.errors import name_ranks
 
+_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_NTASKS_PER_GPU")
+
 
 def _advice() -> str:
     if not torch.backends.cuda.is_built():
         return ", since this build of torch has no CUDA. Install one that has"
     return ". Check CUDA_VISIBLE_DEVICES, and the driver with nvidia-smi"
+
+
+def _is_bound(gpus: int, local_size: int) -> bool:
+    """Whether the launcher may show each rank only its own GPUs. `refuse_shared_gpus` checks that."""
+    if not 0 < gpus < local_size or "TORCHELASTIC_USE_AGENT_STORE" in os.environ:  # torchrun never does
+        return False
+    by_slurm = any(map(os.environ.get, _BINDINGS)) or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
+    return by_slurm or (gpus == 1 and bool(os.environ.get("CUDA_VISIBLE_DEVICES")))
 
 
 def check_enough_gpus(asked: torch.device | None, local_size: int) -> None:
@@ -26,7 +37,7 @@ def check_enough_gpus(asked: torch.device | None, local_size: int) -> None:
             f"device={str(asked)!r} was asked for, but this host shows {gpus} GPUs{_advice()}. "
             "Otherwise use device='cpu'."
         )
-    if wants_own and local_size > gpus:
+    if wants_own and local_size > gpus and not _is_bound(gpus, local_size):
         raise ValueError(
             f"This host has {local_size} ranks but {gpus} GPUs, and each rank needs its own. Start at most "
             f"{gpus} (torchrun --nproc-per-node={gpus}), or pass device='cpu'. If the launcher shows each "
@@ -45,7 +56,8 @@ def choose(asked: torch.device | None, local_rank: int, local_size: int, alone: 
             f"This process uses 1 of {gpus} GPUs. To use them all, start it with "
             f"`torchrun --nproc-per-node={gpus} your_script.py`. To keep to one, pass device='cuda:0'."
         )
-    device = torch.device("cuda", local_rank if device.index is None else device.index)
+    own = 0 if _is_bound(torch.cuda.device_count(), local_size) else local_rank
+    device = torch.device("cuda", own if device.index is None else device.index)
     torch.cuda.set_device(device)
     return device
 

@@ -33,6 +33,9 @@ class Prepared:
     def __contains__(self, model: nn.Module) -> bool:
         return model in self._roots
 
+    def models(self) -> list[nn.Module]:
+        return list(self._roots)
+
     def holds_table(self, parameter: Tensor) -> bool:
         return (shard := shard_of(parameter)) is not None and shard.store is self.store
 

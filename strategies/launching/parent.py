@@ -7,16 +7,20 @@ and multiprocessing's spawn would run the caller's main module again.
 import contextlib
 import os
 import pickle
+import signal
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from multiprocessing import connection
 from typing import Any, NamedTuple, TypeVar
 
+from torchdist.checkpoint import ownership
+from torchdist.checkpoint.preemption import EXIT_CODE
 from torchdist.errors import CollectiveAbortedError, PeerLostError, RemoteTraceback
 from torchdist.strategies import factory, settings
 from torchdist.strategies.base import accepted_options
-from torchdist.strategies.launching import pickling, processes
+from torchdist.strategies.launching import pickling, processes, signals
 
 T = TypeVar("T")
 
@@ -32,6 +36,10 @@ class _Failure(NamedTuple):
     when: float
     error: BaseException
 
+    @property
+    def is_preemption(self) -> bool:
+        return isinstance(self.error, SystemExit) and self.error.code == EXIT_CODE
+
 
 class _Child(processes.Process):
     """One replica's or server's process, with the pipe for its work and its result."""
@@ -41,7 +49,7 @@ class _Child(processes.Process):
         self.pipe, theirs = connection.Pipe()
         with theirs:
             command = [sys.executable, "-m", _CHILD_MODULE, str(theirs.fileno()), str(os.getpid())]
-            super().__init__(command, variables, pass_fds=[theirs.fileno()])
+            super().__init__(command, variables, rank == 0, pass_fds=[theirs.fileno()])
 
     def end(self) -> int:
         self.pipe.close()
@@ -81,11 +89,12 @@ def _wait_for_exit(children: list[_Child], seconds: float) -> None:
         time.sleep(0.01)
 
 
-def _collect(children: list[_Child]) -> list[Any]:
+def _collect(children: list[_Child], pass_signals_on: Callable[[], None]) -> list[Any]:
     outcomes: dict[int, Any] = {}
     failures: list[_Failure] = []
     deadline = float("inf")
     while len(outcomes) < len(children) and time.monotonic() < deadline:
+        pass_signals_on()
         running = [child for child in children if child.rank not in outcomes]
         ready = connection.wait([child.pipe for child in running], 0.1)
         for child in running:
@@ -93,11 +102,52 @@ def _collect(children: list[_Child]) -> list[Any]:
                 outcomes[child.rank] = outcome = child.outcome()
                 if isinstance(outcome, _Failure):
                     failures.append(outcome)
-                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+                    seconds = _EXIT_SECONDS if outcome.is_preemption else _GRACE_SECONDS
+                    deadline = min(deadline, time.monotonic() + seconds)
     _wait_for_exit(children, deadline - time.monotonic() if failures else _EXIT_SECONDS)
     if failures:
-        raise min(failures, key=lambda failure: failure[:2]).error
+        raise min(
+            failures, key=lambda failure: (failure.is_secondary, failure.is_preemption, failure.when)
+        ).error
     return [outcomes[child.rank] for child in children]
+
+
+def _run(work: bytes, replicas: int, servers: int, caught: deque[int], passed: list[int]) -> list[Any]:
+    """Signals move from `caught` to `passed` as the children get them."""
+    store, secret = processes.host_store(), processes.secret()
+    children: list[_Child] = []
+
+    def pass_signals_on() -> None:
+        while caught:
+            if (number := caught.popleft()) == signal.SIGINT and number in passed:
+                raise KeyboardInterrupt  # the second Ctrl-C does not wait
+            passed.append(number)
+            for child in children:
+                child.signal(number)
+
+    try:
+        for rank in range(replicas + servers):
+            label = f"rank {rank}" if rank < replicas else f"parameter server {rank - replicas}"
+            children.append(
+                _Child(rank, label, processes.environment(rank, replicas + servers, store.port) | secret)
+            )
+        for child in children:
+            with contextlib.suppress(OSError):  # it has died already, which is reported below
+                child.pipe.send((sys.path, sys.argv))
+                child.pipe.send_bytes(work)
+        return _collect(children, pass_signals_on)[:replicas]
+    finally:
+        for child in children:
+            child.end()
+        del store
+
+
+def _deliver(passed: list[int], were_handled: bool) -> None:
+    """Give this process's own handlers their turn. A signal that the replicas died of ends it too."""
+    for number in dict.fromkeys(passed):
+        handler = signal.getsignal(number)
+        if not were_handled or (callable(handler) and handler is not signal.default_int_handler):
+            signal.raise_signal(number)
 
 
 def launch(
@@ -108,7 +158,8 @@ def launch(
         losses = td.launch(train, epochs, replicas=4)  # also from a notebook
 
     `strategy` and `options` are those of `get_strategy`. Raises the first failure, with its traceback as the
-    cause, or TypeError if `fn` or `args` cannot be pickled.
+    cause, or TypeError if `fn` or `args` cannot be pickled. Signals are passed on to the replicas; if they
+    save and stop, as inside `checkpointer.watch()`, it raises `SystemExit(75)`.
     """
     if not callable(fn):
         raise TypeError(f"launch takes a function first, not {type(fn).__name__}.")
@@ -131,18 +182,16 @@ def launch(
             f"The function or its arguments cannot be sent to other processes ({error}). "
             "Make files, locks and connections inside the function."
         ) from error
-    store = processes.host_store()
-    children: list[_Child] = []
+    ownership.release_all()  # the replicas may go on from this process's checkpoints
+    passed: list[int] = []
+    caught: deque[int] = deque()
+    were_handled = True
     try:
-        for rank in range(replicas + servers):
-            label = f"rank {rank}" if rank < replicas else f"parameter server {rank - replicas}"
-            children.append(_Child(rank, label, processes.environment(rank, replicas + servers, store.port)))
-        for child in children:
-            with contextlib.suppress(OSError):  # it has died already, which is reported below
-                child.pipe.send((sys.path, sys.argv))
-                child.pipe.send_bytes(work)
-        return _collect(children)[:replicas]
+        with signals.queued() as caught:
+            return _run(work, replicas, servers, caught, passed)
+    except (PeerLostError, KeyboardInterrupt) as error:
+        were_handled = isinstance(error, KeyboardInterrupt)
+        raise
     finally:
-        for child in children:
-            child.end()
-        del store
+        _deliver(passed, were_handled)
+        _deliver(list(caught), were_handled=False)  # these came too late for the replicas

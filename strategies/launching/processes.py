@@ -7,15 +7,14 @@ import socket
 import subprocess
 import threading
 import time
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
-from torchdist import errors
+from torchdist.cluster import tokens
+from torchdist.strategies.relaunch import python_path
 
 MAX_PROCESSES = 1024
-_PACKAGE_PARENT = str(Path(errors.__file__).absolute().parents[1])
 
 
 def host_store() -> dist.TCPStore:
@@ -35,7 +34,7 @@ def environment(rank: int, processes: int, port: int) -> dict[str, str]:
     return {
         "OMP_NUM_THREADS": str(max(1, cores // processes)),
         **inherited,
-        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _PACKAGE_PARENT])),
+        "PYTHONPATH": python_path(),
         "RANK": str(rank),
         "LOCAL_RANK": str(rank),
         "GROUP_RANK": "0",
@@ -45,6 +44,11 @@ def environment(rank: int, processes: int, port: int) -> dict[str, str]:
         "MASTER_PORT": str(port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",  # as under torchrun, the launcher hosts the store
     }
+
+
+def secret() -> dict[str, str]:
+    """The variable with a new job's token, unless the user has set one."""
+    return {} if os.environ.get(tokens.VARIABLE, "").strip() else {tokens.VARIABLE: tokens.make()}
 
 
 def describe_exit(code: int) -> str:
@@ -68,9 +72,12 @@ def die_with_parent(parent: int) -> None:
 class Process:
     """A child in a session of its own, so that its loader workers can be ended with it."""
 
-    def __init__(self, command: list[str], variables: dict[str, str], **options: Any) -> None:
+    def __init__(
+        self, command: list[str], variables: dict[str, str], is_chief: bool = False, **options: Any
+    ) -> None:
+        stdin = None if is_chief else subprocess.DEVNULL  # for breakpoint()
         self.popen: subprocess.Popen[bytes] = subprocess.Popen(
-            command, env=variables, stdin=subprocess.DEVNULL, start_new_session=True, **options
+            command, env=variables, stdin=stdin, start_new_session=True, **options
         )
 
     def has_exited(self) -> bool:

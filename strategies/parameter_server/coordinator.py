@@ -1,12 +1,14 @@
 """The chief hands functions to whichever worker is free, through a queue on the first server."""
 
 import concurrent.futures
+import json
 import threading
 import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from torchdist import context, trees
+from torchdist.checkpoint.preemption import EXIT_CODE
 from torchdist.errors import CollectiveTimeoutError, Dismissed, PeerLostError, RemoteTraceback
 from torchdist.strategies.base import Strategy
 from torchdist.strategies.parameter_server.replicas import ServerReplicas
@@ -15,6 +17,9 @@ from torchdist.strategies.parameter_server.servers import Servers
 from torchdist.strategies.step import Step
 
 Function = Callable[..., Any]
+
+_LONGEST_TEXT = 1 << 16  # of an exception
+_ENVELOPE = " " * 1024  # stands for what each message puts around a result
 
 
 def _by_name(functions: Iterable[Function]) -> dict[str, Function]:
@@ -96,23 +101,36 @@ class _Worker:
                 )
             args, kwargs = trees.map_tensors(lambda each: each.to(self._strategy.device), task["arguments"])
             with self._servers.running(task["id"], task["floor"]):
-                outcome = {"result": self._strategy.run(self._functions[task["name"]], *args, **kwargs)}
-            wire.encoder().encode(outcome, task["name"])
+                outcome: dict[str, Any] = {
+                    "result": self._strategy.run(self._functions[task["name"]], *args, **kwargs)
+                }
+            wire.encoder().encode(outcome, task["name"])  # whose error names the function
+            outcome["bytes"] = len(wire.serialise([outcome, _ENVELOPE])[0])
         except PeerLostError:
             raise  # no fault of the function, which another worker will run
-        except Exception as error:
-            failure = {
-                "class": trees.class_name(type(error)),
-                "message": str(error),
-                "summary": traceback.format_exception_only(error)[-1].strip(),
-                "traceback": traceback.format_exc(),
-                "rank": self._servers.rank,
-            }
-            self._servers.call(0, "complete", task=task["id"], outcome={"failure": failure})
+        except (Exception, SystemExit) as error:
+            if isinstance(error, SystemExit) and error.code == EXIT_CODE:
+                raise
+            self._fail(task, error)
             outcome = {}
         self._comm.barrier(f"the end of {task['name']}")
         if outcome and self._comm.rank == 0:
-            self._servers.call(0, "complete", task=task["id"], outcome=outcome)
+            try:
+                self._servers.call(0, "complete", task=task["id"], outcome=outcome)
+            except ValueError as error:  # the server cannot read it
+                self._fail(task, error)
+
+    def _fail(self, task: dict[str, Any], error: BaseException) -> None:
+        failure = {
+            "class": trees.class_name(type(error)),
+            "message": str(error)[:_LONGEST_TEXT],
+            "summary": traceback.format_exception_only(error)[-1].strip()[:_LONGEST_TEXT],
+            "traceback": "".join(line[:_LONGEST_TEXT] for line in traceback.format_exception(error)),
+            "rank": self._servers.rank,
+        }
+        self._servers.call(
+            0, "complete", task=task["id"], outcome={"failure": failure, "bytes": len(json.dumps(failure))}
+        )
 
 
 class Coordinator:

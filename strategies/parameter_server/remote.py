@@ -308,8 +308,13 @@ class ServerUpdater(Updater):
                     for name, value in by_rows.items()
                 }
                 arguments = {"key": piece.key, "start": start, "entries": entries, "blocks": blocks}
+                # The groups list every tensor, so each server is sent them only once.
                 self._servers.call(
-                    piece.server, "write_state", optimizer=self._key, groups=groups[piece.server], **arguments
+                    piece.server,
+                    "write_state",
+                    optimizer=self._key,
+                    groups=groups.pop(piece.server, []),
+                    **arguments,
                 )
 
     def _send_loaded_state(self, optimizer: Optimizer) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torchdist.cluster import Cluster, restarts
+from torchdist.cluster import Cluster, restarts, tokens
 from torchdist.collectives.control import stores
 from torchdist.strategies.parameter_server.rpc import addresses
-from torchdist.strategies.parameter_server.rpc.base import Caller, Listener
+from torchdist.strategies.parameter_server.rpc.base import Caller, Listener, Sender
 from torchdist.strategies.parameter_server.rpc.zeromq import ZmqCaller
 from torchdist.strategies.parameter_server.scheduling import without_preempting
 from torchdist.strategies.parameter_server.server import loop
@@ -31,7 +31,8 @@ class Role:
     def __init__(self, cluster: Cluster, settings: dict[str, Any], timeout: float) -> None:
         self._cluster, self._settings, self._timeout = cluster, settings, timeout
         self._by_torch = settings.get("rpc") == "torch"
-        if self._by_torch and (not cluster.servers or settings.keys() & {"snapshot_dir", "token"}):
+        has_token = "token" in settings and not tokens.is_launchers(settings["token"])
+        if self._by_torch and (not cluster.servers or "snapshot_dir" in settings or has_token):
             raise ValueError(
                 "rpc='torch' needs servers, and has no use for snapshot_dir or a token: it neither lets a "
                 "task back in nor checks who calls. Use rpc='zmq'."
@@ -88,7 +89,7 @@ class Role:
         self._central = server, threading.Thread(target=serve, name="torchdist-storage", daemon=True)
         self._central[1].start()
 
-    def call(self) -> Caller:
+    def call(self, incarnation: str) -> Caller:
         cluster = self._cluster
         if self._by_torch:
             from torchdist.strategies.parameter_server.rpc.torch_rpc import TorchCaller
@@ -96,7 +97,8 @@ class Role:
             return TorchCaller.start(cluster, addresses.is_on_one_host(cluster), self._timeout)
         if not cluster.servers and cluster.rank == 0:
             self._host_central_storage()
-        return ZmqCaller(addresses.finder(cluster, self.store), self._keys, cluster.rank)
+        find = addresses.finder(cluster, self.store, self._keys)
+        return ZmqCaller(find, self._keys, Sender(cluster.rank, incarnation), self._timeout)
 
     def close(self, waits: bool) -> None:
         """Central storage lasts until the other workers are done with it, unless the chief has failed."""

@@ -144,7 +144,7 @@ class Servers:
 
     def leave(self, failure: str | None) -> None:
         for server in self._histories:  # one at a time, so that a lost one keeps the news from no other
-            with contextlib.suppress(CollectiveError):
+            with contextlib.suppress(CollectiveError, PermissionError):
                 self.call(server, "leave", _FAREWELL_SECONDS, failure=failure)
 
     def close(self) -> None:

@@ -60,7 +60,12 @@ def _join_servers(setup: Setup, role: Role, replicas: int, consistency: str | in
     cluster = setup.cluster
     incarnation = setup.mesh.step.broadcast_value(secrets.token_hex(8), "get_strategy()")
     servers = Servers(
-        role.call(), len(cluster.servers), cluster.rank, cluster.world_size, incarnation, setup.timeout
+        role.call(incarnation),
+        len(cluster.servers),
+        cluster.rank,
+        cluster.world_size,
+        incarnation,
+        setup.timeout,
     )
     setup.on_close.append(lambda _: servers.close())
     job = {"ranks": cluster.world_size, "replicas": replicas, "consistency": consistency}

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import os
 import sys
 import types
 from collections.abc import Sequence
@@ -28,7 +27,7 @@ class Runtime:
 
     def __init__(self, address: str, patches: Patches) -> None:
         detection.require_torch_xla()
-        was_chosen = bool(os.environ.get("PJRT_DEVICE"))
+        was_chosen = detection.is_device_chosen()
         import torch_xla
         import torch_xla.core.xla_model as xm
         import torch_xla.distributed.spmd as xs

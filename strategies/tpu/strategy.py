@@ -138,8 +138,12 @@ class XlaReplicator(Replicator):
 
 def _describe_pod(cluster: Cluster, runtime: Runtime) -> Cluster:
     if cluster.launcher == "none" and runtime.hosts > 1:  # a TPU VM that sets no variables
-        rank, host = runtime.pod()
-        port = Variables(os.environ, "Set MASTER_PORT to a free port.").port("tpu")
+        variables = Variables(os.environ, "Set MASTER_PORT to a free port.")
+        (rank, host), port = runtime.pod(), variables.port("tpu")
+        # That is torch_xla's answer where each slice is one host.
+        if host == "localhost" and (coordinator := variables.text("MEGASCALE_COORDINATOR_ADDRESS")):
+            rank = variables.integer("MEGASCALE_SLICE_ID", 0, runtime.hosts - 1) or 0
+            host = coordinator.partition(":")[0]
         cluster = dataclasses.replace(
             cluster, launcher="tpu", rank=rank, world_size=runtime.hosts, host=host, port=port
         )

@@ -54,7 +54,7 @@ def test_a_chosen_signal_to_one_rank_stops_all_at_one_step(tmp_path, last):
                 if (strategy.rank, step) == (1, 4 if last else 2):
                     os.kill(os.getpid(), signal.SIGUSR1)
         handler = signal.getsignal(signal.SIGUSR1)
-        return leaving.value.code, handler, os.listdir(tmp_path)
+        return leaving.value.code, handler, [path.name for path in tmp_path.glob("0*")]
 
     assert pool.run(work) == [(75, signal.SIG_DFL, [f"000001-step-{4 + last}"])] * 2
 

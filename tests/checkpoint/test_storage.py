@@ -36,7 +36,7 @@ def save(folder, steps=3, **options):
 
 
 def names(folder):
-    return sorted(path.name for path in folder.iterdir())
+    return sorted(path.name for path in folder.glob("[0-9]*"))
 
 
 def test_old_ones_are_rotated_and_named_ones_stay(tmp_path):
@@ -200,7 +200,6 @@ def test_a_full_disk_surfaces_on_every_rank_and_loses_nothing(tmp_path):
 
 def test_a_directory_that_is_not_shared(tmp_path):
     def work(strategy):
-        td.checkpoint.checkpointer._VISIBLE_WITHIN = 0.1
         checkpointer = td.Checkpointer(tmp_path / str(strategy.rank))
         for call in (checkpointer.restore, checkpointer.save):
             with pytest.raises(td.CheckpointError, match="not shared: rank 1"):
@@ -283,7 +282,7 @@ def small_run(strategy, folder, shard_update=False):
     return [dict(strategy.state_dict(model)), objects["log"], int(strategy.global_step.read())]
 
 
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("version", [1, 2])
 def test_every_format_version_still_resumes(tmp_path, version):
     shutil.copytree(FORMATS / str(version), tmp_path / "old")
     assert td.load_weights(tmp_path / "old")["0.weight"][:, 0].tolist() == [0.75, 0.75, 1, 1, 1]
@@ -291,13 +290,19 @@ def test_every_format_version_still_resumes(tmp_path, version):
     assert_same(small_run(strategy, tmp_path / "old"), [*small_run(strategy, tmp_path / "new")[:2], 2], 0)
 
 
+def test_format_2_has_frozen_weights_in_a_file_of_their_own():
+    assert list((FORMATS / "2/frozen").iterdir())
+    assert td.load_weights(FORMATS / "2", item="base")["weight"].tolist() == [[1, 2, 3]]
+
+
 def test_a_name_that_is_not_there_leaves_the_old_run_alone(tmp_path):
     old = td.Checkpointer(tmp_path, log={})
     old.save()
     old.wait()
-    (found,) = tmp_path.iterdir()
+    (found,) = tmp_path.glob("0*")
     new = td.Checkpointer(tmp_path, log={}, keep=1)
-    assert not new.restore("typo")
+    with pytest.warns(td.TorchdistWarning, match="no checkpoint named 'typo'. .* The steps are: 0"):
+        assert not new.restore("typo")
     with pytest.warns(td.TorchdistWarning, match="another run"):
         new.save()
     new.wait()
@@ -311,4 +316,4 @@ def test_two_checkpointers_can_share_a_directory(tmp_path):
     second.save("other")
     first.wait()
     second.wait()
-    assert len(list(tmp_path.iterdir())) == 2
+    assert len(names(tmp_path)) == 2

@@ -1,6 +1,8 @@
 import json
 import re
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -79,7 +81,7 @@ def test_bad_arguments(capsys):
         main(["run", "-n", "1000000", __file__])
 
 
-def test_a_tf_config_task_starts_its_replicas_through_torchrun(jobs):
+def test_a_tf_config_task_starts_its_replicas(jobs):
     script = jobs.script("""
         strategy = td.get_strategy(replicas_per_worker=2)
         everyone = strategy.gather([[strategy.rank, strategy.local_rank, sys.argv[1]]])
@@ -107,3 +109,69 @@ def test_nohup_a_full_log_and_a_requeue_signal(jobs):
     process.send_signal(signal.SIGUSR1)
     finish(process, 75)
     assert len(list(jobs.folder.glob("started*"))) == 1
+
+
+def test_a_tf_config_task_exits_with_75_when_its_replicas_have_saved(jobs):
+    script = jobs.script("""
+        td.get_strategy(replicas_per_worker=2)
+        with td.Checkpointer("run").watch() as checkpointer:
+            while True:
+                checkpointer.step()
+                print("running" * (checkpointer.steps == 2), end="")
+    """)
+    config = {"cluster": {"worker": [f"127.0.0.1:{jobs.port()}"]}, "task": {"type": "worker"}}
+    wait_for_output(process := jobs.start(script, TF_CONFIG=json.dumps(config)), "running")
+    process.terminate()
+    assert "saved step" in finish(process, 75)
+
+
+def test_the_chief_shows_a_prompt_and_reads_the_answer(jobs):
+    (script := jobs.folder / "train.py").write_text(f"{PREAMBLE}if rank == 0:\n    breakpoint()\n    pass\n")
+    command = [sys.executable, "-m", "torchdist", "run", "-n", "2", script]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
+        shown = b""
+        while not shown.endswith(b"[rank 0] (Pdb) "):
+            shown += (letter := process.stdout.read(1))
+            assert letter, shown
+        assert process.communicate(b"p 6 * 7\ncontinue\n", 60)[0].startswith(b"42\n[rank 0] (Pdb) ")
+    assert process.returncode == 0
+
+
+def test_logs_keep_each_ranks_output_through_restarts_and_tags_can_go(jobs):
+    script = (
+        "print('out', rank)\n"
+        "print('err', file=sys.stderr)\n"
+        "sys.exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')"
+    )
+    output = finish(run(jobs, script, "--log-dir", "a/logs", "--no-tag", "--max-restarts=1"))
+    assert "[rank" not in output and output.count("out 1") == 2
+    assert sorted((jobs.folder / "a/logs/rank-1.log").read_text().splitlines()) == ["err"] * 2 + ["out 1"] * 2
+
+
+def test_a_rank_that_raised_and_then_hung_is_still_the_first_cause(jobs):
+    script = (
+        "import atexit\n"
+        "if rank:\n"
+        "    atexit.register(lambda: (open('raised', 'w'), time.sleep(100)))\n"
+        "    raise KeyError('the cause')\n"
+        "while not os.path.exists('raised'): time.sleep(0.01)\n"
+        "raise RuntimeError('Connection closed by peer [127.0.0.1]:1')"
+    )
+    output = finish(run(jobs, script), 143)
+    assert re.search(
+        r"first failure: rank 1 .* raised, and then did not exit\n.*'the cause'\n$", output, re.DOTALL
+    )
+
+
+def test_each_job_gets_a_token_unless_the_user_has_one(jobs, monkeypatch):
+    script = "print(os.environ['TORCHDIST_TOKEN'])"
+    first, second = (set(finish(run(jobs, script, "--no-tag")).split()) for _ in range(2))
+    assert len(first) == len(second) == 1 and first != second
+    monkeypatch.setenv("TORCHDIST_TOKEN", "mine")
+    assert finish(run(jobs, script, "--no-tag")).split() == ["mine"] * 2
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert re.fullmatch(r"torchdist \d+\.\d+\.\d+, torch .*\n", capsys.readouterr().out)

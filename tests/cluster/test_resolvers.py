@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import subprocess
 
 import pytest
 
@@ -32,6 +34,19 @@ def srun(hosts, tasks=6, **more):
 def mpirun(size, local_size, rank=1):
     values = {"RANK": rank, "SIZE": size, "LOCAL_RANK": rank, "LOCAL_SIZE": local_size}
     return {f"OMPI_COMM_WORLD_{name}": str(value) for name, value in values.items()}
+
+
+BY_HAND = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_PORT": "22"}
+EXPORTED = {"WORLD_SIZE": "6", "MASTER_ADDR": "b", "MASTER_PORT": "5"}
+SLICES = {
+    "MEGASCALE_NUM_SLICES": "3",
+    "MEGASCALE_SLICE_ID": "2",
+    "MEGASCALE_COORDINATOR_ADDRESS": "lead:8080",
+}
+
+
+def config(**keys):
+    return {"TF_CONFIG": json.dumps(keys)}
 
 
 def task(kind, index, jobs=JOBS):
@@ -76,6 +91,38 @@ def task(kind, index, jobs=JOBS):
             task("worker", 0, {"worker": {"1": "b:1", "0": "[::1]:2"}}),
             {"host": "::1", "port": 2, "world_size": 2},
         ),
+        ({**srun("a"), **EXPORTED}, {"rank": 4, "local_rank": 1, "host": "b", "port": 5}),
+        ({**srun("a"), **EXPORTED, "RANK": "0", "LOCAL_RANK": "0"}, {"rank": 4, "local_rank": 1}),
+        ({**srun("a"), "RANK": "4", "LOCAL_RANK": "1"}, {"rank": 4, "world_size": 6}),
+        ({**srun("a"), **EXPORTED, "RANK": "0", "TORCHELASTIC_RUN_ID": "x"}, {"rank": 0}),
+        ({**srun("a"), "RANK": "0", "WORLD_SIZE": "1"}, {"world_size": 1}),
+        ({**mpirun(6, 3), **EXPORTED}, {"rank": 1, "local_world_size": 3}),
+        (srun("a", PROCID=0, PTY_PORT=1) | {"PMI_RANK": "0", "PMI_SIZE": "6"}, {"world_size": 1}),
+        (srun("a", PROCID=0, PTY_PORT=1, TASK_PID=os.getpid()), {"world_size": 6}),
+        ({"PMIX_RANK": "3", **EXPORTED}, {"launcher": "mpi", "rank": 3, "world_size": 6}),
+        ({"PMIX_RANK": "0", **srun("a", 1, PROCID=0)}, {"world_size": 1}),
+        ({"SM_HOSTS": '["algo-2", "algo-1"]', "SM_CURRENT_HOST": "algo-2"}, {"rank": 1, "host": "algo-1"}),
+        ({"SM_HOSTS": '["algo-1"]'}, {"world_size": 1}),
+        (
+            {"TPU_WORKER_ID": "1", "TPU_WORKER_HOSTNAMES": "p,q", **SLICES},
+            {"rank": 5, "world_size": 6, "host": "lead"},
+        ),
+        *(
+            (BY_HAND | {"MASTER_ADDR": text}, {"host": host, "port": 22})
+            for text, host in {
+                ' "a" ': "a",
+                "TCP://a:22": "a",
+                "[fd00::1]:22": "fd00::1",
+                "::1": "::1",
+            }.items()
+        ),
+        ({"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "a:7"}, {"host": "a", "port": 7}),
+        (
+            config(Cluster={"Worker ": [" a:1", "b:1 "]}, TASK={"Type": " WORKER", "Index": 1}),
+            {"rank": 1, "host": "a"},
+        ),
+        (config(cluster=JOBS, task={"type": "worker", "trial": "7"}), {"rank": 1}),
+        (config(task={"type": "chief", "index": 0}, job={"args": []}), {"world_size": 1}),
     ],
 )
 def test_environments(environ, expected):
@@ -107,12 +154,46 @@ def test_steps_of_one_job_meet_on_different_ports():
         (task("worker", 0, {"worker": ["a"]}), "'a', which is not host:port"),
         (task("worker", 0, {"worker": {"1": "a:1"}}), "without gaps"),
         (task("chief", 0, {"chief": ["a:1"], "master": ["b:1"]}), "more than one chief"),
+        (task("chief", 0, {"chief": ["a:1"], "ps": ["b:1", "b:1"]}), "server b:1 twice"),
+        (config(clustre=JOBS, task={"type": "chief"}), "'clustre' but no \"cluster\""),
+        (config(**JOBS, task={"type": "chief"}), "'chief' but no \"cluster\""),
+        (config(task={"type": "worker", "index": 1}), 'but no "cluster"'),
+        (config(cluster=JOBS, task={"type": "worker", "id": 1}), "'id' but no index"),
+        (config(cluster=JOBS, tsak={"type": "worker"}), "no task with a type among .*tsak"),
+        ({"TF_CONFIG": "{'cluster': 1}"}, "{'cluster': 1}"),
+        ({"tf_config": task("ps", 0)["TF_CONFIG"]}, "tf_config=.* spell it TF_CONFIG"),
+        ({"rank": "1", "world_size": "2"}, "world_size='2' is set"),
+        (BY_HAND | {"MASTER_ADDRESS": "a"}, "Is MASTER_ADDRESS meant for MASTER_ADDR"),
+        (BY_HAND | {"MASTER_ADDR": "a:23"}, "'a:23' has a port, and MASTER_PORT is another"),
+        *(
+            (BY_HAND | {"MASTER_ADDR": text}, "is not one host")
+            for text in ("a b", "a[1-2]", "a,b", "$(hostname)")
+        ),
+        (srun("a") | EXPORTED | {"WORLD_SIZE": "12"}, "WORLD_SIZE='12', but slurm has started 6"),
+        ({"PMIX_RANK": "0"}, "PMIX_RANK=0 but not WORLD_SIZE"),
+        ({"SM_HOSTS": '["a", "b"]', "SM_CURRENT_HOST": "c"}, "SM_CURRENT_HOST='c'"),
+        ({"SM_HOSTS": "a,b"}, "SM_HOSTS='a,b'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_faults_are_named(environ, words):
     with pytest.raises(ValueError, match=words):
         cluster.resolve(environ)
+
+
+def test_mpich_jobs_are_told_apart_by_their_launchers_past_wrapper_scripts(monkeypatch):
+    ranks = {"PMI_RANK": "0", "PMI_SIZE": "2", "MPI_LOCALNRANKS": "2"}
+    rank = "sh -c 'echo $$; read _'"  # it stands for the wrapper, whose child we pretend to be
+    ports = []
+    for _ in range(2):
+        command = ["sh", "-c", f"for each in 0 1; do PMI_RANK=$each {rank}; done"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as launcher:
+            for _ in range(2):
+                monkeypatch.setattr(os, "getppid", int(launcher.stdout.readline()).__int__)
+                ports.append(cluster.resolve(ranks).port)
+                launcher.stdin.write(b"\n")
+                launcher.stdin.flush()
+    assert ports[0] == ports[1] != ports[2] == ports[3]
 
 
 def test_the_env_command(monkeypatch, capsys):

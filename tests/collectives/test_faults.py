@@ -1,15 +1,18 @@
 """Faults in real jobs. The seeded run covers kills, exceptions and early ends at random points."""
 
 import json
+import math
 import os
 import signal
 import socket
 import struct
 import subprocess
+import time
 
 import pytest
 
 from tests.jobs import ROOT, finish, wait_for_output
+from torchdist.collectives.control import liveness
 
 FOR_EVER = """
     strategy = td.get_strategy()
@@ -53,7 +56,7 @@ def test_a_kill_is_seen_though_the_rank_has_forked_and_shared_memory_is_gone_aft
 
 
 @pytest.mark.parametrize(("victim", "transport"), [(0, "gloo"), (2, "shm")])
-def test_a_frozen_rank_is_named_long_before_the_timeout(jobs, victim, transport):
+def test_with_a_silence_limit_a_frozen_rank_is_named_long_before_the_timeout(jobs, victim, transport):
     ranks = jobs.ranks(FOR_EVER, 3, TORCHDIST_SILENCE_LIMIT=3, TORCHDIST_TRANSPORT=transport)
     wait_for_output(ranks[victim], "running")
     ranks[victim].send_signal(signal.SIGSTOP)
@@ -70,6 +73,49 @@ def test_a_cut_link_is_named_on_both_sides(jobs, hosts):
     for process, culprit in zip(ranks, (2, 2, 0), strict=True):
         output = finish(process)
         assert f"caught PeerLostError [{culprit}]" in output and "cut off" in output
+
+
+UNTIL_TOLD = """
+    strategy = td.get_strategy()
+    print("running")
+    while not strategy.broadcast(os.path.exists("done")):
+        strategy.group.all_reduce(torch.ones(50_000))
+        time.sleep(0.05 * strategy.rank)
+"""
+
+
+def test_by_default_only_the_timeout_ends_the_wait_for_a_frozen_rank(jobs):
+    assert liveness.silence_limit() == math.inf
+    chief, victim = jobs.ranks(FOR_EVER.replace("500_000))", "500_000), timeout=2 if step > 3 else 60)"))
+    wait_for_output(victim, "running")
+    victim.send_signal(signal.SIGSTOP)
+    output = finish(chief)
+    assert "caught CollectiveTimeoutError [1]" in output and "frozen" in output
+
+
+@pytest.mark.parametrize("strategy", ["mirrored", "parameter_server"])
+def test_a_job_that_is_suspended_for_longer_than_its_timeout_goes_on(jobs, strategy):
+    script = UNTIL_TOLD + "        td.Variable(0).assign_add(1)\n" * (strategy != "mirrored")
+    servers = {"TORCHDIST_NUM_PS": 1, "TORCHDIST_CONSISTENCY": "async"} if strategy != "mirrored" else {}
+    ranks = jobs.ranks(script, 2 + bool(servers), TORCHDIST_TIMEOUT=6, **servers)
+    wait_for_output(ranks[1], "running")
+    for number, seconds in ((signal.SIGSTOP, 7.5), (signal.SIGCONT, 0.5)):
+        for process in ranks:
+            process.send_signal(number)
+        time.sleep(seconds)
+    (jobs.folder / "done").touch()
+    for process in ranks:
+        finish(process)
+
+
+def test_an_outage_shorter_than_the_timeout_is_outlasted_though_tcp_backs_off_for_longer(jobs, hosts):
+    ranks = jobs.ranks(UNTIL_TOLD, 2, hosts.prefixes, hosts.addresses[0], TORCHDIST_TIMEOUT=11)
+    wait_for_output(ranks[1], "running")
+    with hosts.outage():
+        time.sleep(7.5)  # TCP tries again after about 6.4 s, and then after 13
+    (jobs.folder / "done").touch()
+    for process in ranks:
+        finish(process)
 
 
 def test_a_busy_rank_is_reported_with_its_stack_and_the_job_goes_on(jobs):
@@ -163,9 +209,11 @@ def test_exit_with_calls_in_flight_is_clean(jobs):
 
 def test_strangers_on_the_hubs_port_are_ignored(jobs):
     script = """
+    import json
     strategy = td.get_strategy()
     if strategy.is_chief:
-        print("port", strategy._mesh._connection._session._link._listener.getsockname())
+        notice = json.loads(td.collectives.control.job.current().store.get("torchdist/monitor"))
+        print("port", tuple(notice["address"]))
     while not os.path.exists("done"):
         time.sleep(0.05)
     strategy.barrier()

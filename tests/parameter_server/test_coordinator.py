@@ -2,6 +2,7 @@ import collections
 import itertools
 import os
 import signal
+import sys
 import traceback
 
 import pytest
@@ -133,3 +134,40 @@ def test_a_chief_without_workers_is_told(tasks):
 
     error = tasks(work, consistency="async", timeout=3).error(0)
     assert isinstance(error, td.PeerLostError) and "No worker" in str(error)
+
+
+def test_a_bad_function_or_result_fails_only_its_own_future(tasks):
+    def work(strategy):
+        def text(megabytes):
+            return "x" * (megabytes << 20)
+
+        def shout():
+            raise KeyError(text(65))
+
+        def leave():
+            sys.exit(3)
+
+        def odd():
+            return torch.zeros(1, dtype=torch.float8_e4m3fnuz)
+
+        def crash():
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        coordinator = td.Coordinator(strategy, [text, shout, leave, odd, crash])
+        futures = [coordinator.schedule(text, 65), *map(coordinator.schedule, [shout, leave, odd, crash])]
+        errors = [repr(future.exception())[:200] for future in futures]
+        return errors, [
+            len(each.result()) >> 20 for each in [coordinator.schedule(text, size) for size in (1, 0)]
+        ]
+
+    errors, sizes = tasks(work, ranks=4, consistency="async").result(0)
+    expected = [
+        "64 MB",
+        "KeyError",
+        "SystemExit: 3",
+        "float8_e4m3fnuz",
+        "2 workers ended while they ran crash",
+    ]
+    assert all(words in error for words, error in zip(expected, errors, strict=True)) and sizes == [1, 0], (
+        errors
+    )

@@ -208,7 +208,7 @@ def test_a_handshake_that_fails_before_the_first_send_does_not_block_it(monkeypa
         transmit(link)
 
     with create_server(("127.0.0.1", 0)) as server:
-        caller = zeromq.ZmqCaller(lambda _: server.getsockname(), None, 0)
+        caller = zeromq.ZmqCaller(lambda _: server.getsockname(), None, None, 60)
         caller.context.sndtimeo = 10_000  # a send that blocks then fails this test, instead of hanging it
         monkeypatch.setattr(zeromq._Link, "_transmit", lambda link: link.sockets and transmit_late(link))
         with contextlib.closing(caller), pytest.raises(PermissionError):

@@ -50,6 +50,28 @@ def test_it_raises_the_first_failure_and_leaves_no_process(tmp_path, how):
     wait_for(lambda: not any(map(is_running, pids)))
 
 
+@pytest.mark.parametrize(("watched", "code"), [("SIGTERM", 75), ("SIGUSR2", -signal.SIGTERM)])
+def test_a_signal_to_the_parent_is_passed_on_and_waited_for(jobs, watched, code):
+    script = f"""
+    def train(strategy):
+        checkpointer = td.Checkpointer("run", log={{}})
+        checkpointer.restore()
+        with checkpointer.watch({watched!r}):
+            while True:
+                checkpointer.step()
+                open("running", "w").close()
+                time.sleep(0.3)
+    (own := td.Checkpointer("run", log={{}})).save()  # the replicas take the directory over
+    own.wait()
+    td.launch(train)
+    """
+    parent = jobs.start(jobs.script(script))
+    wait_for(lambda: (jobs.folder / "running").exists() or parent.poll(), parent.output)
+    parent.terminate()
+    finish(parent, code)
+    assert len(list(jobs.folder.glob("run/*/manifest.json"))) == 1 + (code == 75)
+
+
 def test_replicas_die_with_their_parent(jobs):
     script = """
     def idle(strategy):
@@ -66,7 +88,7 @@ def test_replicas_die_with_their_parent(jobs):
 def test_replicas_die_with_a_parent_that_is_killed_while_they_start(jobs):
     script = """
     from torchdist.strategies.launching import parent
-    def die(children):
+    def die(children, _):
         print(*(child.popen.pid for child in children))
         os.kill(os.getpid(), signal.SIGKILL)
     parent._collect = die

@@ -1,6 +1,9 @@
 """What the tpu strategy does on the hosts, which needs no torch_xla."""
 
+import contextlib
 import random
+import sys
+import types
 from importlib import metadata
 
 import pytest
@@ -9,7 +12,9 @@ from torch.utils.data import DataLoader
 
 import torchdist as td
 from tests import pool
+from torchdist.cluster import Cluster
 from torchdist.strategies.tpu import data, detection
+from torchdist.strategies.tpu import strategy as tpu
 
 VARIABLES = ("TORCHDIST_TPU", "TPU_NAME", "PJRT_DEVICE", "TPU_WORKER_ID", "TPU_ACCELERATOR_TYPE")
 
@@ -28,6 +33,37 @@ def test_each_variable_chooses_the_tpu_and_torch_xla_must_match(monkeypatch, var
     monkeypatch.setattr(detection.metadata, "version", installed)
     with pytest.raises(ImportError, match=rf"{words}.*pip install .*torch_xla"):
         td.get_strategy()
+
+
+@pytest.mark.parametrize(("device", "is_tpu"), [("0x005e", True), ("0x0042", False)], ids=["a chip", "a NIC"])
+def test_a_plain_tpu_vm_is_known_by_its_chips(monkeypatch, tmp_path, device, is_tpu):
+    (tmp_path / "vendor").write_text("0x1ae0\n")
+    (tmp_path / "device").write_text(f"{device}\n")
+    monkeypatch.setattr(detection.glob, "glob", lambda pattern: [str(tmp_path / "vendor")])
+    monkeypatch.setattr(detection.metadata, "version", lambda name: "1.13.0")
+    with pytest.raises(ImportError, match="torch_xla") if is_tpu else contextlib.nullcontext():
+        td.get_strategy().close()
+    assert td.get_strategy(device="cpu").name == "one_device"
+
+
+def test_torch_xlas_own_choice_of_the_cpu_asks_for_no_tpu(monkeypatch):
+    monkeypatch.setenv("PJRT_DEVICE", "CPU")
+    monkeypatch.setitem(sys.modules, "torch_xla", None)
+    assert detection.address(None) is None
+    monkeypatch.setenv("CPU_NUM_DEVICES", "4")
+    assert detection.address(None) == "local"
+
+
+@pytest.mark.parametrize(
+    ("found", "expected"),
+    [((3, "10.0.0.9"), (3, "10.0.0.9")), ((0, "localhost"), (2, "lead"))],
+    ids=["pod", "slices"],
+)
+def test_hosts_without_variables_ask_the_runtime(monkeypatch, found, expected):
+    monkeypatch.setenv("MEGASCALE_SLICE_ID", "2")
+    monkeypatch.setenv("MEGASCALE_COORDINATOR_ADDRESS", "lead:8080")
+    cluster = tpu._describe_pod(Cluster(), types.SimpleNamespace(hosts=4, pod=lambda: found))
+    assert (cluster.rank, cluster.host, cluster.world_size) == (*expected, 4)
 
 
 class Rows(torch.utils.data.Dataset):

@@ -10,34 +10,37 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from torchdist import context
 from torchdist.callsite import warn
-from torchdist.checkpoint import folder, items, preemption
+from torchdist.checkpoint import access, choosing, folder, items, manifest, preemption
 from torchdist.checkpoint.folder import Entry, Folder
-from torchdist.checkpoint.manifest import Checkpoint, Damaged
+from torchdist.checkpoint.frozen import FrozenFiles
+from torchdist.checkpoint.manifest import Checkpoint
+from torchdist.checkpoint.reading import Damaged
 from torchdist.checkpoint.saving import Save
 from torchdist.checkpoint.shares import Share
+from torchdist.checkpoint.storage import storage_at
 from torchdist.checkpoint.tensorfile import Stage
-from torchdist.checkpoint.training import Training
+from torchdist.checkpoint.training import Training, default_timeout
+from torchdist.checkpoint.writing import Writer
 from torchdist.collectives.relayed import Alone
 from torchdist.eager import eager
-from torchdist.errors import CheckpointError, CheckpointMismatchError, name_ranks, quote
+from torchdist.errors import CheckpointError, CheckpointMismatchError, quote
 
 T = TypeVar("T")
 
-_VISIBLE_WITHIN = 5.0  # seconds, for a network file system to show a new file
 _LONGEST_ACCUMULATION = 1024  # calls of step()
+_PATIENCE = 0.8  # of `timeout`, so that stalled storage is named before the rank that waits for it
 _SIGNALLED, _FAILED = 1, 2  # flags
 _FAULTS: dict[str, type[Exception]] = {
     kind.__name__: kind for kind in (Damaged, CheckpointMismatchError, CheckpointError)
 }
 
-_latest_to_save: "weakref.WeakValueDictionary[Path, Checkpointer]" = weakref.WeakValueDictionary()
+_latest_to_save: "weakref.WeakValueDictionary[str, Checkpointer]" = weakref.WeakValueDictionary()
 
 
 def _count(value: Any, name: str) -> int | None:
@@ -49,19 +52,19 @@ def _count(value: Any, name: str) -> int | None:
 
 
 class Checkpointer:
-    """Saves a run in the background, and restores it on any number of replicas.
+    """Saves a run in the background, and restores it on any number of replicas. Every rank makes every call.
 
         checkpointer = td.Checkpointer("runs/a", model=model, optimizer=optimizer, loader=loader, every=100)
         checkpointer.restore()  # and after each optimizer.step(), checkpointer.step()
 
     Args:
-        directory: One that all hosts share. Every rank makes every call.
+        directory: One that all hosts share, or an fsspec URL such as "s3://bucket/run".
         every: How many calls of `step()` come between saves.
         keep: How many of the newest unnamed checkpoints stay. None keeps all.
         objects: Variables, loaders, dicts of plain values, and whatever has a `state_dict` to load.
 
-    Raises TypeError for any other object. Its methods raise `CheckpointError` if a save has failed, or what
-    is stored is damaged or does not match.
+    Raises TypeError for any other object. Its methods raise `CheckpointError` if a save has failed, another
+    job is writing there, or what is stored is damaged or does not match.
     """
 
     def __init__(
@@ -72,29 +75,26 @@ class Checkpointer:
         keep: int | None = 3,
         **objects: Any,
     ) -> None:
-        self._folder = Folder(directory)
-        if self._folder.path.is_file():
-            raise NotADirectoryError(f"{self._folder.path} is a file. Give the Checkpointer a directory.")
-        self._every, self._keep = _count(every, "every"), _count(keep, "keep")
-        self._items = [items.item_for(name, held) for name, held in objects.items()]
+        self._folder = Folder(storage_at(directory, default_timeout()))
+        self._every, self._writer = _count(every, "every"), Writer(self._folder, _count(keep, "keep"))
+        self._items = items.items_for(objects)
         self._loaders = [item.held for item in self._items if isinstance(item, items.LoaderItem)]
         for item in self._items:
             if isinstance(item, items.ModelItem):
                 preemption.watchers[item.held] = weakref.WeakMethod(self.watch)
-        self._items.append(items.RunItem(".run", None))
         self.steps = 0
-        self._stage, self._watch = Stage(), preemption.Watch()
+        self._stage, self._frozen, self._watch = Stage(), FrozenFiles(), preemption.Watch()
         self._saving: Save | None = None
-        self._since: int | None = None  # the first serial that is this run's to rotate away
-        self._damaged: set[Entry] = set()
-        self._due = self._stopping = False
+        self._is_probed = self._has_claimed = self._due = self._stopping = False
         self._put_off: list[Any] = []  # the count of updates at each step() that a save has waited
 
     @functools.cached_property
     def _training(self) -> Training:
         """Found at the first use, since the strategy may be made after the checkpointer."""
         device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
-        return context.find(Training) or Training(Alone(), device)
+        training = context.find(Training) or Training(Alone(), device, default_timeout())
+        self._folder.storage.patience = _PATIENCE * training.timeout
+        return training
 
     def _together(self, call: str, work: Callable[[], T]) -> T:
         """Do it on every rank. If it fails on one, all raise."""
@@ -104,7 +104,11 @@ class Checkpointer:
         except CheckpointError as error:
             fault = [type(error).__name__, str(error)]
         except OSError as error:
-            fault = ["CheckpointError", f"Rank {comm.rank} cannot use {self._folder.path} ({quote(error)})."]
+            advice = "Check that it exists and answers, and this host's rights or credentials."
+            fault = [
+                "CheckpointError",
+                f"Rank {comm.rank} cannot use {self._folder} ({quote(error)}). {advice}",
+            ]
         for kind, message in filter(None, comm.gather_values(fault, call)):
             raise _FAULTS[kind](message)
         return result
@@ -113,91 +117,89 @@ class Checkpointer:
         comm = self._training.comm
         return comm.broadcast_value(self._together(call, work if comm.rank == 0 else lambda: None), call)
 
-    def _check_shared(self, call: str, name: str) -> None:
-        """That every rank sees this entry of the directory, which the chief does."""
-        deadline = time.monotonic() + _VISIBLE_WITHIN
-        while not (seen := name in (os.listdir(self._folder.path) if self._folder.path.is_dir() else ())):
-            if time.monotonic() > deadline:
-                break
-            time.sleep(0.05)
-        if blind := [
-            rank for rank, sees in enumerate(self._training.comm.gather_values(seen, call)) if not sees
-        ]:
-            raise CheckpointError(
-                f"The directory {self._folder.path} is not shared: {name_ranks(blind)} cannot see what rank "
-                "0 has there. Give every rank the same directory, on a file system that all hosts share."
-            )
+    def _probe(self, call: str) -> str | None:
+        """Why the directory cannot be written, if so."""
+        together, training = functools.partial(self._together, call), self._training
+        refusal = access.probe(self._folder.storage, training.comm, call, together, training.writes)
+        self._is_probed = refusal is None
+        return (
+            refusal
+            and f"{refusal[0].upper()}{refusal[1:]}. Check that it exists, and the rights or credentials."
+        )
 
     # Restoring
 
     @eager
-    def restore(self, name: str | None = None) -> bool:
-        """Load the newest whole checkpoint, or the one with that name. False if the directory has none."""
-        folder.check_name(name)
+    def restore(self, name: str | None = None, *, step: int | None = None) -> bool:
+        """Load the newest whole checkpoint, or the one with that name or of that step.
+
+        Returns False, and says so, if there is none. Raises `CheckpointError` if `step` is not among those
+        kept, or if the directory cannot be used.
+        """
+        choosing.check(name, step)
         self.wait()
         with self._training.restoring():
-            return self._restore(name)
+            return self._restore(name, step)
 
-    def _restore(self, name: str | None) -> bool:
-        call, comm = "checkpointer.restore()", self._training.comm
-        entries = [
-            Entry(*each) for each in self._by_chief(call, lambda: list(map(list, self._folder.entries())))
-        ]
-        if name is None or any(each.name == name for each in entries):
-            self._since = 0  # this run goes on from what is there, and may rotate it away
+    def _restore(self, name: str | None, step: int | None) -> bool:
+        call, refusal = "checkpointer.restore()", self._probe("checkpointer.restore()")
+
+        def listing() -> list[Entry]:
+            return [
+                Entry(*each) for each in self._by_chief(call, lambda: list(map(list, self._folder.entries())))
+            ]
+
+        found, is_chief = listing(), self._training.comm.rank == 0
+        if refusal and (self._every is not None or not found):
+            raise CheckpointError(refusal)
+        if refusal and is_chief:
+            warn(f"{refusal} This job can restore from it, but not save.")
         # A named one is often saved in the middle of the code that ends an epoch, so it is the last resort.
-        entries = sorted(
-            (each for each in entries if name in (None, each.name)), key=lambda each: bool(each.name)
-        )
-        if not entries:
-            self._probe(call)
-            return False
-        self._check_shared(call, str(entries[0]))
-        checkpoint = folder.first_whole(self._folder.path, entries, self._open, report=comm.rank == 0)
-        stored = self._together(call, lambda: [self._fetch(checkpoint, item) for item in self._items])
+        while chosen := sorted(choosing.matching(found, name, step), key=lambda each: bool(each.name)):
+            try:
+                self._folder.first_whole(chosen, functools.partial(self._load, found, set()), report=is_chief)
+                return True
+            except CheckpointError:
+                if found == (found := listing()):  # or else the job that writes here has rotated them
+                    raise
+        self._by_chief(call, lambda: choosing.report_fresh_start(self._folder, found, name, step))
+        if not found:
+            self._writer.seen = set()
+        return False
+
+    def _load(self, found: list[Entry], damaged: set[Entry], entry: Entry) -> None:
+        call, training = "checkpointer.restore()", self._training
+
+        def verified() -> Checkpoint:
+            checkpoint = self._folder.open(entry)
+            checkpoint.verify(training.comm.rank, training.comm.size)
+            return checkpoint
 
         def load() -> None:
             for item, state in zip(self._items, stored, strict=True):
-                item.load(self._training, state)
-
-        self._together(call, load)
-        self.steps, self._due = checkpoint.manifest["steps"], False
-        return True
-
-    def _probe(self, call: str) -> None:
-        """Learn now, and not at the first save, that the hosts do not share the directory."""
-
-        def leave_mark() -> str | None:
-            with contextlib.suppress(OSError):  # a job that only reads needs no right to write
-                (mark := self._folder.path / f".probe-{secrets.token_hex(8)}").mkdir(parents=True)
-                return mark.name
-            return None
-
-        if self._training.comm.size > 1 and (name := self._by_chief(call, leave_mark)):
-            try:
-                self._check_shared(call, name)
-            finally:
-                if self._training.comm.rank == 0:
-                    (self._folder.path / name).rmdir()
-
-    def _open(self, entry: Entry) -> Checkpoint:
-        def verified() -> Checkpoint:
-            checkpoint = Checkpoint(self._folder.path / str(entry))
-            checkpoint.verify(self._training.comm.rank, self._training.comm.size)
-            return checkpoint
+                item.load(training, state)
 
         try:
-            return self._together("checkpointer.restore()", verified)
+            checkpoint = self._together(call, verified)
+            stored = self._together(call, lambda: [self._fetch(checkpoint, item) for item in self._items])
+            self._together(call, load)
         except Damaged:
-            self._damaged.add(entry)
+            damaged.add(entry)
             raise
+        self.steps, self._due = checkpoint.manifest["steps"], False
+        self._frozen.learn(checkpoint.manifest)
+        self._writer.go_on_from(entry, found, checkpoint.manifest.get("abandoned", []), damaged)
 
     def _fetch(self, checkpoint: Checkpoint, item: items.Item) -> Any:
         comm, kind = self._training.comm, checkpoint.kind(item.name)
+        fault: str | None
         if kind == item.kind:
-            stored = item.fetch(checkpoint, self._training.first_rank + comm.rank, comm.size)
-            if (fault := item.fault(stored)) is None:
-                return stored
+            try:
+                stored = item.fetch(checkpoint, self._training.first_rank + comm.rank, comm.size)
+                if (fault := item.fault(stored)) is None:
+                    return stored
+            except items.Unfit as unfit:
+                fault = str(unfit)
         elif kind is None:
             held = [name for name in checkpoint.manifest["items"] if name[0] != "."]
             fault = f"the checkpoint holds only {', '.join(held) or 'the generators'}"
@@ -210,48 +212,90 @@ class Checkpointer:
 
     # Saving
 
+    def _claim(self, call: str) -> None:
+        """Make this job the directory's only writer."""
+        if not self._is_probed and (refusal := self._probe(call)):
+            raise CheckpointError(refusal)
+        while not self._by_chief(call, self._writer.claim):
+            time.sleep(0.25)
+        if not self._has_claimed:
+            self._has_claimed = True
+            self._training.before_closing.insert(0, self._writer.release)
+
     @eager
     def save(self, name: str | None = None) -> None:
         """Copy the state, and write it in the background. A named checkpoint is never rotated away."""
         folder.check_name(name)
         self.wait()
-        training = self._training
+        training, comm = self._training, self._training.comm
         if not training.writes:
             return
-        if (other := _latest_to_save.get(self._folder.path)) is not None and other._training is training:
+        if (other := _latest_to_save.get(str(self._folder))) is not None and other._training is training:
             other.wait()  # or this save would clear away that one, as left over from a crash
-        _latest_to_save[self._folder.path] = self
+        _latest_to_save[str(self._folder)] = self
         training.before_saving()
         states = {item.name: (item.kind, item.state(training)) for item in self._items}
         training.confirm([item.held for item in self._items])
-        share, call = Share(states, training.comm), f"checkpointer.save({name!r}) at step {self.steps}"
-        entry = Entry(*self._by_chief(call, lambda: list(self._begin(name))))
-        self._check_shared(call, self._folder.partial(entry).name)
-        self._since = entry.serial if self._since is None else self._since
-        rotate = functools.partial(self._folder.rotate, entry, self._keep, self._since, self._damaged)
-        self._saving = Save(self._folder, entry, share, self._stage, training.comm, rotate)
-        training.before_closing.append(self._saving.finish_alone)
+        share = Share(states, items.frozen_paths(self._items), comm)
+        self._claim(call := f"checkpointer.save({name!r}) at step {self.steps}")
+        fields, present, topic = self._by_chief(
+            call,
+            lambda: [
+                list(self._writer.begin(self.steps, name)),
+                self._writer.frozen_files(),
+                secrets.token_hex(8),
+            ],
+        )
+        saving = Save(self._folder, entry := Entry(*fields), topic, comm, self._writer)
+        try:
+            saving.start(*self._copy(share, entry, present))
+        except BaseException as error:
+            saving.give_up(error)
+            raise
+        self._saving = saving
+        training.before_closing.append(saving.finish_alone)
 
-    def _begin(self, name: str | None) -> Entry:
-        if self._since is None and any(entry.name is None for entry in self._folder.entries()):
-            warn(
-                f"{self._folder.path} holds another run's checkpoints, and restore() was not called. They "
-                "are kept, but this run's now count as the newest. Call restore() to go on from them."
-            )
-        return self._folder.begin(self.steps, name)
+    def _copy(
+        self, share: Share, entry: Entry, present: list[str] | None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The contents of this rank's files, and its receipt for them."""
+        rank = self._training.comm.rank
+        if present is not None:
+            self._frozen.keep_only(present)
+        fresh, earlier = share.take_frozen(
+            self._frozen, frozen_file := manifest.frozen_file_name(entry.serial, rank)
+        )
+        files = {manifest.file_name(rank): self._stage.fill(share.tensors)}
+        if fresh:
+            files[frozen_file] = Stage().fill(fresh)
+        facts = {
+            "steps": entry.steps,
+            "name": entry.name,
+            "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+        }
+        return files, {"facts": facts, "items": share.items, "tensors": share.index, "files": earlier}
 
     @eager
     def wait(self) -> None:
-        """Return once the latest save is safe on the disk, or raise why it failed."""
+        """Return once the latest save is safely stored, or raise why it failed."""
         saving, self._saving = self._saving, None
-        if saving is not None:
-            with contextlib.suppress(ValueError):
-                self._training.before_closing.remove(saving.finish_alone)
-            if self._training.comm.refusal:
-                self._saving = saving
-                saving.finish_alone()
-            else:
-                saving.finish()
+        if saving is None:
+            return
+        with contextlib.suppress(ValueError):
+            self._training.before_closing.remove(saving.finish_alone)
+        if self._training.comm.refusal:
+            self._saving = saving
+            saving.finish_alone()
+            return
+        try:
+            saving.finish()
+        except BaseException:
+            self._stage, self._frozen = (
+                Stage(),
+                FrozenFiles(),
+            )  # a stalled write may still be reading the old one
+            raise
+        self._frozen.learn(saving.receipt)
 
     @eager
     def step(self) -> None:
@@ -262,6 +306,8 @@ class Checkpointer:
         self.steps += 1
         self._due |= self._every is not None and self.steps % self._every == 0
         self._hear_news("checkpointer.step()")
+        if not self._has_claimed and self._training.writes and (self._every or self._watch.depth):
+            self._claim("checkpointer.step()")  # now, so that a second job is refused before it has trained
         if (self._due or self._stopping) and not self._is_accumulating():
             self._due = False
             self.save()
@@ -295,7 +341,7 @@ class Checkpointer:
             self.wait()
             if self._training.writes and self._training.comm.rank == 0:
                 print(
-                    f"torchdist: signalled, so saved step {self.steps} in {self._folder.path}",
+                    f"torchdist: signalled, so saved step {self.steps} in {self._folder}",
                     file=sys.stderr,
                 )
             raise SystemExit(preemption.EXIT_CODE)

@@ -1,27 +1,32 @@
-"""A directory of checkpoints. Each appears and disappears by one rename."""
+"""A directory of checkpoints. Nothing in it is ever renamed.
+
+A checkpoint is written in place, and its manifest last. While it is written or deleted, a mark lies beside
+it. So a folder with no whole manifest is unfinished if it has a mark, and damaged if it has none.
+"""
 
 import contextlib
-import json
-import os
 import re
-import shutil
-from collections.abc import Callable, Collection
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
 
 from torchdist.callsite import warn
 from torchdist.checkpoint import manifest
-from torchdist.errors import CheckpointError
+from torchdist.checkpoint.manifest import Checkpoint
+from torchdist.checkpoint.reading import Damaged
+from torchdist.checkpoint.storage import Storage
+from torchdist.checkpoint.storage.base import Contents
+from torchdist.errors import CheckpointError, CheckpointMismatchError
 
 T = TypeVar("T")
 
 _NAME = r"\w[\w.=+-]{0,99}"
-_ENTRY = re.compile(rf"(\.partial-|\.old-)?([0-9]{{6,}})-step-([0-9]+)(?:-({_NAME}))?")
-_CLAIM = "claim"
+_ENTRY = re.compile(rf"([0-9]{{6,}})-step-([0-9]+)(?:-({_NAME}))?")
+_MARK = re.compile(r"\.unfinished-([0-9]{6,})")
+_FORMAT_1_LEFTOVER = re.compile(rf"\.(?:partial|old)-{_ENTRY.pattern}")
 
 
 class Entry(NamedTuple):
-    """What a checkpoint's directory is called."""
+    """What a checkpoint's folder is called."""
 
     serial: int  # counts the saves in this directory, so a step that is saved again comes later
     steps: int
@@ -29,6 +34,14 @@ class Entry(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.serial:06d}-step-{self.steps}{'' if self.name is None else '-' + self.name}"
+
+
+def entries_among(names: Iterable[str]) -> list[Entry]:
+    """Newest first."""
+    found = [
+        Entry(int(each[1]), int(each[2]), each[3]) for each in filter(None, map(_ENTRY.fullmatch, names))
+    ]
+    return sorted(found, key=lambda entry: -entry.serial)
 
 
 def check_name(name: object) -> None:
@@ -41,102 +54,117 @@ def check_name(name: object) -> None:
         )
 
 
-def sync_directory(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _mark(serial: int) -> str:
+    return f".unfinished-{serial:06d}"
 
 
-def _publish(path: Path, text: str) -> None:
-    draft = path.with_suffix(".draft")
-    with draft.open("w") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-
-
-def first_whole(folder: Path, entries: list[Entry], attempt: Callable[[Entry], T], report: bool = True) -> T:
-    """What `attempt` makes of the first entry for which it does not raise Damaged."""
-    faults = []
-    for entry in entries:
-        try:
-            result = attempt(entry)
-        except manifest.Damaged as fault:
-            faults.append(f"{entry}: {fault}")
-            continue
-        if faults and report:
-            warn(f"{folder} holds damaged checkpoints ({'; '.join(faults)}). Using {entry} instead.")
-        return result
-    raise CheckpointError(
-        f"Every checkpoint in {folder} is damaged ({'; '.join(faults)}). Put one back from a copy, or move "
-        "them away to start afresh."
-    )
+def _marked(names: Iterable[str]) -> set[int]:
+    return {int(each[1]) for each in filter(None, map(_MARK.fullmatch, names))}
 
 
 class Folder:
-    """Lists, begins, commits and rotates the checkpoints in one directory."""
+    """Lists, commits and deletes the checkpoints in one directory."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self._frozen_files: dict[Entry, set[str]] = {}
 
-    def _scan(self) -> list[tuple[Entry, str]]:
-        """Newest first, each with the prefix that marks it as unfinished or discarded."""
+    def __str__(self) -> str:
+        return str(self.storage)
+
+    # Reading
+
+    def open(self, entry: Entry) -> Checkpoint:
+        return Checkpoint(self.storage, str(entry))
+
+    def _has_manifest(self, entry: Entry) -> bool:
         try:
-            matches = filter(None, map(_ENTRY.fullmatch, os.listdir(self.path)))
-        except FileNotFoundError:
-            return []
-        found = [(Entry(int(match[2]), int(match[3]), match[4]), match[1] or "") for match in matches]
-        return sorted(found, key=lambda pair: -pair[0].serial)
+            with contextlib.suppress(CheckpointMismatchError):  # a newer release's
+                self.open(entry)
+        except Damaged:
+            return False
+        return True
 
-    def entries(self) -> list[Entry]:
-        return [entry for entry, prefix in self._scan() if not prefix]
+    def entries(self, names: list[str] | None = None) -> list[Entry]:
+        """The finished ones, newest first. `names` is the directory's listing, if that is at hand."""
+        names = self.storage.names() if names is None else names
+        marked = _marked(names)
+        return [
+            each for each in entries_among(names) if each.serial not in marked or self._has_manifest(each)
+        ]
 
-    def partial(self, entry: Entry) -> Path:
-        return self.path / f".partial-{entry}"
-
-    def begin(self, steps: int, name: str | None) -> Entry:
-        scanned = self._scan()
-        for entry, prefix in scanned:
-            if prefix:  # from a run that was killed, and perhaps why the disk is full
-                shutil.rmtree(self.path / f"{prefix}{entry}", ignore_errors=True)
-        entry = Entry(scanned[0][0].serial + 1 if scanned else 1, steps, name)
-        self.partial(entry).mkdir(parents=True)
-        if not scanned:
-            sync_directory(self.path.parent)
-        return entry
-
-    def hand_in(self, entry: Entry, rank: int, ranks: int, receipt: dict[str, Any]) -> bool:
-        """Say what this rank wrote. True for the one rank that finds every receipt there, and must commit."""
-        partial = self.partial(entry)
-        _publish(partial / f"{rank}.receipt", json.dumps(receipt))
-        with contextlib.suppress(FileExistsError, FileNotFoundError):
-            if sum(name.endswith(".receipt") for name in os.listdir(partial)) == ranks:
-                (partial / _CLAIM).touch(exist_ok=False)
-                return True
-        return False
-
-    def commit(self, entry: Entry, ranks: int) -> None:
-        partial, final = self.partial(entry), self.path / str(entry)
-        receipts = [f"{rank}.receipt" for rank in range(ranks)]
-        _publish(
-            partial / manifest.MANIFEST,
-            manifest.compose([json.loads((partial / name).read_bytes()) for name in receipts]),
+    def first_whole(self, entries: list[Entry], attempt: Callable[[Entry], T], report: bool = True) -> T:
+        """What `attempt` makes of the first entry for which it does not raise Damaged."""
+        faults = []
+        for entry in entries:
+            try:
+                result = attempt(entry)
+            except Damaged as fault:
+                faults.append(f"{entry}: {fault}")
+                continue
+            if faults and report:
+                warn(f"{self} holds damaged checkpoints ({'; '.join(faults)}). Using {entry} instead.")
+            return result
+        raise CheckpointError(
+            f"Every checkpoint in {self} that would do is damaged ({'; '.join(faults)}). Put one back from a "
+            "copy, or move them away to start afresh."
         )
-        sync_directory(partial)
-        partial.rename(final)
-        sync_directory(self.path)
-        for name in (*receipts, _CLAIM):
-            (final / name).unlink(missing_ok=True)
 
-    def rotate(self, newest: Entry, keep: int | None, since: int, damaged: Collection[Entry]) -> None:
-        """Drop what `newest` replaces. Unnamed ones from before the serial `since` are another run's."""
-        alike = [each for each in self.entries() if each.name == newest.name and each.serial <= newest.serial]
-        if newest.name is None:
-            alike = [each for each in alike if each.serial >= since and each not in damaged and keep]
-        for entry in alike[1 if newest.name else keep :]:
-            old = self.path / f".old-{entry}"
-            (self.path / str(entry)).rename(old)
-            shutil.rmtree(old, ignore_errors=True)
+    # For the directory's owner
+
+    def last_serial(self) -> int:
+        names = self.storage.names()
+        return max([0, *_marked(names), *(entry.serial for entry in entries_among(names))])
+
+    def mark(self, serial: int) -> None:
+        self.storage.note(_mark(serial))
+
+    def unmark(self, serial: int) -> None:
+        self.storage.remove(_mark(serial))
+
+    def commit(self, entry: Entry, text: str) -> None:
+        self.storage.write(f"{entry}/{manifest.MANIFEST}", Contents([text.encode()]))
+        self.unmark(entry.serial)
+
+    def discard(self, entry: Entry) -> None:
+        self.mark(entry.serial)
+        self.storage.remove(f"{entry}/{manifest.MANIFEST}")
+        self.storage.remove_folder(str(entry))
+        if str(entry) not in self.storage.names():  # or else it is tried again at the next sweep
+            self.unmark(entry.serial)
+
+    def sweep(self, last: int) -> None:
+        """Delete what saves up to that serial have left unfinished, and frozen weights that none needs."""
+        names = self.storage.names()
+        finished, marked = self.entries(names), _marked(names)
+        for name in filter(_FORMAT_1_LEFTOVER.fullmatch, names):
+            self.storage.remove_folder(name)
+        for entry in entries_among(names):
+            if entry not in finished and entry.serial <= last:
+                marked.discard(entry.serial)
+                self.discard(entry)
+        for serial in marked:
+            if serial <= last:
+                self.unmark(serial)
+        if manifest.FROZEN in names:
+            self._sweep_frozen(finished, last)
+
+    def _sweep_frozen(self, finished: list[Entry], last: int) -> None:
+        needed, unreadable = set(), 0
+        for entry in finished:
+            try:
+                if entry not in self._frozen_files:
+                    self._frozen_files[entry] = set(
+                        filter(manifest.is_frozen_file, self.open(entry).manifest["files"])
+                    )
+                needed |= self._frozen_files[entry]
+            except CheckpointError:  # it may be mended, and may need any file that is as old
+                unreadable = max(unreadable, entry.serial)
+        for name in self.storage.names(manifest.FROZEN):
+            path = f"{manifest.FROZEN}/{name}"
+            if (
+                manifest.is_frozen_file(path)
+                and path not in needed
+                and unreadable < int(name.partition("-")[0]) <= last
+            ):
+                self.storage.remove(path)

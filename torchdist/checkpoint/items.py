@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 from torch.utils.data import DataLoader
 
-from torchdist import randomness, values
+from torchdist import context, randomness, values
+from torchdist.checkpoint import frozen, parameter_names
 from torchdist.checkpoint.manifest import Checkpoint
 from torchdist.checkpoint.training import Training
 from torchdist.data import DistributedLoader
@@ -19,7 +20,14 @@ from torchdist.errors import CheckpointMismatchError
 from torchdist.parameters import parameters_of, uncompiled
 from torchdist.regions import Stored
 from torchdist.sharding import Placed, global_shape, sharding_of, state_dicts_hold
+from torchdist.updater import has_usual_form
 from torchdist.variables import Variable, store_of
+
+_LEAST_FROZEN_BUFFER = 1 << 16  # bytes. Smaller ones are mostly running statistics
+
+
+class Unfit(Exception):
+    """Says why an object cannot take its stored state."""
 
 
 class Item:
@@ -34,6 +42,7 @@ class Item:
         return self.held.state_dict()
 
     def fetch(self, checkpoint: Checkpoint, rank: int, ranks: int) -> Any:
+        """Its stored state, still unread. Raises Unfit if that cannot be made to fit."""
         return checkpoint.state(self.name, rank)
 
     def fault(self, stored: Any) -> str | None:
@@ -79,6 +88,21 @@ class ModelItem(Item):
             name: place(value) if isinstance(value, nn.Parameter) and value.layout == torch.strided else value
             for name, value in state.items()
         }
+
+    def frozen(self, trained: set[Tensor] | None) -> set[str]:
+        """The paths of the tensors that should not change. `trained` has the optimizers' parameters."""
+        with state_dicts_hold("own"):
+            state = self.held.state_dict(keep_vars=True)
+        sizes = {
+            f"{self.name}/{name}": global_shape(value).numel() * value.element_size()
+            for name, value in state.items()
+            if isinstance(value, Tensor)
+            and value.layout == torch.strided
+            and not nn.parameter.is_lazy(value)
+            and not (value.requires_grad and (trained is None or value in trained))
+            and (isinstance(value, nn.Parameter) or value.nbytes >= _LEAST_FROZEN_BUFFER)
+        }
+        return set(sizes) if sum(sizes.values()) >= frozen.LEAST_BYTES else set()
 
     def _resizes(self, name: str, tensor: Tensor) -> bool:
         """Whether its module loads this buffer in its own way, as a quantisation observer does."""
@@ -133,6 +157,10 @@ class OptimizerItem(Item):
 
     kind = "optimizer"
 
+    def __init__(self, name: str, held: Any) -> None:
+        super().__init__(name, held)
+        self.modules: list[ModelItem] = []  # of the same checkpointer, which name its parameters
+
     def _outline(self) -> dict[str, Any]:
         return {
             "class": type(self.held).__name__,
@@ -140,8 +168,48 @@ class OptimizerItem(Item):
             "shapes": [list(global_shape(parameter)) for parameter in parameters_of(self.held)],
         }
 
+    def _names(self) -> list[parameter_names.Name]:
+        prepared = training.models() if (training := context.find(Training)) else []
+        known = parameter_names.names_in(
+            [*((each.name, each.held) for each in self.modules), *((None, each) for each in prepared)]
+        )
+        return [known.get(parameter) for parameter in parameters_of(self.held)]
+
     def state(self, training: Training) -> Any:
-        return {"outline": self._outline(), "state_dict": training.updater(self.held).state(self.held)}
+        state_dict = training.updater(self.held).state(self.held)
+        return {"outline": self._outline(), "names": self._names(), "state_dict": state_dict}
+
+    def _check_order(self, checkpoint: Checkpoint, names: list[parameter_names.Name]) -> None:
+        """Format 1 has no names here, but its modules' keys show whether the layers have been reordered."""
+        for module in self.modules:
+            trained = {name[1] for name in names if name and name[0] == module.name}
+            if checkpoint.kind(module.name) == module.kind:
+                here = [key for key, _ in module.held.named_parameters() if key in trained]
+                there = list(filter(set(here).__contains__, checkpoint.state(module.name)))
+                if here != there and sorted(here) == sorted(there):
+                    raise Unfit(
+                        f"it was saved by position, and {module.name}'s layers are now declared in another "
+                        "order"
+                    )
+
+    def fetch(self, checkpoint: Checkpoint, rank: int, ranks: int) -> Any:
+        stored, names = checkpoint.state(self.name, rank), self._names()
+        if "names" not in stored:
+            self._check_order(checkpoint, names)
+        if len(stored.get("names", ())) != len(names):
+            return stored
+        try:
+            positions = parameter_names.stored_positions(names, stored["names"])
+            if positions != sorted(positions):
+                if isinstance(self.held, LBFGS) or not has_usual_form(stored["state_dict"]):
+                    raise ValueError(
+                        "its parameters are in another order, and its state is not kept by parameter"
+                    )
+                stored["state_dict"] = parameter_names.reordered(stored["state_dict"], positions)
+                stored["outline"]["shapes"] = [stored["outline"]["shapes"][old] for old in positions]
+        except ValueError as error:
+            raise Unfit(str(error)) from None
+        return stored
 
     def fault(self, stored: Any) -> str | None:
         for key, here in self._outline().items():
@@ -214,7 +282,7 @@ _BY_CLASS: dict[type, type[Item]] = {
 }  # fmt: skip
 
 
-def item_for(name: str, held: Any) -> Item:
+def _item_for(name: str, held: Any) -> Item:
     if "/" in name or name.startswith("."):
         raise ValueError(f"{name!r} cannot name something in a checkpoint. Use a Python identifier.")
     for kind, item in _BY_CLASS.items():
@@ -232,3 +300,18 @@ def item_for(name: str, held: Any) -> Item:
         "The only options are every and keep."
     )
     raise TypeError(f"Checkpointer cannot restore {name}, a {type(held).__name__}, in place. {advice}")
+
+
+def items_for(objects: dict[str, Any]) -> list[Item]:
+    found = [_item_for(name, held) for name, held in objects.items()]
+    modules = sorted((item for item in found if isinstance(item, ModelItem)), key=lambda item: item.name)
+    for item in found:
+        if isinstance(item, OptimizerItem):
+            item.modules = modules
+    return [*found, RunItem(".run", None)]
+
+
+def frozen_paths(found: list[Item]) -> set[str]:
+    optimizers = [item.held for item in found if isinstance(item, OptimizerItem)]
+    trained = {each for optimizer in optimizers for each in parameters_of(optimizer)} if optimizers else None
+    return {path for item in found if isinstance(item, ModelItem) for path in item.frozen(trained)}

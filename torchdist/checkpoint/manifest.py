@@ -1,29 +1,34 @@
-"""One checkpoint on the disk: its manifest, checking it, and reading it.
+"""One stored checkpoint: its manifest, checking it, and reading it.
 
 docs/checkpoints.md has the format."""
 
 import functools
 import json
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
 
 from torchdist import values
-from torchdist.checkpoint import tensorfile
+from torchdist.checkpoint.reading import Damaged, KeptBlocks, TensorFile
+from torchdist.checkpoint.storage import Storage
 from torchdist.errors import CheckpointError, CheckpointMismatchError
 from torchdist.regions import Region, Stored, StoredPiece
 
-FORMAT, VERSION = "torchdist checkpoint", 1
+FORMAT, VERSION = "torchdist checkpoint", 2
 MANIFEST = "manifest.json"
+FROZEN = "frozen"  # the folder, beside the checkpoints, of the files that they share
 
-_FILE = re.compile(r"rank-[0-9]+\.safetensors")
+_FILE = re.compile(rf"({FROZEN}/[0-9]+-)?rank-[0-9]+\.safetensors")
 
 
-class Damaged(CheckpointError):
-    """Says what is wrong with one checkpoint."""
+def frozen_file_name(serial: int, rank: int) -> str:
+    return f"{FROZEN}/{serial:06d}-{file_name(rank)}"
+
+
+def is_frozen_file(name: str) -> bool:
+    return bool((found := _FILE.fullmatch(name)) and found[1])
 
 
 def file_name(rank: int) -> str:
@@ -57,7 +62,7 @@ def compose(receipts: list[dict[str, Any]]) -> str:
         "version": VERSION,
         **receipts[0]["facts"],
         "world_size": len(receipts),
-        "files": {file_name(rank): receipt["file"] for rank, receipt in enumerate(receipts)},
+        "files": {name: entry for receipt in receipts for name, entry in receipt["files"].items()},
         "items": receipts[0]["items"],
         "ranks": {str(rank): each["items"] for rank, each in enumerate(receipts) if rank and each["items"]},
         "tensors": tensors,
@@ -72,11 +77,11 @@ def _region(piece: dict[str, Any]) -> Region:
 class Checkpoint:
     """One checkpoint, opened for reading."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, storage: Storage, folder: str) -> None:
+        self.path = path = f"{storage}/{folder}"
         try:
-            manifest = json.loads((path / MANIFEST).read_bytes())
-        except FileNotFoundError:
+            manifest = json.loads(storage.read(f"{folder}/{MANIFEST}"))
+        except (FileNotFoundError, NotADirectoryError):
             raise Damaged(f"{MANIFEST} is missing") from None
         except (ValueError, RecursionError):
             raise Damaged(f"{MANIFEST} is not JSON") from None
@@ -92,18 +97,19 @@ class Checkpoint:
         ):
             raise Damaged(f"{MANIFEST} fails its checksum")
         self.manifest: dict[str, Any] = manifest
-        self._files = {name: tensorfile.TensorFile(path / name) for name in manifest["files"]}
+        kept = KeptBlocks()
+        self._files = {
+            name: TensorFile(storage, name if is_frozen_file(name) else f"{folder}/{name}", entry, kept)
+            for name, entry in manifest["files"].items()
+        }
 
-    def verify(self, share: int = 0, shares: int = 1) -> None:
-        """Every file's size, and the checksums of this share of them."""
-        for number, (name, entry) in enumerate(self.manifest["files"].items()):
-            try:
-                if (size := (self.path / name).stat().st_size) != entry["bytes"]:
-                    raise Damaged(f"{name} has {size} bytes instead of {entry['bytes']}")
-                if number % shares == share and tensorfile.checksum(self.path / name) != entry["xxh3_128"]:
-                    raise Damaged(f"{name} fails its checksum")
-            except FileNotFoundError:
-                raise Damaged(f"{name} is missing") from None
+    def verify(self, share: int = 0, shares: int = 1, thorough: bool = False) -> None:
+        """Check that share of the files. Unless `thorough`, a download's contents wait until it is read."""
+        by_size = sorted(self._files, key=lambda name: -self.manifest["files"][name]["bytes"])
+        for file in (self._files[name] for name in by_size[share::shares]):
+            file.check_size()
+            if thorough or not file.is_checked_as_read:
+                file.check_contents()
 
     def kind(self, item: str) -> str | None:
         kind: str | None = self.manifest["items"].get(item, {}).get("kind")

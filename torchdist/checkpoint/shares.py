@@ -9,12 +9,14 @@ from torch import Tensor
 
 from torchdist import values
 from torchdist.checkpoint import manifest
+from torchdist.checkpoint.frozen import FrozenFiles
 from torchdist.collectives.communicator import Communicator
 from torchdist.raw import dense, memory_of
 from torchdist.regions import Region, everything
 from torchdist.sharding import Pieces, Placed
 
 _WORTH_CUTTING = 1 << 16  # bytes
+_FROZEN_PIECE = 16 << 20  # bytes
 
 
 def _fetched(tensor: Tensor) -> Tensor:
@@ -27,19 +29,20 @@ def _digest(tree: Any, tensors: list[Tensor]) -> str:
     for tensor in tensors:
         digest.update(str((tensor.dtype, tensor.shape)).encode())
         if tensor.numel():
-            copy = dense(tensor.cpu())
-            digest.update(memory_of(copy))
+            digest.update(memory_of(dense(tensor.detach().cpu())))
     return digest.hexdigest()
 
 
 class Share:
     """What this rank writes of `states`, which has each item's kind and state. All make one together."""
 
-    def __init__(self, states: dict[str, tuple[str, Any]], comm: Communicator) -> None:
+    def __init__(self, states: dict[str, tuple[str, Any]], frozen: set[str], comm: Communicator) -> None:
+        """`frozen` names the tensors that are not expected to change."""
         self.tensors: dict[str, Tensor] = {}  # by their names in this rank's file
         self.index: dict[str, Any] = {}
         self.items: dict[str, Any] = {}  # the chief's, or those that differ from the chief's
-        self._rank = comm.rank
+        self._rank, self._frozen = comm.rank, frozen
+        self._frozen_pieces: list[dict[str, Any]] = []
         placed: dict[str, Placed] = {}
         plain: dict[str, dict[str, Tensor]] = {}  # by item; they may differ between ranks
         for item, (kind, state) in states.items():
@@ -50,7 +53,10 @@ class Share:
             placed |= {name: leaf for name, leaf in leaves if isinstance(leaf, Placed)}
         if comm.size > 1:
             digests = {item: _digest(self.items[item], list(plain[item].values())) for item in states}
-            chiefs = comm.broadcast_value(digests, f"a save of {', '.join(states)}"[:200])
+            chiefs, names = comm.broadcast_value(
+                [digests, sorted(frozen)], f"a save of {', '.join(states)}"[:200]
+            )
+            self._frozen = set(names)
             for item in states:
                 if comm.rank != 0 and digests[item] == chiefs[item]:
                     del self.items[item], plain[item]
@@ -64,7 +70,41 @@ class Share:
                 self._add(name, sharding.global_shape(tensor), tensor.dtype, sharding.pieces(tensor))
             else:
                 replicated[name] = _fetched(sharding.full(tensor))
-        self._share_out(replicated, comm.size)
+        self._share_out(
+            {name: each for name, each in replicated.items() if name not in self._frozen}, comm.size
+        )
+        self._deal_out({name: each for name, each in replicated.items() if name in self._frozen}, comm.size)
+
+    def take_frozen(self, known: FrozenFiles, file: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Take them out of `tensors`. Returns those to write to `file`, and the files with the rest."""
+        fresh, files = {}, {}
+        for piece in self._frozen_pieces:
+            tensor = self.tensors.pop(piece["name"])
+            piece["xxh3_128"] = _digest(None, [tensor])
+            if place := known.find(piece["xxh3_128"]):
+                piece.update(place)
+                files[place["file"]] = known.files[place["file"]]
+            else:
+                piece["file"], fresh[piece["name"]] = file, tensor
+        return fresh, files
+
+    def _deal_out(self, tensors: dict[str, Tensor], ranks: int) -> None:
+        """In pieces that are the same on any number of ranks, so that the stored ones still serve."""
+        total, before = sum(tensor.nbytes for tensor in tensors.values()), 0
+        for name, tensor in tensors.items():
+            cuts = [(everything(tensor.shape), tensor)]
+            if tensor.nbytes > _FROZEN_PIECE:
+                rows, every = max(1, _FROZEN_PIECE * len(tensor) // tensor.nbytes), range(len(tensor))
+                cuts = [
+                    (Region(every[start : start + rows], True), tensor[start : start + rows])
+                    for start in every[::rows]
+                ]
+            pieces = []
+            for region, piece in cuts:
+                if before * ranks // max(total, 1) == self._rank:
+                    pieces.append((region, piece))
+                before += piece.nbytes
+            self._add(name, tensor.shape, tensor.dtype, pieces)
 
     def _share_out(self, tensors: dict[str, Tensor], ranks: int) -> None:
         """Laid end to end, they are cut into equal runs, between rows."""
@@ -90,5 +130,7 @@ class Share:
                 self.tensors[stored] = tensor.detach()
                 extent = {"rows" if by_rows else "elements": [span.start, span.stop, span.step]}
                 pieces.append({"file": manifest.file_name(self._rank), "name": stored, **extent})
+                if name in self._frozen:
+                    self._frozen_pieces.append(pieces[-1])
         if pieces or self._rank == 0 or not shape.numel():
             self.index[name] = {"dtype": str(dtype)[6:], "shape": list(shape), "pieces": pieces}

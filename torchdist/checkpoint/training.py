@@ -1,26 +1,44 @@
 """What a checkpointer asks of the strategy."""
 
 import contextlib
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from torchdist.collectives.communicator import Communicator
+from torchdist.collectives.control.job import DEFAULT_TIMEOUT
+from torchdist.collectives.peers import check_timeout
 from torchdist.updater import Updater
+
+
+def default_timeout() -> float:
+    """Of a process with no strategy."""
+    text = os.environ.get("TORCHDIST_TIMEOUT", "").strip()
+    try:
+        return check_timeout(float(text or DEFAULT_TIMEOUT))
+    except ValueError:
+        raise ValueError(f"TORCHDIST_TIMEOUT={text!r:.40} must be a number of seconds.") from None
 
 
 class Training:
     """The run that is being saved. This base class is that of a process with no strategy."""
 
-    def __init__(self, comm: Communicator, device: torch.device, first_rank: int = 0) -> None:
+    def __init__(self, comm: Communicator, device: torch.device, timeout: float, first_rank: int = 0) -> None:
         """`comm` has the ranks that save together. They write only if they start at the job's rank 0."""
         self.comm, self.device, self.first_rank, self.writes = comm, device, first_rank, first_rank == 0
+        self.timeout = timeout
         self.before_closing: list[Callable[[], None]] = []
 
     def updater(self, optimizer: Optimizer) -> Updater:
         return Updater()
+
+    def models(self) -> list[nn.Module]:
+        """The prepared ones."""
+        return []
 
     def updates(self) -> tuple[int, bool]:
         """How often optimizers have stepped, and whether gradients are waiting for the next step."""

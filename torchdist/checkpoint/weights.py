@@ -6,14 +6,15 @@ from collections import OrderedDict
 from typing import Any
 
 from torchdist import values
-from torchdist.checkpoint import folder
-from torchdist.checkpoint.manifest import Checkpoint
+from torchdist.checkpoint import choosing, folder
+from torchdist.checkpoint.storage import storage_at
+from torchdist.checkpoint.training import default_timeout
 from torchdist.errors import CheckpointError, CheckpointMismatchError
 from torchdist.regions import Stored
 
 
 def _read(place: folder.Folder, item: str, entry: folder.Entry) -> dict[str, Any]:
-    checkpoint = Checkpoint(place.path / str(entry))
+    checkpoint = place.open(entry)
     checkpoint.verify()
     if checkpoint.kind(item) not in ("module", "object"):
         modules = [name for name in checkpoint.manifest["items"] if checkpoint.kind(name) == "module"]
@@ -29,25 +30,28 @@ def _read(place: folder.Folder, item: str, entry: folder.Entry) -> dict[str, Any
 
 
 def load_weights(
-    directory: str | os.PathLike[str], name: str | None = None, *, item: str = "model"
+    directory: str | os.PathLike[str],
+    name: str | None = None,
+    *,
+    item: str = "model",
+    step: int | None = None,
 ) -> dict[str, Any]:
     """Return the newest checkpoint's model as a whole `state_dict` on the CPU. It needs no strategy.
 
         model.load_state_dict(td.load_weights("runs/a", "best"))
 
-    `name` picks a named checkpoint, and `item` is the model's keyword in the `Checkpointer`. Raises
-    FileNotFoundError if there is no such checkpoint, and `CheckpointError` if all are damaged.
+    `directory` may be an fsspec URL. `name` or `step` picks a checkpoint, and `item` is the model's keyword
+    in the `Checkpointer`. Raises FileNotFoundError if there is no such checkpoint, and `CheckpointError` if
+    all are damaged.
     """
-    folder.check_name(name)
-    place = folder.Folder(directory)
+    choosing.check(name, step)
+    place = folder.Folder(storage_at(directory, default_timeout()))
     while True:
         listed = place.entries()
-        if not (entries := [entry for entry in listed if name in (None, entry.name)]):
-            names = ", ".join(sorted({entry.name for entry in listed if entry.name})) or "none"
-            which = "." if name is None else f" named {name!r}. The names there are: {names}."
-            raise FileNotFoundError(f"{place.path} holds no checkpoint{which}")
+        if not (entries := choosing.matching(listed, name, step)):
+            raise FileNotFoundError(choosing.absence(place, listed, name, step))
         try:
-            return folder.first_whole(place.path, entries, functools.partial(_read, place, item))
-        except (FileNotFoundError, CheckpointError):
+            return place.first_whole(entries, functools.partial(_read, place, item))
+        except CheckpointError:
             if place.entries() == listed:  # otherwise a running job has rotated them meanwhile
                 raise

@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from torchdist.checkpoint import load_weights
+from torchdist.checkpoint import choosing, load_weights
 from torchdist.checkpoint.folder import Entry, Folder
-from torchdist.checkpoint.manifest import Checkpoint
+from torchdist.checkpoint.storage import storage_at
+from torchdist.checkpoint.training import default_timeout
 from torchdist.cli import command
 from torchdist.errors import CheckpointError
 
@@ -21,18 +22,19 @@ def add_to(commands: Any) -> None:
     export.add_argument("directory")
     export.add_argument("file")
     export.add_argument("--name", help="a named checkpoint, such as best (default: the newest)")
+    export.add_argument("--step", type=command.whole(0, 10**9 - 1), help="the checkpoint of that step")
     export.add_argument("--item", default="model", help="the Checkpointer's keyword for it (default: model)")
 
 
 def _examine(folder: Folder, entry: Entry) -> dict[str, Any]:
     facts: dict[str, Any] = {"directory": str(entry), "steps": entry.steps, "name": entry.name, "fault": None}
     try:
-        checkpoint = Checkpoint(folder.path / str(entry))
+        checkpoint = folder.open(entry)
         manifest = checkpoint.manifest
         facts |= {key: manifest[key] for key in ("version", "time", "world_size")}
         facts["bytes"] = sum(file["bytes"] for file in manifest["files"].values())
         facts["items"] = [name for name in manifest["items"] if name[0] != "."]
-        checkpoint.verify()
+        checkpoint.verify(thorough=True)
     except (CheckpointError, OSError) as fault:
         facts["fault"] = str(fault)
     return facts | {"whole": facts["fault"] is None}
@@ -40,11 +42,13 @@ def _examine(folder: Folder, entry: Entry) -> dict[str, Any]:
 
 def _inspect(args: argparse.Namespace) -> int:
     """Verify and list the checkpoints in a directory, newest first. Exits with 1 if any is damaged."""
-    folder = Folder(args.directory)
-    if not (found := [_examine(folder, entry) for entry in folder.entries()]):
-        raise FileNotFoundError(f"{folder.path} holds no checkpoint. Name the Checkpointer's own directory.")
+    folder = Folder(storage_at(args.directory, default_timeout()))
+    examined = {entry: _examine(folder, entry) for entry in folder.entries()}
+    remaining = folder.entries()  # a running job may have rotated some away meanwhile
+    if not (found := [facts for entry, facts in examined.items() if facts["whole"] or entry in remaining]):
+        raise FileNotFoundError(choosing.absence(folder, [], None, None))
     if args.json:
-        print(json.dumps({"directory": str(folder.path), "checkpoints": found}))
+        print(json.dumps({"directory": str(folder), "checkpoints": found}))
     width = max(len(facts["directory"]) for facts in found)
     for facts in () if args.json else found:
         verdict = f"DAMAGED: {facts['fault']}"
@@ -62,7 +66,9 @@ def _export(args: argparse.Namespace) -> int:
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
-    weights, target = load_weights(args.directory, args.name, item=args.item), Path(args.file)
+    if "://" in args.file:
+        raise ValueError("The file must be a local path. Upload it afterwards.")
+    weights, target = load_weights(args.directory, args.name, item=args.item, step=args.step), Path(args.file)
     tensors, seen = {}, set()
     for key, value in weights.items():
         if isinstance(value, Tensor):  # the format has no tied weights, so each name gets a copy

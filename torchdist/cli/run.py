@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from torchdist.cli import command
-from torchdist.cli.supervisor import Supervisor
 from torchdist.strategies.launching.processes import MAX_PROCESSES
+from torchdist.strategies.launching.supervisor import Supervisor
 
 
 def add_to(commands: Any) -> None:
@@ -32,6 +32,18 @@ def add_to(commands: Any) -> None:
         default=30,
         help="seconds from SIGTERM to SIGKILL (default: 30)",
     )
+    add(
+        "--log-dir",
+        type=Path,
+        metavar="DIR",
+        help="also append each process's output to DIR/rank-0.log and so on",
+    )
+    add(
+        "--tag",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="start each line on the console with its rank",
+    )
     add("-m", dest="module", action="store_true", help="the script is a module, as with python -m")
     add("script")
     add("arguments", nargs=argparse.REMAINDER)
@@ -42,4 +54,12 @@ def _run(args: argparse.Namespace) -> int:
     if not args.module and not Path(args.script).exists():
         raise FileNotFoundError(f"There is no script {args.script!r}. Put torchdist's flags before its name.")
     program = [sys.executable, "-u", "-m" if args.module else "--", args.script, *args.arguments]
-    return Supervisor(program, args.replicas, args.ps, args.max_restarts, args.grace).run()
+    if (log_dir := args.log_dir and args.log_dir.expanduser()) is not None:
+        try:
+            log_dir.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise OSError(
+                f"--log-dir cannot be made ({error}). Name a directory that can be written."
+            ) from None
+    limits = args.replicas, args.ps, args.max_restarts, args.grace
+    return Supervisor(program, *limits, tags=args.tag, log_dir=log_dir).run()

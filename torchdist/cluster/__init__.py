@@ -7,21 +7,48 @@ from collections.abc import Mapping
 
 import torch.distributed as dist
 
-from torchdist.cluster import mpi, slurm, tf_config, torchrun, tpu
+from torchdist.cluster import mpi, sagemaker, slurm, tf_config, torchrun, tpu
 from torchdist.cluster.description import Cluster
+from torchdist.cluster.variables import Variables
 
 __all__ = ["Cluster", "resolve", "with_servers"]
 
 
+def _from_job_step(environ: Mapping[str, str]) -> Cluster | None:
+    # mpirun may run inside a SLURM step. srun itself sets PMI's variables, but knows more than they do.
+    if "OMPI_COMM_WORLD_RANK" in environ or "MPI_LOCALNRANKS" in environ:
+        return mpi.resolve(environ) or slurm.resolve(environ)
+    return slurm.resolve(environ) or (None if slurm.is_in_a_shell(environ) else mpi.resolve(environ))
+
+
+def _from_torchruns(environ: Mapping[str, str]) -> Cluster | None:
+    """Nothing, if a job script has only exported them over another launcher's."""
+    try:
+        outer = _from_job_step(environ)
+    except ValueError:
+        outer = None
+    is_exported = outer is not None and outer.world_size > 1 and torchrun.is_exported_over(environ, outer)
+    return None if is_exported else torchrun.resolve(environ)
+
+
+def _refuse_slips(environ: Mapping[str, str]) -> None:
+    """A process whose variables are misspelt must not train alone."""
+    variables = Variables(environ, "")
+    for name, is_meant in (("WORLD_SIZE", lambda text: text != "1"), ("TF_CONFIG", lambda text: "{" in text)):
+        slip = variables.slip_for(name)
+        if slip and len(slip) <= len(name) + 1 and (text := variables.text(slip)) and is_meant(text):
+            raise ValueError(
+                f"{slip}={text[:60]!r} is set, but launchers spell it {name}. Rename it, or unset it."
+            )
+
+
 def _from_variables(environ: Mapping[str, str]) -> Cluster:
-    # The innermost launcher wins: torchrun may run under any other, and mpirun inside a SLURM step.
-    # srun itself sets PMI's variables, though, and knows more than they tell.
-    by_mpirun = "OMPI_COMM_WORLD_RANK" in environ or "MPI_LOCALNRANKS" in environ
-    first = (tf_config, torchrun) if environ.get(tf_config.REPLICA) else (torchrun, tf_config)
-    for resolver in (*first, *((mpi, slurm) if by_mpirun else (slurm, mpi)), tpu):
-        cluster: Cluster | None = resolver.resolve(environ)
-        if cluster is not None:
+    # The innermost launcher wins: torchrun may run under any other.
+    inner = [_from_torchruns, tf_config.resolve][:: -1 if environ.get(tf_config.REPLICA) else 1]
+    for resolver in (*inner, _from_job_step, sagemaker.resolve, tpu.resolve):
+        if (cluster := resolver(environ)) is not None:
             return cluster
+    _refuse_slips(environ)
     return Cluster()
 
 

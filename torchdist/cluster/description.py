@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 def is_loopback(host: str | None) -> bool:
-    return host is not None and (host in ("localhost", "::1") or host.startswith("127."))
+    return host is not None and (host.lower() in ("localhost", "::1") or host.startswith("127."))
 
 
 @dataclass(frozen=True)

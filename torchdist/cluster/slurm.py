@@ -3,11 +3,13 @@
 import re
 from collections.abc import Mapping
 
+from torchdist.cluster import ancestry
 from torchdist.cluster.description import Cluster
 from torchdist.cluster.variables import MAX_RANKS, Variables
 
 _FIX = "Start the script with srun, and leave its variables as they are."
 _FIRST_HOST = re.compile(r"((?:[\w.-]|\[[0-9][0-9,-]*\])+)(?:,|$)")
+_SHELLS = ("sh", "tmux", "screen")  # how their names end
 _SPECIAL_STEPS = 0xFFFFFF00  # from here up: the batch script, and salloc's interactive shell
 
 
@@ -20,13 +22,24 @@ def _first_host(variables: Variables) -> str:
     return re.sub(r"\[([0-9]+)[^]]*\]", r"\1", first[1])
 
 
+def is_in_a_shell(environ: Mapping[str, str]) -> bool:
+    """After `srun -n 4 --pty bash` only task 0 has a terminal, and the others' shells have ended."""
+    variables = Variables(environ, _FIX)
+    if not variables.text("SLURM_PTY_PORT") or variables.text("SLURM_PROCID") != "0":
+        return False
+    task = ancestry.command_of(variables.integer("SLURM_TASK_PID", 1, 1 << 29) or 0)
+    return not task or (
+        task[0].endswith(_SHELLS) and all(word[0] == "-" and word != "-c" for word in task[1:])
+    )
+
+
 def resolve(environ: Mapping[str, str]) -> Cluster | None:
     variables = Variables(environ, _FIX)
     step = variables.text("SLURM_STEP_ID") or variables.text("SLURM_STEPID")
     if not step or (step.isascii() and step.isdigit() and int(step[:12]) >= _SPECIAL_STEPS):
         return None
     name = "SLURM_STEP_NUM_TASKS" if variables.text("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
-    if (size := variables.integer(name, 1, MAX_RANKS) or 1) == 1:
+    if (size := variables.integer(name, 1, MAX_RANKS) or 1) == 1 or is_in_a_shell(environ):
         return None
     variables.require("SLURM_PROCID", found=name)
     # Tasks may be dealt to the nodes in any order, so only a single node's count is certain.
@@ -37,7 +50,7 @@ def resolve(environ: Mapping[str, str]) -> Cluster | None:
         world_size=size,
         local_rank=variables.integer("SLURM_LOCALID", 0, size - 1) or 0,
         local_world_size=size if on_one_host else None,
-        host=variables.text("MASTER_ADDR") or _first_host(variables),
+        host=variables.host() or _first_host(variables),
         port=variables.port(f"{variables.text('SLURM_JOB_ID')}.{step}"),
         reason=f"SLURM_STEP_ID is set and {name} is {size}",
     )

@@ -1,4 +1,4 @@
-"""A TPU pod: one process on each host."""
+"""A TPU pod, or several slices of one: one process on each host."""
 
 from collections.abc import Mapping
 
@@ -19,11 +19,17 @@ def resolve(environ: Mapping[str, str]) -> Cluster | None:
         )
     if len(hosts) > 1:
         variables.require("TPU_WORKER_ID", found="TPU_WORKER_HOSTNAMES")
+    if (
+        slices := variables.integer("MEGASCALE_NUM_SLICES", 1, MAX_RANKS) or 1
+    ) > 1:  # the names are one slice's
+        variables.require("MEGASCALE_SLICE_ID", "MEGASCALE_COORDINATOR_ADDRESS", found="MEGASCALE_NUM_SLICES")
+    first = variables.text("MEGASCALE_COORDINATOR_ADDRESS") if slices > 1 else hosts[0]
+    before = (variables.integer("MEGASCALE_SLICE_ID", 0, slices - 1) or 0) * len(hosts)
     return Cluster(
         launcher="tpu",
-        rank=variables.integer("TPU_WORKER_ID", 0, len(hosts) - 1) or 0,
-        world_size=len(hosts),
-        host=hosts[0].partition(":")[0],
+        rank=before + (variables.integer("TPU_WORKER_ID", 0, len(hosts) - 1) or 0),
+        world_size=slices * len(hosts),
+        host=first.partition(":")[0],
         port=variables.port("tpu"),
         reason="TPU_WORKER_HOSTNAMES is set",
     )

@@ -1,12 +1,12 @@
 """One member's side of one call, and the ways that users hold, order and cancel calls."""
 
 import threading
-import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import TracebackType
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+from torchdist import clock
 from torchdist.callsite import user_line
 from torchdist.collectives.control import job as jobs
 from torchdist.collectives.matching import Match, Payload
@@ -47,7 +47,7 @@ class Call:
         self.driver, self.key, self.timeout = driver, key, timeout
         self.signature, self.payload, self.run, self.awaits_nccl = operation
         self.where = user_line()
-        self.issued = time.monotonic()
+        self.issued = clock.now()
         self.step: int | None = None  # the strategy.run step that it belongs to
         self.token: OrderingToken | None = None
         self.scopes: tuple[CancelScope, ...] = ()

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Generator
 from typing import NoReturn
 
-from torchdist import gpu
+from torchdist import clock, gpu
 from torchdist.collectives import buffers, waiting
 from torchdist.collectives.calls import Call
 from torchdist.collectives.control.job import Job
@@ -212,7 +212,7 @@ class CallDriver:
 
     def dooms(self, call: int, since: float) -> bool:
         """The transfers of a call that has returned get their chance, since every peer has launched them."""
-        waited, trouble = time.monotonic() - since, self.failure or self._failures.abortion()
+        waited, trouble = clock.now() - since, self.failure or self._failures.abortion()
         is_grave = isinstance(trouble, PeerLostError | CollectiveTimeoutError) or self._failures.abortion()
         running = self._running
         limit = running.timeout if running is not None and call == self.completed else self.timeout
@@ -431,9 +431,9 @@ class CallDriver:
         raise self.failure
 
     def blame(self, error: Exception) -> None:
-        start, running = time.monotonic(), self._running
+        start, since, running = time.monotonic(), clock.now(), self._running
         while self.failure is None and time.monotonic() - start < _EXPLANATION_SECONDS:
-            if fault := self._failures.fault(self.completed, running.step if running else None, start):
+            if fault := self._failures.fault(self.completed, running.step if running else None, since):
                 self.fail(fault)
             time.sleep(0.005)
         if self.failure is None:
@@ -443,7 +443,7 @@ class CallDriver:
     def _judge(self) -> None:
         if self.failure is not None:
             raise self.failure
-        now = time.monotonic()
+        now = clock.now()
         oldest = self._running or next(iter(self._calls.copy().values()), None)
         if oldest is None:
             return

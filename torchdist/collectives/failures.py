@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torchdist import clock
 from torchdist.collectives.control.job import Job
 from torchdist.collectives.control.wire import Message
 from torchdist.errors import CollectiveError, from_record
@@ -69,6 +70,6 @@ class PeerFailures:
                 and time.monotonic() >= absence.counts_from
             ):
                 return absence.error
-        if self._doubt and self.processes is None and time.monotonic() - since > _DOUBT_SECONDS:
+        if self._doubt and self.processes is None and clock.now() - since > _DOUBT_SECONDS:
             return self._doubt
         return self._job.silence_among(self.processes) if self._job.silent else None

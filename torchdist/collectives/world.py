@@ -2,11 +2,13 @@
 
 import contextlib
 import fcntl
+import ipaddress
 import itertools
 import os
 import socket
 import struct
 from datetime import timedelta
+from pathlib import Path
 
 import torch.distributed as dist
 
@@ -23,6 +25,11 @@ _lone_numbers = itertools.count()
 
 
 def _interface_of(address: str) -> str | None:
+    if ":" in address:
+        with contextlib.suppress(OSError):
+            digits = ipaddress.ip_address(address).packed.hex()
+            rows = map(str.split, Path("/proc/net/if_inet6").read_text().splitlines())
+            return next((row[-1] for row in rows if row[0] == digits), None)
     with socket.socket() as probe:
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):

@@ -1,6 +1,7 @@
 """Where servers listen, and how workers learn of it: from TF_CONFIG, or else from the launcher's store."""
 
 import contextlib
+import functools
 import json
 import socket
 import threading
@@ -9,14 +10,17 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torchdist.cluster import Cluster, tf_config
+from torchdist import clock
+from torchdist.cluster import Cluster, tf_config, tokens
 from torchdist.cluster.description import is_loopback
 from torchdist.collectives.control import stores
 from torchdist.errors import CollectiveError
 from torchdist.strategies.parameter_server.rpc import keys
-from torchdist.strategies.parameter_server.rpc.zeromq import Address, ZmqListener
+from torchdist.strategies.parameter_server.rpc.reaching import Address
+from torchdist.strategies.parameter_server.rpc.zeromq import ZmqListener
 
 _LOOPBACK = "127.0.0.1"
+_LOOKUP_SECONDS = 0.2
 
 
 def is_on_one_host(cluster: Cluster) -> bool:
@@ -26,8 +30,11 @@ def is_on_one_host(cluster: Cluster) -> bool:
 
 
 def keys_for(cluster: Cluster, settings: dict[str, Any]) -> keys.Keys | None:
-    if token := settings.get("token"):
-        return keys.derive(token)
+    is_alone = cluster.world_size == 1 and not cluster.servers
+    if token := settings.get("token") or (tokens.make() if is_alone else None):
+        return keys.derive(
+            token, encrypts=not (tokens.is_launchers(token) and (is_alone or is_on_one_host(cluster)))
+        )
     if not is_on_one_host(cluster):
         raise ValueError(keys.NEEDS_TOKEN)
     return None
@@ -46,35 +53,62 @@ def _key(server: int) -> str:
     return f"torchdist/server/{server}"
 
 
-def _published(store: dist.Store, server: int) -> Address | None:
+def _notice(address: Address, secret: keys.Keys | None) -> str:
+    """Signed, since other users of the host can write to the store."""
+    return json.dumps([*address, secret and secret.sign(json.dumps(address))])
+
+
+def _published(store: dist.Store, server: int, secret: keys.Keys | None) -> Address | None:
     if not store.check([_key(server)]):
         return None
-    host, port = json.loads(store.get(_key(server)))
-    return host, port
+    host, port, _ = json.loads(notice := store.get(_key(server)).decode())
+    # With a user's token the handshake itself tells an impostor, and a wrong token is named there.
+    is_trusted = secret is None or secret.encrypts or notice == _notice((host, port), secret)
+    return (host, port) if is_trusted else None
 
 
-def finder(cluster: Cluster, store: dist.Store | None) -> Callable[[int], Address | None]:
-    """Gives a server's latest address, or None if it has not yet said."""
-    if store is None:
-        return lambda server: _listed(cluster, server)
-    known: dict[int, Address | None] = {}
-    usable = [store]
+class _Finder:
+    """Asks the store on a thread of its own, since a frozen chief's never answers."""
 
-    def find(server: int) -> Address | None:
+    def __init__(self, cluster: Cluster, store: dist.Store, secret: keys.Keys | None) -> None:
+        self._cluster, self._secret = cluster, secret
+        self._store: dist.Store | None = store
+        self._known: dict[int, Address | None] = {}
+        self._asking = threading.Lock()
+
+    def _ask(self, store: dist.Store, server: int) -> None:
         try:
-            for each in usable:
-                known[server] = _published(each, server)
+            address, chiefs = _published(store, server, self._secret), self._cluster.host
+            if address and is_loopback(address[0]) and chiefs and not is_on_one_host(self._cluster):
+                address = chiefs, address[1]  # it is beside a chief that knows itself as localhost
+            self._known[server] = address
         except dist.DistError:  # it went with the chief
-            usable.clear()
-        return known.get(server)
+            self._store = None
+        finally:
+            self._asking.release()
 
-    return find
+    def __call__(self, server: int) -> Address | None:
+        if (store := self._store) is not None and self._asking.acquire(blocking=False):
+            with contextlib.suppress(TimeoutError):
+                clock.within(_LOOKUP_SECONDS, lambda: self._ask(store, server))
+        return self._known.get(server)
 
 
-def _interface(cluster: Cluster, host: str) -> str:
-    if is_on_one_host(cluster):
+def finder(
+    cluster: Cluster, store: dist.Store | None, secret: keys.Keys | None
+) -> Callable[[int], Address | None]:
+    """Gives a server's latest address, or None if it has not yet said."""
+    return functools.partial(_listed, cluster) if store is None else _Finder(cluster, store, secret)
+
+
+def _interface(cluster: Cluster, host: str, secret: keys.Keys | None) -> str:
+    # A process that is told "localhost", and not how many ranks its host has, may be called from elsewhere.
+    may_be_far = (
+        cluster.launcher == "torchrun" and cluster.local_world_size is None and secret and secret.encrypts
+    )
+    if is_on_one_host(cluster) and not may_be_far:
         return host
-    return "::" if ":" in host else "0.0.0.0"
+    return "::" if socket.has_dualstack_ipv6() or ":" in host else "0.0.0.0"
 
 
 def _publish_again(cluster: Cluster, key: str, notice: str, stopped: threading.Event) -> None:
@@ -112,12 +146,12 @@ def listening(
     stopped = threading.Event()
     if store is None:
         host, port = _listed(cluster, server)
-        listener = ZmqListener(_interface(cluster, host), [port], secret)
+        listener = ZmqListener(_interface(cluster, host, secret), [port], secret)
     else:
         # After a restart the same port is best, since idle workers reconnect to it by themselves.
-        host, before = _own_host(cluster), _published(store, server)
-        listener = ZmqListener(_interface(cluster, host), [before[1], 0] if before else [0], secret)
-        store.set(_key(server), notice := json.dumps([host, listener.port]))
+        host, before = _own_host(cluster), _published(store, server, secret)
+        listener = ZmqListener(_interface(cluster, host, secret), [before[1], 0] if before else [0], secret)
+        store.set(_key(server), notice := _notice((host, listener.port), secret))
         if cluster.role == "ps" and stores.is_the_chiefs(cluster):
             arguments = cluster, _key(server), notice, stopped
             threading.Thread(

@@ -8,8 +8,16 @@ from torch import Tensor
 from torchdist import errors
 
 _PLAIN: dict[str, type[Exception]] = {
-    kind.__name__: kind for kind in (errors.ReplicaMismatchError, IndexError, TypeError, ValueError)
+    kind.__name__: kind
+    for kind in (errors.ReplicaMismatchError, IndexError, PermissionError, TypeError, ValueError)
 }
+
+
+class Sender(NamedTuple):
+    """The rank that a request comes from."""
+
+    rank: int
+    incarnation: str  # new each time that its worker starts
 
 
 class Reply(Protocol):
@@ -31,7 +39,13 @@ class Listener(Protocol):
     """A server's end of the connections."""
 
     def receive(self, seconds: float) -> Request | None: ...
-    def is_connected(self, rank: int) -> bool: ...
+
+    def is_connected(self, worker: Sender) -> bool:
+        """False once its process has ended. A lost host may seem connected for ever."""
+
+    def has_pulse(self, worker: Sender) -> bool:
+        """False within seconds of its process being stopped or cut off, or of a call holding its GIL."""
+
     def close(self) -> None: ...
 
 

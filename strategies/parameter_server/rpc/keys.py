@@ -1,7 +1,8 @@
-"""CURVE keys that both ends derive from the job's token."""
+"""What both ends derive from the job's token."""
 
 import functools
 import hashlib
+import hmac
 from typing import NamedTuple
 
 import zmq
@@ -25,11 +26,20 @@ class Keys(NamedTuple):
 
     server: Pair
     worker: Pair
+    # On loopback, which other users cannot listen in on, a password keeps them out at no cost per message.
+    encrypts: bool
+
+    @property
+    def password(self) -> bytes:
+        return self.sign("password").encode()
+
+    def sign(self, text: str) -> str:
+        return hmac.new(self.server.secret, text.encode(), "sha256").hexdigest()
 
 
 @functools.lru_cache(maxsize=4)
-def derive(token: str) -> Keys:
+def derive(token: str, encrypts: bool = True) -> Keys:
     # scrypt makes guessing a weak token from recorded traffic slow.
     seed = hashlib.scrypt(token.encode(errors="surrogateescape"), salt=b"torchdist 1", n=1 << 14, r=8, p=1)
     server, worker = (z85.encode(half) for half in (seed[:32], seed[32:]))
-    return Keys(Pair(zmq.curve_public(server), server), Pair(zmq.curve_public(worker), worker))
+    return Keys(Pair(zmq.curve_public(server), server), Pair(zmq.curve_public(worker), worker), encrypts)

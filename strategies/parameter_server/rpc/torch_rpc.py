@@ -15,7 +15,7 @@ from torchdist import trees
 from torchdist.cluster import Cluster
 from torchdist.collectives.waiting import Wakeup
 from torchdist.errors import quote
-from torchdist.strategies.parameter_server.rpc.base import Request, server_lost
+from torchdist.strategies.parameter_server.rpc.base import Request, Sender, server_lost
 
 _PING_SECONDS = 1.0
 _requests: deque[Request] = deque()
@@ -71,7 +71,11 @@ class TorchListener:
             _arrival.wait(seconds)
         return _requests.popleft() if _requests else None
 
-    def is_connected(self, rank: int) -> bool:
+    def has_pulse(self, worker: Sender) -> bool:
+        return self.is_connected(worker)
+
+    def is_connected(self, worker: Sender) -> bool:
+        rank = worker.rank
         sent, ping = self._pings.get(rank, (0.0, None))
         if (
             rank not in self._lost

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import secrets
 import time
@@ -13,23 +14,26 @@ from torch import Tensor
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
-from torchdist.collectives.control.session import silence_limit
-from torchdist.strategies.parameter_server.rpc import wire
-from torchdist.strategies.parameter_server.rpc.base import Request, server_lost, to_fault
+from torchdist import clock
+from torchdist.collectives.control.liveness import silence_limit
+from torchdist.strategies.parameter_server.rpc import pulse, reaching, wire
+from torchdist.strategies.parameter_server.rpc.base import Request, Sender, server_lost, to_fault
 from torchdist.strategies.parameter_server.rpc.keys import Keys
+from torchdist.strategies.parameter_server.rpc.reaching import Address
 from torchdist.strategies.parameter_server.scheduling import without_preempting
 
 Socket = zmq.Socket[bytes]
-Address = tuple[str, int]
 
 _PROBE = b"?"
 _EVENTS = int(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+_REFUSED = int(zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH)
 # pyzmq's enums and attributes are slow.
 _MORE, _AT_ONCE, _HAS_MORE = int(zmq.SNDMORE), int(zmq.DONTWAIT), int(zmq.RCVMORE)
 _REFUSALS = 5  # handshakes that fail in a row before the token is blamed
 _ANSWER_SECONDS = 1.0  # for a server to say whom it has waited for in vain
 _BULKY_BYTES = 1 << 20  # a smaller call gains more from waking at once
 _SERVER_THREADS = 8  # that copy and encrypt, each for its share of the workers
+_REDIAL_SECONDS = 45.0  # of silence, after which a server may be found on another host
 _MAX_SENDERS = 4096  # with a message half sent
 
 
@@ -38,8 +42,6 @@ def _socket(context: zmq.Context[Socket], kind: int, host: str) -> Socket:
         socket = context.socket(kind)
     socket.linger, socket.ipv6, socket.maxmsgsize = 0, ":" in host, wire.FRAME_BYTES + 1024
     socket.sndhwm = socket.rcvhwm = 0  # each caller has one call in flight, which bounds the queues
-    limit = int(min(silence_limit(), 86400) * 1000)
-    socket.heartbeat_ivl, socket.heartbeat_timeout = min(2000, limit // 4), limit
     return socket
 
 
@@ -47,8 +49,8 @@ def _endpoint(host: str, port: int) -> str:
     return f"tcp://{f'[{host}]' if ':' in host else host}:{port or '*'}"
 
 
-def _identity(rank: int) -> bytes:
-    return b"rank %d" % rank
+def _identity(worker: Sender, is_pulse: bool) -> bytes:
+    return f"{'pulse' if is_pulse else 'rank'} {worker.rank} {worker.incarnation:.100}".encode()
 
 
 class _Payload(NamedTuple):
@@ -87,12 +89,16 @@ class ZmqListener:
         self._doorman = self._context.socket(zmq.REP)  # libzmq asks it about each client's key
         if keys is not None:
             self._doorman.bind("inproc://zeromq.zap.01")
-            self._socket.curve_secretkey, self._socket.curve_server = keys.server.secret, True
+            if keys.encrypts:
+                self._socket.curve_secretkey, self._socket.curve_server = keys.server.secret, True
+            else:
+                self._socket.plain_server = True
         self._poller = zmq.Poller()
         for socket in (self._socket, self._monitor, self._doorman):
             self._poller.register(socket, zmq.POLLIN)
         self._assemblers: dict[bytes, wire.Assembler] = {}
-        self._connected: dict[int, bool] = {}
+        self._connected: dict[bytes, bool] = {}
+        self._beats: dict[bytes, float] = {}  # when each worker's last came
         self._unsettled_until = 0.0
         for port in ports:
             try:
@@ -119,11 +125,16 @@ class ZmqListener:
 
     def _judge(self, question: list[bytes]) -> None:
         assert self._keys is not None
-        known = secrets.compare_digest(question[-1], z85.decode(self._keys.worker.public))
+        expected = z85.decode(self._keys.worker.public) if self._keys.encrypts else self._keys.password
+        known = secrets.compare_digest(question[-1], expected)
         self._doorman.send_multipart([b"1.0", question[1], b"200" if known else b"400", b"", b"", b""])
 
     def _read(self) -> Request | None:
         sender = self._socket.recv()
+        if sender.startswith(b"pulse "):
+            self._socket.recv_multipart()
+            self._beats[sender] = clock.now()
+            return None
         assembler = self._assemblers.pop(sender, None) or wire.Assembler()
         try:
             for message in _feed(self._socket, assembler):
@@ -143,16 +154,22 @@ class ZmqListener:
                 self._socket.send(prefix, _MORE)
                 self._socket.send(payload, 0, not stays)
 
-    def is_connected(self, rank: int) -> bool:
+    def is_connected(self, worker: Sender) -> bool:
+        return any(self._reaches(_identity(worker, is_pulse)) for is_pulse in (False, True))
+
+    def has_pulse(self, worker: Sender) -> bool:
+        return clock.now() - self._beats.get(_identity(worker, is_pulse=True), -math.inf) < pulse.LOST_SECONDS
+
+    def _reaches(self, identity: bytes) -> bool:
         """Only a send tells. One is tried for a while after anybody has come or gone."""
-        if (connected := self._connected.get(rank)) is None:
+        if (connected := self._connected.get(identity)) is None:
             try:
-                self._socket.send_multipart([_identity(rank), _PROBE])
+                self._socket.send_multipart([identity, _PROBE])
                 connected = True
             except zmq.ZMQError:
                 connected = False
             if time.monotonic() > self._unsettled_until:
-                self._connected[rank] = connected
+                self._connected[identity] = connected
         return connected
 
     def close(self) -> None:
@@ -168,8 +185,10 @@ class _Link:
         self._owner, self._server = owner, server
         self.sockets: list[Socket] = []  # the connection and its monitor
         self.is_connected = self._was_connected = False
-        self._address: Address | None = None
-        self._refusals, self._look_at = 0, 0.0
+        self._name: Address | None = None
+        self._found: Address | None = None  # what that last resolved to
+        self._address: Address | None = None  # that was dialled
+        self._refusals, self._look_at, self._resolve_at = 0, 0.0, 0.0
         self._frames: list[tuple[bytes, bytes | memoryview]] = []
         self._assembler = wire.Assembler()
 
@@ -180,19 +199,24 @@ class _Link:
             self.sockets.pop().close(linger=0)
         self.is_connected = False
 
+    def _find(self) -> Address | None:
+        name = self._owner.find(self._server)
+        if name == self._name and time.monotonic() < self._resolve_at:
+            return self._found
+        self._name, self._resolve_at = name, time.monotonic() + 1
+        self._found = reaching.resolved(name) or (self._address if self._was_connected else None)
+        return self._found
+
     def dial(self) -> None:
         self.hang_up()
-        owner = self._owner
-        self._address = owner.find(self._server)
-        if self._address is not None:
-            socket = _socket(owner.context, zmq.DEALER, self._address[0])
-            if owner.rank is not None:
-                socket.identity = _identity(owner.rank)
-            if owner.keys is not None:
-                socket.curve_publickey, socket.curve_secretkey = owner.keys.worker
-                socket.curve_serverkey = owner.keys.server.public
-            self.sockets = [socket, socket.get_monitor_socket(_EVENTS, f"inproc://{secrets.token_hex(8)}")]
-            socket.connect(_endpoint(*self._address))
+        self._address = address = self._find()
+        if address is not None:
+            socket = self._owner.dealer(address[0], is_pulse=False)
+            self.sockets = [
+                socket,
+                socket.get_monitor_socket(_EVENTS | _REFUSED, f"inproc://{secrets.token_hex(8)}"),
+            ]
+            socket.connect(_endpoint(*address))
             self._transmit()
 
     def _transmit(self) -> None:
@@ -213,6 +237,8 @@ class _Link:
     def advance(self, ready: Mapping[Any, int]) -> list[Any]:
         """The reply, once it is whole."""
         if self.sockets and self.sockets[0] in ready:
+            if (beating := self._owner.pulse) is not None and self._address is not None:
+                beating.addresses[self._server] = self._address
             try:
                 return _feed(self.sockets[0], self._assembler)
             except wire.ProtocolError as error:
@@ -221,7 +247,7 @@ class _Link:
             self._note(recv_monitor_message(self.sockets[1])["event"])
         elif not self.is_connected and time.monotonic() > self._look_at:
             self._look_at = time.monotonic() + 0.04
-            if self._owner.find(self._server) != self._address:
+            if self._find() != self._address:
                 self.dial()
         return []
 
@@ -230,8 +256,11 @@ class _Link:
             self.is_connected = self._was_connected = True
             return
         if not self.is_connected:
-            self._refusals += 1
-            if self._refusals >= _REFUSALS and not self._was_connected:
+            assert self._address is not None
+            self._refusals += not self._was_connected and (
+                bool(event & _REFUSED) or reaching.speaks_zeromq(self._address)
+            )
+            if self._refusals >= _REFUSALS:
                 raise PermissionError(
                     f"{self._who()} refuses this worker. Set TORCHDIST_TOKEN to the same value in every "
                     "task, and check that no other program has that port."
@@ -243,27 +272,52 @@ class _Link:
         return f"Parameter server {self._server}{self._where()}"
 
     def _where(self) -> str:
-        return "" if self._address is None else " at {}:{}".format(*self._address)
+        return "" if self._name is None else " at {}:{}".format(*self._name)
 
     def silence(self, seconds: float) -> Exception:
         advice = (
             "Restart it. It comes back with its state if it has a snapshot_dir."
             if self._was_connected
+            else "That name does not resolve here."
+            if self._name and not self._address
             else "Check that it was started, and that this host can reach it."
         )
         return server_lost(self._server, f"has not answered{self._where()} for {seconds:g} s. {advice}")
 
 
 class ZmqCaller:
-    """A `Caller` over ZeroMQ. The servers take one that has a rank for that worker's sign of life."""
+    """A `Caller` over ZeroMQ. One that has a `worker` is that worker's sign of life."""
 
-    def __init__(self, find: Callable[[int], Address | None], keys: Keys | None, rank: int | None) -> None:
-        self.find, self.keys, self.rank = find, keys, rank
+    def __init__(
+        self, find: Callable[[int], Address | None], keys: Keys | None, worker: Sender | None, timeout: float
+    ) -> None:
+        self.find, self.keys, self.worker, self.timeout = find, keys, worker, timeout
         self.context: zmq.Context[Socket] = zmq.Context()
         self._links: dict[int, _Link] = {}
+        self.pulse = None if worker is None else pulse.Pulse(self._connect_pulse)
+
+    def dealer(self, host: str, is_pulse: bool) -> Socket:
+        socket = _socket(self.context, zmq.DEALER, host)
+        socket.connect_timeout = 1000  # or after an outage TCP would wait as long again
+        limit = int(1000 * min(silence_limit(), _REDIAL_SECONDS, max(self.timeout / 3, 5)))
+        socket.heartbeat_ivl, socket.heartbeat_timeout = min(2000, limit // 4), limit
+        if self.worker is not None:
+            socket.identity = _identity(self.worker, is_pulse)
+        if self.keys is not None and self.keys.encrypts:
+            socket.curve_publickey, socket.curve_secretkey = self.keys.worker
+            socket.curve_serverkey = self.keys.server.public
+        elif self.keys is not None:
+            socket.plain_username, socket.plain_password = b"worker", self.keys.password
+        return socket
+
+    def _connect_pulse(self, address: Address) -> Socket:
+        socket = self.dealer(address[0], is_pulse=True)
+        socket.immediate = True  # or beats would pile up while the server is away
+        socket.connect(_endpoint(*address))
+        return socket
 
     def twin(self) -> "ZmqCaller":
-        return ZmqCaller(self.find, self.keys, None)
+        return ZmqCaller(self.find, self.keys, None, self.timeout)
 
     def exchange(
         self, messages: dict[int, Any], seconds: float, into: Mapping[str, Tensor]
@@ -276,7 +330,7 @@ class ZmqCaller:
     def _exchange(
         self, serialised: dict[int, list[memoryview]], seconds: float, into: Mapping[str, Tensor]
     ) -> dict[int, Any]:
-        deadline, replies = time.monotonic() + seconds, {}
+        deadline, replies = clock.now() + seconds, {}
         waiting: dict[int, _Link] = {}
         try:
             for server, parts in serialised.items():
@@ -292,10 +346,7 @@ class ZmqCaller:
                 for server, link in list(waiting.items()):
                     for replies[server] in link.advance(ready):
                         waiting.pop(server).end()
-                    if (
-                        server in waiting
-                        and time.monotonic() > deadline + _ANSWER_SECONDS * link.is_connected
-                    ):
+                    if server in waiting and clock.now() > deadline + _ANSWER_SECONDS * link.is_connected:
                         raise link.silence(seconds)
         finally:
             for link in waiting.values():  # what is queued points at memory that the caller may now change
@@ -306,4 +357,6 @@ class ZmqCaller:
     def close(self) -> None:
         for link in self._links.values():
             link.hang_up()
+        if self.pulse is not None:
+            self.pulse.close()
         self.context.term()

@@ -4,8 +4,8 @@ import functools
 from typing import Any
 
 from torchdist.errors import CollectiveMismatchError, PeerLostError, dissenters, name_ranks
+from torchdist.strategies.parameter_server.rpc.base import Sender
 from torchdist.strategies.parameter_server.server.service import Service
-from torchdist.strategies.parameter_server.server.workers import Sender
 
 Number = tuple[int, int]  # of the call, and of the transfer within it
 

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import xxhash
 
 from torchdist.callsite import warn
-from torchdist.checkpoint.folder import sync_directory
+from torchdist.checkpoint.storage.local import sync_directory
 from torchdist.errors import CheckpointError, quote
 from torchdist.strategies.parameter_server.rpc import wire
 from torchdist.strategies.parameter_server.server.state import ServerState

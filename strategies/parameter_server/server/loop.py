@@ -11,14 +11,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torchdist.strategies.parameter_server.rpc.base import Listener, Request, server_lost, to_fault
+from torchdist import clock
+from torchdist.strategies.parameter_server.rpc.base import Listener, Request, Sender, server_lost, to_fault
 from torchdist.strategies.parameter_server.server.exchanges import Exchanges
 from torchdist.strategies.parameter_server.server.journal import Journal
 from torchdist.strategies.parameter_server.server.service import Replied, Service
 from torchdist.strategies.parameter_server.server.state import Reply, ServerState
 from torchdist.strategies.parameter_server.server.tasks import Tasks
 from torchdist.strategies.parameter_server.server.training import Membership, Training, Variables
-from torchdist.strategies.parameter_server.server.workers import NotYet, Sender, Workers
+from torchdist.strategies.parameter_server.server.workers import NotYet, Workers
 
 _TICK_SECONDS = 0.05
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -73,7 +74,7 @@ class Server:
                 self._answer()
                 if time.monotonic() > next_look:
                     next_look = time.monotonic() + _TICK_SECONDS
-                    self.workers.observe(listener.is_connected)
+                    self.workers.observe(listener)
                     self.stopping |= self.workers.is_over()
                 if self._journal is not None:
                     self._journal.tend()
@@ -91,12 +92,17 @@ class Server:
             ):
                 raise ValueError
             sender = Sender(rank, str(incarnation))
-            pending = _Pending(request, sender, call, dict(arguments), float(patience), time.monotonic())
+            pending = _Pending(request, sender, call, dict(arguments), float(patience), clock.now())
             self._outlast(signals)
         except (TypeError, ValueError, OSError, OverflowError):
             request.reply({"fault": to_fault(ValueError("Refused: that is not a call that a server knows."))})
             return
-        self.workers.heard(sender, ranks)
+        if self.workers.is_replaced(sender):
+            words = f"another worker has taken rank {rank} while this one was silent. Let this one end."
+            request.reply({"fault": to_fault(PermissionError(words))})
+            return
+        if call != "join":
+            self.workers.heard(sender, ranks)
         if call not in ("join", "leave") and history != self._state.history:
             lost = "was restarted, and has lost its state. Pass snapshot_dir, so that a server can resume."
             request.reply({"fault": to_fault(server_lost(self._index, lost))})
@@ -123,8 +129,9 @@ class Server:
             keys = list(self._pending)
             for key in (keys[-1], *keys[:-1]):
                 pending = self._pending[key]
-                rank, incarnation = pending.sender
-                is_orphan = self.workers.incarnations[rank] != incarnation or self.workers.is_gone(rank)
+                is_orphan = pending.call != "join" and (
+                    self.workers.is_replaced(pending.sender) or self.workers.is_gone(pending.sender.rank)
+                )
                 if (reply := None if is_orphan else self._attempt(pending)) is not None:
                     try:
                         pending.request.reply(reply, stays=pending.call == "step")  # see Weights.lend
@@ -134,16 +141,18 @@ class Server:
                     del self._pending[key]
                     progress = True
             self.workers.waiting = {
-                each.sender.rank for each in self._pending.values() if each.call != "await_turn"
+                each.sender.rank for each in self._pending.values() if each.call not in ("await_turn", "join")
             }
             if self._state.coordinator is not None:
                 self.workers.waiting.add(0)
 
     def _attempt(self, pending: _Pending) -> Reply | None:
         try:
+            if pending.call == "join":
+                self.workers.admit(pending.sender, pending.arguments["job"], pending.since)
             return {"result": self._calls[pending.call](pending.sender, **pending.arguments)}
         except NotYet as wait:
-            if time.monotonic() < pending.since + pending.patience:
+            if clock.now() < pending.since + pending.patience:
                 return None
             return {"fault": to_fault(wait.timed_out(pending.patience))}
         except Replied as failure:

@@ -6,9 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from torchdist.errors import ReplicaMismatchError
+from torchdist.strategies.parameter_server.rpc.base import Sender
 from torchdist.strategies.parameter_server.server.service import Service, result_of
 from torchdist.strategies.parameter_server.server.state import Tag
-from torchdist.strategies.parameter_server.server.workers import NotYet, Sender
+from torchdist.strategies.parameter_server.server.workers import NotYet, incarnation_key
 
 _MAKERS = ("make_variable", "make_pieces", "make_table", "make_optimizer")
 
@@ -30,21 +31,12 @@ class Membership(Service):
 
     def join(self, sender: Sender, job: dict[str, Any]) -> str:
         state, workers = self.state, self.workers
-        others = [
-            rank
-            for rank in workers.incarnations.keys() & state.seen
-            if rank != sender.rank and not workers.is_out(rank)
-        ]
-        for key, value in job.items() if others else ():
-            if key != "life" and state.job[key] != value:
-                raise ReplicaMismatchError(
-                    f"rank {sender.rank} has {key}={value!r} but rank {others[0]} has {state.job[key]!r}. "
-                    "Give every task the same settings."
-                )
+        others = workers.others(sender.rank)
         returns, replicas = sender.rank in state.seen, job["replicas"]
         if state.done and workers.incarnations.keys() == {sender.rank}:  # this may be a new job
             self.change("reopen")
         self.change("join", rank=sender.rank, job=job)
+        self.change("note", key=incarnation_key(sender.rank), value=sender.incarnation)
         training = {rank // replicas for rank in others} - {sender.rank // replicas}
         if returns and (training := training - ({0} if state.coordinator else set())):
             slowest = min(state.clocks.get(worker, 0) for worker in training)
@@ -60,6 +52,7 @@ class Membership(Service):
     def leave(self, sender: Sender, failure: str | None) -> None:
         if failure is None:
             self.change("finish", rank=sender.rank)
+            self.workers.finished(sender.rank)
         else:
             self.workers.failed(sender.rank, failure)
 
@@ -151,7 +144,7 @@ class Training(Service):
         idle = {
             rank // replicas
             for rank in range(workers.ranks)
-            if rank in workers.waiting or workers.is_out(rank)
+            if rank in workers.waiting or workers.is_out(rank) or workers.is_paused(rank)
         }
         behind = [
             worker * replicas

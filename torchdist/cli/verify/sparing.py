@@ -16,7 +16,8 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from torchdist.checkpoint import Checkpointer
+from torchdist.checkpoint import Checkpointer, access
+from torchdist.checkpoint.writing import Writer
 
 _CHECKPOINT = re.compile(r"\.(pth?|pkl|pickle|safetensors)\b|ckpt|checkpoint", re.IGNORECASE)
 _LOOKED_AT = 1000  # of a folder's entries
@@ -90,6 +91,8 @@ def spare_checkpoints(folder: Path) -> None:
     scratch = _Scratch(folder)
     for name in ("restore", "save"):
         _intercept(Checkpointer, name, lambda *args, **kwargs: False)
+    _intercept(Writer, "claim", lambda *args: True)
+    _intercept(access, "probe", lambda *args: None)
     for owner, saves, loads in ((torch, "save", "load"), (safetensors.torch, "save_file", "load_file")):
         _intercept(owner, saves, functools.partial(scratch.save_or_load, 1, True))
         _intercept(owner, loads, functools.partial(scratch.save_or_load, 0, False))

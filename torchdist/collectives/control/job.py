@@ -12,7 +12,9 @@ from typing import Protocol
 
 import torch.distributed as dist
 
+from torchdist import clock
 from torchdist.collectives.control.groups import Process
+from torchdist.collectives.control.mail import Mailbox
 from torchdist.collectives.control.monitor import Monitor
 from torchdist.collectives.control.wire import Message
 from torchdist.errors import CollectiveAbortedError, CollectiveError, PeerLostError
@@ -62,6 +64,7 @@ class Job:
         self.troubled = False  # whether anything has failed in this generation
         self.alone = False  # whether this is the only process
         self.turns: dict[int, int] = {}  # by member: its call's place in the monitor's order of launches
+        self.mailbox: Mailbox | None = None  # rank 0's
         self.lock = threading.RLock()
         self._members: dict[int, Participant] = {}
         self._numbers = itertools.count()
@@ -70,7 +73,7 @@ class Job:
     @classmethod
     def hosting(cls, monitor: Monitor, process: Process, store: dist.Store, timeout: float) -> "Job":
         job = cls(process, process, store, timeout, lambda message: monitor.handle(process.rank, message))
-        job.alone = monitor.world_size == 1
+        job.alone, job.mailbox = monitor.world_size == 1, monitor.mailbox
         monitor.admit(process, job.receive)
         return job
 
@@ -98,12 +101,18 @@ class Job:
             return
         if message["type"] == "abort":
             self._note_abort(message)
+        elif message["type"] == "outage":
+            clock.hold(message["seconds"])
         elif message["how"] is None:
             self.silent.pop(message["process"]["rank"], None)
         else:
             self.silent[message["process"]["rank"]] = Process(**message["process"]), message["how"]
         for member in list(self._members.values()):
             member.wake()
+
+    def post(self, topic: str, note: bytes) -> None:
+        """Send it to rank 0's mailbox, without waiting."""
+        self.send({"type": "post", "topic": topic, "blob": note})
 
     def silence_among(self, processes: list[int] | None) -> PeerLostError | None:
         """Rank 0 concerns every group, since without its monitor no fault could be named."""

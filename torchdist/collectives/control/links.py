@@ -9,21 +9,24 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+from torchdist import clock
+from torchdist.collectives.control import liveness
 from torchdist.collectives.control.groups import Process
-from torchdist.collectives.control.monitor import KILLED, Monitor, silence
+from torchdist.collectives.control.monitor import CUT_OFF, KILLED, Monitor, silence
 from torchdist.collectives.control.wire import MAX_FRAME_BYTES, MAX_GREETING_BYTES, Connection, Message
+from torchdist.errors import to_record
 
-DEFAULT_SILENCE_LIMIT = 45.0
 _TICK_SECONDS = 0.1
 _GREETING_SECONDS = 60.0
+_FAREWELL_SECONDS = 5.0  # for what is still unsent on leaving
 
 
 class Link(ABC):
     """A thread that serves connections, apart from the training thread."""
 
-    def __init__(self, silence_limit: float) -> None:
-        self._silence_limit = silence_limit
-        self._beat_seconds = min(2.0, silence_limit / 8)
+    def __init__(self, token: str, timeout: float) -> None:
+        self._token, self._silence_limit = token, liveness.silence_limit()
+        self._beat_seconds = min(2.0, max(1.0, min(self._silence_limit, timeout)) / 8)
         self._selector = selectors.DefaultSelector()
         self._connections: set[Connection] = set()
         self._stopping = False
@@ -35,7 +38,11 @@ class Link(ABC):
     def stop(self) -> None:
         self._stopping = True
         self._thread.join()
+        deadline = time.monotonic() + _FAREWELL_SECONDS
         for connection in self._connections:
+            while connection.unsent and time.monotonic() < deadline:
+                time.sleep(0.001)
+                connection.flush()
             connection.close()
         self.drop_sockets()
 
@@ -50,48 +57,49 @@ class Link(ABC):
         self._connections.add(connection)
         self._selector.register(connection.socket, selectors.EVENT_READ, lambda: self._read(connection))
 
-    def _drop(self, connection: Connection) -> None:
+    def _drop(self, connection: Connection, how: str = KILLED) -> None:
         self._connections.discard(connection)
         self._selector.unregister(connection.socket)
         connection.close()
-        self._closed(connection)
+        self._closed(connection, how)
 
     def _read(self, connection: Connection) -> None:
         try:
             for message in connection.receive():
                 self._received(connection, message)
-        except OSError:
-            self._drop(connection)
+        except OSError as error:
+            self._drop(connection, KILLED if isinstance(error, ConnectionError) else CUT_OFF)
 
     def _serve(self) -> None:
-        last_tick = last_beat = awake_since = time.monotonic()
+        last_tick = last_beat = time.monotonic()
         while not self._stopping:
             for key, _ in self._selector.select(_TICK_SECONDS / 2):
                 key.data()
             now = time.monotonic()
             if now - last_tick < _TICK_SECONDS / 2:
                 continue
-            if now - last_tick > self._silence_limit / 2:
-                awake_since = now  # this process was the frozen one, which says nothing about the others
             last_tick = now
             beat = now - last_beat > self._beat_seconds
             last_beat = now if beat else last_beat
             for connection in list(self._connections):
                 connection.flush()
-                silent = now - max(connection.last_heard, awake_since) > self._silence_limit
                 if beat and not connection.unsent:
                     connection.send({"type": "beat"})
-                self._check(connection, silent)
+                self._check(connection, clock.now() - connection.last_heard)
             self._tick()
+
+    def _is_too_long(self, silent_for: float) -> bool:
+        """A silence starts up to a beat before its cause, and a pause of this process may add a second."""
+        return silent_for > self._silence_limit + self._beat_seconds + 1
 
     @abstractmethod
     def _received(self, connection: Connection, message: Message) -> None: ...
 
     @abstractmethod
-    def _closed(self, connection: Connection) -> None: ...
+    def _closed(self, connection: Connection, how: str) -> None: ...
 
     @abstractmethod
-    def _check(self, connection: Connection, silent: bool) -> None: ...
+    def _check(self, connection: Connection, silent_for: float) -> None: ...
 
     @abstractmethod
     def _tick(self) -> None: ...
@@ -100,28 +108,45 @@ class Link(ABC):
 class MonitorLink(Link):
     """Rank 0's end: one connection from each other rank."""
 
-    def __init__(self, monitor: Monitor, listener: socket.socket, token: str, silence_limit: float) -> None:
-        super().__init__(silence_limit)
-        self._monitor, self._listener, self._token = monitor, listener, token
+    def __init__(self, monitor: Monitor, token: str, timeout: float) -> None:
+        super().__init__(token, timeout)
+        self._monitor = monitor
         self._ranks: dict[Connection, int] = {}
-        listener.setblocking(False)
-        self._selector.register(listener, selectors.EVENT_READ, self._accept)
 
-    def _accept(self) -> None:
+    def listen(self, loopback: bool) -> int:
+        """On one more port, which it returns."""
+        if not loopback and socket.has_dualstack_ipv6():
+            listener = socket.create_server(
+                ("", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096
+            )
+        else:
+            listener = socket.create_server(("127.0.0.1" if loopback else "", 0), backlog=4096)
+        listener.setblocking(False)
+        self._selector.register(listener, selectors.EVENT_READ, lambda: self._accept(listener))
+        port: int = listener.getsockname()[1]
+        return port
+
+    def _accept(self, listener: socket.socket) -> None:
         try:
-            self._watch(Connection(self._listener.accept()[0], MAX_GREETING_BYTES))
+            self._watch(Connection(listener.accept()[0], MAX_GREETING_BYTES))
         except OSError:
             time.sleep(0.01)  # the caller hung up, or descriptors ran out; a real rank tries again
 
     def _greet(self, connection: Connection, message: Message) -> None:
         try:
-            genuine = hmac.compare_digest(message["token"], self._token)
+            if not hmac.compare_digest(message["token"], self._token):
+                raise ConnectionRefusedError("not a rank of this job")
+            if message["type"] == "outage":
+                self._monitor.note_outage(float(message["seconds"]))
+                return
             process = Process(**message["process"])
-            genuine = genuine and 0 < process.rank < self._monitor.world_size
-        except (KeyError, TypeError):
-            genuine = False
-        if not genuine or self._monitor.knows(process.rank):
-            raise ConnectionRefusedError("not a new rank of this job")
+            if objection := self._monitor.objection(process, message["world_size"]):
+                connection.send({"type": "refused", "error": to_record(objection)})
+                return
+            if not 0 < process.rank < self._monitor.world_size or self._monitor.knows(process.rank):
+                raise ConnectionRefusedError("not a new rank of this job")
+        except (KeyError, TypeError, ValueError):
+            raise ConnectionRefusedError("not a greeting") from None
         address = connection.socket.getsockname()[0].removeprefix("::ffff:")
         if not ipaddress.ip_address(address).is_loopback:
             self._monitor.outward_address = address
@@ -140,16 +165,16 @@ class MonitorLink(Link):
         if message["type"] != "beat":
             self._monitor.handle(rank, message)
 
-    def _closed(self, connection: Connection) -> None:
+    def _closed(self, connection: Connection, how: str) -> None:
         if (rank := self._ranks.pop(connection, None)) is not None:
-            self._monitor.lose(rank)
+            self._monitor.lose(rank, how)
 
-    def _check(self, connection: Connection, silent: bool) -> None:
+    def _check(self, connection: Connection, silent_for: float) -> None:
         rank = self._ranks.get(connection)
         if rank is None:
-            if time.monotonic() - connection.opened > _GREETING_SECONDS:
+            if clock.now() - connection.opened > _GREETING_SECONDS:
                 self._drop(connection)
-        elif silent and rank not in self._monitor.silent:
+        elif self._is_too_long(silent_for) and rank not in self._monitor.silent:
             self._monitor.set_silent(rank, silence(self._silence_limit))
 
     def _tick(self) -> None:
@@ -160,12 +185,19 @@ class RankLink(Link):
     """Any other rank's end: one connection to the monitor."""
 
     def __init__(
-        self, connection: Connection, chief: Process, deliver: Callable[[Message], None], silence_limit: float
+        self,
+        connection: Connection,
+        chief: Process,
+        deliver: Callable[[Message], None],
+        token: str,
+        timeout: float,
     ) -> None:
-        super().__init__(silence_limit)
+        super().__init__(token, timeout)
         self._chief, self._deliver = chief, deliver
-        self._how_it_left = KILLED
+        self._address = connection.socket.getpeername()[:2]
+        self._how_it_left: str | None = None
         self._silent = False
+        self._knocked_after: float | None = None  # when the chief was last heard
         self._watch(connection)
 
     def _received(self, connection: Connection, message: Message) -> None:
@@ -174,11 +206,17 @@ class RankLink(Link):
         elif message["type"] != "beat":
             self._deliver(message)
 
-    def _closed(self, connection: Connection) -> None:
-        self._deliver({"type": "silent", "process": vars(self._chief), "how": self._how_it_left})
+    def _closed(self, connection: Connection, how: str) -> None:
+        self._deliver({"type": "silent", "process": vars(self._chief), "how": self._how_it_left or how})
 
-    def _check(self, connection: Connection, silent: bool) -> None:
-        if silent != self._silent:
+    def _check(self, connection: Connection, silent_for: float) -> None:
+        if silent_for > 2 * self._beat_seconds and self._knocked_after != connection.last_heard:
+            self._knocked_after = connection.last_heard
+            arguments = self._address, self._token, silent_for, lambda: self._stopping
+            threading.Thread(
+                target=liveness.knock, args=arguments, name="torchdist-knock", daemon=True
+            ).start()
+        if (silent := self._is_too_long(silent_for)) != self._silent:
             self._silent = silent
             how = silence(self._silence_limit) if silent else None
             self._deliver({"type": "silent", "process": vars(self._chief), "how": how})

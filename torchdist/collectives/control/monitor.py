@@ -7,24 +7,27 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from torchdist.collectives.control.groups import GroupState, Process, Registration
+from torchdist.collectives.control.mail import Mailbox
 from torchdist.collectives.control.stalls import StallReport
 from torchdist.collectives.control.wire import Message
 from torchdist.collectives.matching import CallRecord
 from torchdist.errors import (
     CollectiveAbortedError,
     CollectiveError,
+    CollectiveMismatchError,
     PeerLostError,
     from_record,
     to_record,
 )
 
 KILLED = "was killed or crashed: its connection closed without a word"
+CUT_OFF = "was cut off for so long that the kernel gave up its connection"
 
 
 def silence(seconds: float) -> str:
     return (
         f"has been silent for {seconds:g} s: it is frozen, or its host is cut off. "
-        "If it holds the GIL for that long, raise TORCHDIST_SILENCE_LIMIT"
+        "To wait for it until `timeout`, unset TORCHDIST_SILENCE_LIMIT"
     )
 
 
@@ -45,6 +48,7 @@ class Monitor:
         self.outward_address: str | None = None  # where other hosts reached this one
         self.departures: dict[int, _Departure] = {}
         self.silent: dict[int, str] = {}
+        self.mailbox = Mailbox(self._why_lost)
         self._processes: dict[int, Process] = {}
         self._outlets: dict[int, Callable[[Message], None]] = {}
         self._generations: dict[int, int] = {}
@@ -53,10 +57,49 @@ class Monitor:
         self._aborts: dict[int, Message] = {}
         self._stalls: dict[tuple[GroupState, bool], StallReport] = {}
         self._turns = itertools.count()
+        self._misfit: CollectiveError | None = None  # why the job can never form
         self._lock = threading.RLock()
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every rank has arrived."""
+        return len(self._processes) == self.world_size
 
     def knows(self, rank: int) -> bool:
         return rank in self._processes
+
+    def objection(self, process: Process, world_size: int) -> CollectiveError | None:
+        """Why this process can never join. A job that is still forming fails with that too."""
+        with self._lock:
+            holder = None if process.rank in self.departures else self._processes.get(process.rank)
+            if 0 in self.departures or (
+                holder and (holder.machine, holder.pid) == (process.machine, process.pid)
+            ):
+                return None  # it has come for the next monitor
+            if world_size != self.world_size:
+                words = (
+                    f"{process.describe()} has WORLD_SIZE={world_size}, but rank 0 has {self.world_size}. "
+                    "Give every rank the same, and each job its own MASTER_PORT."
+                )
+            elif holder is not None:
+                words = (
+                    f"RANK={process.rank} is used twice: by pid {holder.pid} on {holder.host}, and by pid "
+                    f"{process.pid} on {process.host}. Give each process its own rank (under torchrun, each "
+                    "host its own --node-rank), and each job its own MASTER_PORT."
+                )
+            else:
+                return None
+            error = CollectiveMismatchError(words, [process.rank])
+            if not self.is_complete:
+                self._misfit = error
+                for group in self._all_groups():
+                    self._fail(group, error)
+            return error
+
+    def _why_lost(self, rank: int) -> str | None:
+        departure = self.departures.get(rank)
+        how = departure.how if departure else self.silent.get(rank)
+        return how and f"{self._processes[rank].describe()} {how}"
 
     def admit(self, process: Process, outlet: Callable[[Message], None]) -> None:
         with self._lock:
@@ -69,7 +112,7 @@ class Monitor:
     def handle(self, sender: int, message: Message) -> None:
         with self._lock:
             handler = getattr(self, f"_on_{message['type']}")
-            if message["type"] in ("enter", "abort", "reset", "exit"):
+            if message["type"] in ("enter", "abort", "reset", "exit", "post"):
                 handler(self._processes[sender], message)
             elif entry := self._entries.get((sender, message["member"])):
                 handler(entry, message)
@@ -93,9 +136,14 @@ class Monitor:
                 self.silent[rank] = how
             self._tell_all({"type": "silent", "process": vars(self._processes[rank]), "how": how})
 
-    def lose(self, rank: int) -> None:
+    def note_outage(self, seconds: float) -> None:
+        """The network is back after that long, but TCP may not send again for as long once more."""
         with self._lock:
-            self._on_exit(self._processes[rank], {"how": KILLED, "finished": False, "completed": None})
+            self._tell_all({"type": "outage", "seconds": seconds})
+
+    def lose(self, rank: int, how: str) -> None:
+        with self._lock:
+            self._on_exit(self._processes[rank], {"how": how, "finished": False, "completed": None})
 
     def serves_others(self) -> bool:
         """Whether some group can go on without rank 0's process."""
@@ -135,7 +183,7 @@ class Monitor:
         entry = Registration(
             process, message["member"], rank, size, message["transport"], message["where"], group
         )
-        if error := group.conflict(entry):
+        if error := self._misfit or group.conflict(entry):
             self._fail(group, error)
         if group.entries.setdefault(rank, entry) is entry:
             self._entries[process.rank, entry.member] = entry
@@ -228,6 +276,9 @@ class Monitor:
     def _on_withdraw(self, entry: Registration, message: Message) -> None:
         if entry.group.matcher.withdraw(entry.rank, message["key"], message["call"]):
             self._tell([entry], {"type": "withdrawn", "call": message["call"]})
+
+    def _on_post(self, process: Process, message: Message) -> None:
+        self.mailbox.deliver(message["topic"], process.rank, bytes(message["blob"]))
 
     # Bad news
 

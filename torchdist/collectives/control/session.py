@@ -1,117 +1,61 @@
 """Joining a job of several processes, and leaving it with a reason."""
 
-import dataclasses
-import json
-import math
 import os
-import secrets
-import select
-import socket
 import sys
 import time
-from collections.abc import Callable
 from types import TracebackType
 
 import torch.distributed as dist
 
 from torchdist.cluster import Cluster
 from torchdist.collectives.control import job as jobs
-from torchdist.collectives.control import stores
-from torchdist.collectives.control.groups import Process
-from torchdist.collectives.control.links import DEFAULT_SILENCE_LIMIT, Link, MonitorLink, RankLink
+from torchdist.collectives.control import liveness, stores
+from torchdist.collectives.control.links import Link, MonitorLink, RankLink
 from torchdist.collectives.control.monitor import Monitor
-from torchdist.collectives.control.wire import Connection, Message
+from torchdist.collectives.control.rendezvous import Rendezvous
 from torchdist.errors import quote
 
-_MONITOR_KEY = "torchdist/monitor"
 _LINGER_SECONDS = 5.0
-
-
-def silence_limit() -> float:
-    text = os.environ.get("TORCHDIST_SILENCE_LIMIT", "").strip() or str(DEFAULT_SILENCE_LIMIT)
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not seconds >= 1:
-        raise ValueError(f"TORCHDIST_SILENCE_LIMIT={text!r} must be a number of seconds, at least 1.")
-    return seconds
-
-
-def _listen(loopback: bool, port: int = 0) -> socket.socket:
-    if not loopback and socket.has_dualstack_ipv6():
-        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
-    return socket.create_server(("127.0.0.1" if loopback else "", port), backlog=4096)
 
 
 class Session:
     """This process's membership of the job. While it is open, it is the current job."""
 
     def __init__(self, cluster: Cluster, timeout: float, store: dist.Store | None = None) -> None:
-        self._timeout, self._silence_limit = timeout, silence_limit()
-        self._deadline = time.monotonic() + timeout
+        liveness.silence_limit()  # a bad one is refused before any wait
+        self._timeout, deadline = timeout, time.monotonic() + timeout
         self._monitor: Monitor | None = None
         self._link: Link
         self.closed = False
         store = store or stores.open_store(cluster, timeout)
-        self.job = self._host(cluster, store) if cluster.rank == 0 else self._call(cluster, store)
+        self._rendezvous = Rendezvous(cluster, store, timeout, deadline)
+        self.job = self._host(cluster.world_size, store) if cluster.rank == 0 else self._call(store)
         jobs.switch(self.job)
         self._link.start()
         os.register_at_fork(after_in_child=self._disown)
         self._next_hook = sys.excepthook
         sys.excepthook = self._on_uncaught
 
-    def _host(self, cluster: Cluster, store: dist.Store) -> jobs.Job:
-        process, token = jobs.this_process(0, cluster.node_rank), secrets.token_hex(16)
-        listener = _listen(loopback=cluster.on_one_host or cluster.host in ("127.0.0.1", "localhost"))
-        self._monitor = Monitor(cluster.world_size)
-        self._link = MonitorLink(self._monitor, listener, token, self._silence_limit)
-        host = "127.0.0.1" if listener.getsockname()[0] == "127.0.0.1" else cluster.host or process.host
-        notice = {"address": [host, listener.getsockname()[1]], "token": token, "process": vars(process)}
-        store.set(_MONITOR_KEY, json.dumps(notice))
-        return jobs.Job.hosting(self._monitor, process, store, self._timeout)
+    def _host(self, world_size: int, store: dist.Store) -> jobs.Job:
+        self._monitor = Monitor(world_size)
+        job = jobs.Job.hosting(self._monitor, self._rendezvous.process, store, self._timeout)
+        self._link = link = MonitorLink(self._monitor, self._rendezvous.token, self._timeout)
+        try:
+            self._rendezvous.announce(link, self._monitor)
+        except BaseException:
+            link.drop_sockets()
+            raise
+        return job
 
-    def _call(self, cluster: Cluster, store: dist.Store) -> jobs.Job:
-        """The store may still name the monitor of an earlier attempt, so read it until one answers."""
-        process, trouble = jobs.this_process(cluster.rank, cluster.node_rank), "it never announced itself"
-        while time.monotonic() < self._deadline:
-            try:
-                if store.check([_MONITOR_KEY]):
-                    text = store.get(_MONITOR_KEY)
-                    notice = json.loads(text)
-                    connection, early = self._greet(notice, process, lambda: store.get(_MONITOR_KEY) == text)  # noqa: B023
-                    break
-            except (OSError, dist.DistError) as error:
-                trouble = quote(error)
-            time.sleep(0.02)
-        else:
-            raise stores.no_chief(self._timeout, f"({trouble})")
-        job = jobs.Job(process, Process(**notice["process"]), store, self._timeout, connection.send)
-        self._link = RankLink(connection, job.chief, job.receive, self._silence_limit)
+    def _call(self, store: dist.Store) -> jobs.Job:
+        rendezvous = self._rendezvous
+        connection, chief, early = rendezvous.call()
+        job = jobs.Job(rendezvous.process, chief, store, self._timeout, connection.send)
+        self._link = RankLink(connection, chief, job.receive, rendezvous.token, self._timeout)
         for message in early:
             if message["type"] == "abort":
                 job.receive(message)
         return job
-
-    def _greet(
-        self, notice: Message, process: Process, still_current: Callable[[], bool]
-    ) -> tuple[Connection, list[Message]]:
-        connection = Connection(socket.create_connection(tuple(notice["address"]), min(self._timeout, 5)))
-        try:
-            process = dataclasses.replace(process, address=connection.socket.getsockname()[0])
-            connection.send({"type": "hello", "token": notice["token"], "process": vars(process)})
-            poller = select.poll()
-            poller.register(connection.socket, select.POLLIN)
-            while time.monotonic() < self._deadline:
-                if not poller.poll(200) and not still_current():
-                    break
-                messages = connection.receive()
-                if any(message["type"] == "welcome" for message in messages):
-                    return connection, messages
-            raise TimeoutError("it does not answer")
-        except BaseException:
-            connection.close()
-            raise
 
     def _disown(self) -> None:
         if not self.closed:
@@ -138,6 +82,7 @@ class Session:
             if self._monitor is not None:
                 self._linger(self._monitor, _LINGER_SECONDS if healthy else 0.0)
         finally:
+            self._rendezvous.close()
             self._link.stop()
             jobs.switch(None)
             if sys.excepthook == self._on_uncaught:

@@ -5,8 +5,9 @@ import json
 import socket
 import struct
 import threading
-import time
 from typing import Any
+
+from torchdist import clock
 
 # "type" names the message. "blob", if present, holds bytes.
 Message = dict[str, Any]
@@ -30,7 +31,7 @@ class Connection:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = sock
         self.frame_limit = frame_limit
-        self.opened = self.last_heard = time.monotonic()
+        self.opened = self.last_heard = clock.now()
         self.unsent = bytearray()
         self._unread = bytearray()
         self._sending = threading.RLock()
@@ -59,7 +60,7 @@ class Connection:
             return []
         if not data:
             raise ConnectionResetError("the connection was closed")
-        self.last_heard = time.monotonic()
+        self.last_heard = clock.now()
         self._unread += data
         messages = []
         while len(self._unread) >= _HEADER.size:

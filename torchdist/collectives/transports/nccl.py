@@ -5,7 +5,6 @@ GPU that waits for a lost peer. An aborted transfer ends with its output unwritt
 """
 
 import threading
-import time
 from collections import deque
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchdist import gpu
+from torchdist import clock, gpu
 from torchdist.collectives.transports.backend import NEVER, Backend, reduce_options
 from torchdist.collectives.transports.base import Watchdog, off_thread, settings_for_torch
 from torchdist.memory.allocator import is_capturing
@@ -96,9 +95,7 @@ class Nccl(Backend):
         if self.started and not is_capturing():  # an event in a CUDA graph cannot be queried
             done = torch.cuda.current_stream(self._device).record_event()
             with self._polling:  # so that the sentry either sees this transfer, or has said that it aborts
-                self._running.append(
-                    _Transfer(self.watchdog.completed, time.monotonic(), done, self.started[-1])
-                )
+                self._running.append(_Transfer(self.watchdog.completed, clock.now(), done, self.started[-1]))
                 if self._aborted:
                     self.watchdog.check()
         self.started.clear()

@@ -8,61 +8,31 @@ import contextlib
 import ctypes
 import math
 import os
-import re
 import signal
 import subprocess
 import sys
 import time
-from collections import deque
-from typing import NamedTuple
+from collections.abc import Mapping
+from pathlib import Path
 
+from torchdist import clock
 from torchdist.checkpoint.preemption import EXIT_CODE
-from torchdist.cli.output import Relay
 from torchdist.cluster import restarts
-from torchdist.strategies.launching import processes
+from torchdist.strategies.launching import causes, processes, signals
+from torchdist.strategies.launching.causes import Failure
+from torchdist.strategies.launching.output import Relay
 
-_ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-_PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
-_SECONDARY_ERRORS = ("PeerLostError", "CollectiveAbortedError")
 _HEARING_SECONDS = 3.0  # after a failure, for the others to hear of it and exit by themselves
 _SINGLE_RESTARTS = 3
 _PR_SET_PDEATHSIG = 1
 
 
-class _Failure(NamedTuple):
-    """A process that did not exit with 0."""
-
-    label: str
-    pid: int
-    code: int
-    stderr: list[str]
-
-    @property
-    def is_secondary(self) -> bool:
-        """Of another process's failure."""
-        return self.code == 1 and any(
-            name in line for name in _SECONDARY_ERRORS for line in self.excerpt()[-3:]
-        )
-
-    def excerpt(self) -> list[str]:
-        starts = [
-            number for number, line in enumerate(self.stderr) if "Traceback (most recent call last)" in line
-        ]
-        return self.stderr[starts[-1] :] if starts and self.code > 0 else self.stderr[-5:] * (self.code > 0)
-
-    def __str__(self) -> str:
-        return f"{self.label} (pid {self.pid}) {processes.describe_exit(self.code)}"
-
-
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError):  # a full log must not end the job
-        print(f"torchdist run: {text}", file=sys.stderr, flush=True)
-
-
 class _Task(processes.Process):
     """One rank's or server's process, which dies with this one."""
 
-    def __init__(self, program: list[str], variables: dict[str, str], label: str, relay: Relay) -> None:
+    def __init__(
+        self, program: list[str], variables: dict[str, str], label: str, relay: Relay, is_chief: bool
+    ) -> None:
         prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
 
         def die_with_parent() -> None:
@@ -71,78 +41,96 @@ class _Task(processes.Process):
                 os._exit(1)
 
         super().__init__(
-            program, variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=die_with_parent
+            program,
+            variables,
+            is_chief,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            preexec_fn=die_with_parent,
         )
-        self._label, self._relay = label, relay
-        self._streams = relay.add(self.popen.stdout, label, 1), relay.add(self.popen.stderr, label, 2)
+        self._label, self._relay, self.was_stopped = label, relay, False
+        self._streams = (
+            relay.add(self.popen.stdout, label, 1, is_chief),
+            relay.add(self.popen.stderr, label, 2),
+        )
 
-    def collect(self) -> _Failure | None:
+    def collect(self) -> Failure | None:
         code = self.end()
         for stream in self._streams:
             self._relay.drain(stream)
-        stderr = [re.sub(r"^\[rank\d+\]: ", "", line) for line in self._streams[1].tail]  # torch's own mark
-        return _Failure(self._label, self.popen.pid, code, stderr) if code else None
+        facts = list(self._streams[1].tail), time.monotonic(), self.was_stopped
+        return Failure(self._label, self.popen.pid, code, *facts) if code else None
 
 
 class Supervisor:
     """Runs one job to its end, with restarts. `run` returns its exit code."""
 
     def __init__(
-        self, program: list[str], replicas: int, servers: int, restarts: int | None, grace: int
+        self,
+        program: list[str],
+        replicas: int,
+        servers: int,
+        restarts: int | None,
+        grace: float,
+        *,
+        tags: bool = True,
+        log_dir: Path | None = None,
+        variables: Mapping[str, str] | None = None,
     ) -> None:
+        """`variables` are added to every process's. By default they hold a new token."""
+        self._variables = processes.secret() if variables is None else variables
         self._program, self._replicas, self._servers, self._grace = program, replicas, servers, grace
         self._whole_restarts = restarts or 0
         self._single_restarts = _SINGLE_RESTARTS if restarts is None else restarts
         self._restarted = 0
-        self._relay = Relay()
+        self._relay = Relay(tags, log_dir)
         self._tasks: dict[int, _Task] = {}
-        self._signals: deque[int] = deque()
         self._ended_by: int | None = None  # the signal that asked this process to end
         self._was_signalled = False
         self._term_at = self._kill_at = math.inf
 
     def run(self) -> int:
-        is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        before = {
-            each: signal.signal(each, lambda number, _: self._signals.append(number))
-            for each in _PASSED_ON
-            if not (each == signal.SIGHUP and is_under_nohup)
-        }
-        try:
-            while failures := self._attempt():
-                first = min(failures, key=lambda each: each.is_secondary)
-                was_asked = self._ended_by is not None or (self._was_signalled and first.code == EXIT_CODE)
-                if was_asked or self._restarted >= self._whole_restarts:
-                    return self._verdict(first)
-                self._restarted += 1
-                _say(f"{first}. Restarting the job ({self._restarted} of {self._whole_restarts}).")
-            return 0
-        finally:
-            for task in self._tasks.values():
-                task.end()
-            for each, handler in before.items():
-                signal.signal(each, handler)
+        with signals.queued() as self._signals:
+            try:
+                while failures := self._attempt():
+                    first = causes.first(failures)
+                    was_asked = self._ended_by is not None or (
+                        self._was_signalled and first.code == EXIT_CODE
+                    )
+                    if was_asked or self._restarted >= self._whole_restarts:
+                        return self._verdict(first)
+                    self._restarted += 1
+                    self._say(f"{first}. Restarting the job ({self._restarted} of {self._whole_restarts}).")
+                return 0
+            finally:
+                for task in self._tasks.values():
+                    task.end()
 
-    def _verdict(self, first: _Failure) -> int:
+    def _say(self, text: str) -> None:
+        self._relay.end_line()
+        with contextlib.suppress(OSError):  # a full log must not end the job
+            print(f"torchdist run: {text}", file=sys.stderr, flush=True)
+
+    def _verdict(self, first: Failure) -> int:
         if first.code == EXIT_CODE:
-            _say(f"stopped by a signal, with code {EXIT_CODE}. Run it again to resume.")
+            self._say(f"stopped by a signal, with code {EXIT_CODE}. Run it again to resume.")
         else:
-            _say("\n".join([f"the first failure: {first}", *first.excerpt()]))
+            self._say("\n".join([f"the first failure: {first}", *first.excerpt()]))
         return first.code if first.code > 0 else 128 - first.code
 
     def _start(self, rank: int) -> None:
         variables = processes.environment(rank, self._replicas + self._servers, self._store.port)
-        variables |= {"TORCHELASTIC_RESTART_COUNT": str(self._restarted)}
+        variables |= {**self._variables, "TORCHELASTIC_RESTART_COUNT": str(self._restarted)}
         variables |= {"TORCHDIST_NUM_PS": str(self._servers)} if self._servers else {}
         label = f"rank {rank}" if rank < self._replicas else f"ps {rank - self._replicas}"
-        self._tasks[rank] = _Task(self._program, variables, label, self._relay)
+        self._tasks[rank] = _Task(self._program, variables, label, self._relay, rank == 0)
 
-    def _attempt(self) -> list[_Failure]:
+    def _attempt(self) -> list[Failure]:
         """One run of the whole job, and its failures in the order seen."""
         self._store = processes.host_store()
         self._term_at = self._kill_at = math.inf
-        failures: list[_Failure] = []
-        self._restarted_after: dict[int, _Failure] = {}
+        failures: list[Failure] = []
+        self._restarted_after: dict[int, Failure] = {}
         for rank in range(self._replicas + self._servers):
             self._start(rank)
         while self._tasks:
@@ -160,7 +148,7 @@ class Supervisor:
             self._enforce_deadlines()
         return failures
 
-    def _end_the_unserved(self) -> list[_Failure]:
+    def _end_the_unserved(self) -> list[Failure]:
         """A restarted worker would wait in vain for servers that have left. Returns their failures."""
         ranks = [
             rank
@@ -172,7 +160,7 @@ class Supervisor:
             self._stop_in(_HEARING_SECONDS)
         return [self._restarted_after[rank] for rank in ranks]
 
-    def _is_handled(self, rank: int, failure: _Failure) -> bool:
+    def _is_handled(self, rank: int, failure: Failure) -> bool:
         """Restart a task that the job can do without for a while. After other failures, stop the job."""
         if rank >= self._replicas and all(other >= self._replicas for other in self._tasks):
             return True  # a server that nobody needs any more
@@ -185,7 +173,7 @@ class Supervisor:
         )
         if together and served and not stopping and self._restarted < self._single_restarts:
             self._restarted += 1
-            _say(f"{failure}. Restarting it ({self._restarted} of {self._single_restarts}).")
+            self._say(f"{failure}. Restarting it ({self._restarted} of {self._single_restarts}).")
             for each in together:
                 if each in self._tasks:
                     self._tasks.pop(each).collect()
@@ -207,13 +195,15 @@ class Supervisor:
 
     def _stop_in(self, seconds: float) -> None:
         if self._kill_at == math.inf:
-            self._term_at = min(self._term_at, time.monotonic() + seconds)
+            self._term_at = min(self._term_at, clock.now() + seconds)
 
     def _enforce_deadlines(self) -> None:
-        now = time.monotonic()
+        now = clock.now()
         if now >= self._term_at:
             needed = any(rank < self._replicas for rank in self._tasks)
             self._term_at, self._kill_at = math.inf, now + (min(self._grace, 10) if needed else 1)
+            for task in self._tasks.values():
+                task.was_stopped = True
             self._signal_all(signal.SIGTERM)
         if now >= self._kill_at:
             self._signal_all(signal.SIGKILL)
@@ -225,8 +215,8 @@ class Supervisor:
     def _pass_signals_on(self) -> None:
         while self._signals:
             number, self._was_signalled = self._signals.popleft(), True
-            if number in _ENDING:
+            if number in signals.ENDING:
                 impatient = number == self._ended_by == signal.SIGINT
-                self._kill_at = min(self._kill_at, time.monotonic() + self._grace * (not impatient))
+                self._kill_at = min(self._kill_at, clock.now() + self._grace * (not impatient))
                 self._ended_by = number
             self._signal_all(number)
