@@ -6,6 +6,7 @@ SUITES = (
     "collectives",
     "embeddings",
     "checkpoints",
+    "buckets",
     "parameter_server",
     "tpu",
     "memory",

@@ -1,7 +1,6 @@
 """Saving and restoring 1 GB on 2 ranks, beside torch.distributed.checkpoint."""
 
 import itertools
-import shutil
 import statistics
 import tempfile
 import time
@@ -9,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import fsspec
 import torch
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
@@ -32,9 +32,11 @@ def _gigabyte(strategy: td.Strategy) -> tuple[nn.Module, torch.optim.Optimizer]:
     return model, optimizer
 
 
-def _save_and_restore(strategy: td.Strategy, folder: Path) -> dict[str, Any]:
+def save_and_restore(strategy: td.Strategy, folder: str) -> dict[str, Any]:
+    """Given a URL, the peer takes its fsspec writer and reader."""
+    files, root = fsspec.core.url_to_fs(folder)
     model, optimizer = _gigabyte(strategy)
-    checkpointer = td.Checkpointer(folder / "ours", model=model, optimizer=optimizer, keep=1)
+    checkpointer = td.Checkpointer(f"{folder}/ours", model=model, optimizer=optimizer, keep=1)
     stalls, numbers, latest = [], itertools.count(), []
 
     def save() -> None:
@@ -47,10 +49,11 @@ def _save_and_restore(strategy: td.Strategy, folder: Path) -> dict[str, Any]:
         return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
     def peer_save() -> None:
-        latest.append(folder / f"peer{next(numbers)}")
+        latest.append(f"{folder}/peer{next(numbers)}")
         dcp.save(peers_state(), checkpoint_id=latest[-1])
         if len(latest) > 1 and strategy.is_chief:  # as ours drops the one before
-            shutil.rmtree(latest[-2])
+            files.invalidate_cache()
+            files.rm(latest[-2], recursive=True)
 
     def peer_restore() -> None:
         dcp.load(state := peers_state(), checkpoint_id=latest[-1])
@@ -66,7 +69,8 @@ def _save_and_restore(strategy: td.Strategy, folder: Path) -> dict[str, Any]:
     extra = megabytes("VmHWM") - before
     saves = interleave({"ours": on_all(save), "peer": on_all(peer_save)}, ROUNDS, 1)
     loads = interleave({"ours": on_all(checkpointer.restore), "peer": on_all(peer_restore)}, ROUNDS, 1)
-    share = sum(path.stat().st_size for path in folder.glob("ours/*/rank-00000.safetensors")) / 2**20
+    files.invalidate_cache()
+    share = sum(map(files.size, files.glob(f"{root}/ours/*/rank-00000.safetensors"))) / 2**20
     return {"saves": saves, "loads": loads, "stalls": stalls, "extra": extra, "share": share}
 
 
@@ -91,27 +95,26 @@ def _between_saves(strategy: td.Strategy, folder: Path) -> tuple[float, float]:
     return statistics.median(strategy.reduce(torch.tensor(inside), "min").tolist()), statistics.median(steps)
 
 
-def main() -> None:
-    with tempfile.TemporaryDirectory(dir=".") as scratch:
-        found = td.launch(_save_and_restore, Path(scratch))[0]
-        inside, step = td.launch(_between_saves, Path(scratch, "idle"))[0]
+def report(title: str, found: dict[str, Any]) -> None:
     saves, loads = found["saves"], found["loads"]
     rows = [
-        Row("save, until it is on the disk", saves["ours"], saves["peer"], 1.0),
+        Row("save, until it is stored", saves["ours"], saves["peer"], 1.0),
         Row("the loop's stall in a save", found["stalls"][-ROUNDS:], saves["peer"], 3.0),
         Row("the stall in the first save", found["stalls"][:1] * ROUNDS, saves["peer"], 3.0),
         Row("restore (ours verifies checksums)", loads["ours"], loads["peer"], 1.0),
     ]
-    show_ratios("1 GB of state on 2 ranks", "torch.distributed.checkpoint", rows)
+    show_ratios(title, "torch.distributed.checkpoint", rows)
     show(
-        "Overheads",
-        ["rise in peak memory", "the rank's share", "step() between saves", "of the MLP's step"],
-        [
-            [
-                f"{found['extra']:.0f} MB",
-                f"{found['share']:.0f} MB",
-                f"{inside * 1e6:.0f} µs",
-                f"{inside / step:.2%}",
-            ]
-        ],
+        "Memory",
+        ["rise in the peak", "the rank's share"],
+        [[f"{found[key]:.0f} MB" for key in ("extra", "share")]],
+    )
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory(dir=".") as scratch:
+        report("1 GB of state on 2 ranks", td.launch(save_and_restore, scratch)[0])
+        inside, step = td.launch(_between_saves, Path(scratch, "idle"))[0]
+    show(
+        "Between saves", ["step()", "of the MLP's step"], [[f"{inside * 1e6:.0f} µs", f"{inside / step:.2%}"]]
     )

@@ -146,7 +146,7 @@ def try_slurm() -> None:
         2,
     )
     expect("sbatch without srun", start(sbatch("-n 2", TASK)), "none", 1)
-    flags = f"--nnodes=2 --node-rank=$SLURM_NODEID --master-addr=localhost --master-port={free_port()} --no-python"
+    flags = f"--nnodes=2 --node-rank=$SLURM_NODEID --master-port={free_port()} --no-python"
     torchrun = shlex.quote(f"{sys.executable} -m torch.distributed.run {flags} {TASK}")
     expect("torchrun under srun", start(f"srun -N 2 -n 2 bash -c {torchrun}"), "torchrun", 2)
     typed = f"(sleep 3; echo {shlex.quote(TASK + '; exit')}; sleep 20)"

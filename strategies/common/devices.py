@@ -23,10 +23,14 @@ def _advice() -> str:
 
 def _is_bound(gpus: int, local_size: int) -> bool:
     """Whether the launcher may show each rank only its own GPUs. `refuse_shared_gpus` checks that."""
-    if not 0 < gpus < local_size or "TORCHELASTIC_USE_AGENT_STORE" in os.environ:  # torchrun never does
+    shows_one = gpus == 1 and bool(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    if not 0 < gpus < local_size:
         return False
-    by_slurm = any(map(os.environ.get, _BINDINGS)) or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
-    return by_slurm or (gpus == 1 and bool(os.environ.get("CUDA_VISIBLE_DEVICES")))
+    if "TORCHELASTIC_USE_AGENT_STORE" in os.environ:  # torchrun does only with --virtual-local-rank
+        return shows_one and os.environ.get("LOCAL_RANK") == "0"
+    return (
+        shows_one or any(map(os.environ.get, _BINDINGS)) or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
+    )
 
 
 def check_enough_gpus(asked: torch.device | None, local_size: int) -> None:
