@@ -1,6 +1,5 @@
 """What gloo and NCCL share: calls start in torch.distributed and are awaited here."""
 
-import time
 from abc import ABC, abstractmethod
 from datetime import timedelta
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchdist import clock
 from torchdist.collectives.transports.base import Watchdog, combine
 
 # Deadlines are the member's business; the back end's own must never come first.
@@ -55,7 +55,7 @@ class Backend(ABC):
             work: dist.Work = getattr(self.backend, collective)(*args, **kwargs)
         except dist.DistError as error:
             self.watchdog.explain(error)
-        self.last_start = time.monotonic()
+        self.last_start = clock.now()
         self.started.append(work)
         return work
 
