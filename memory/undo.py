@@ -123,6 +123,12 @@ def _drop_gradient(leaf: "weakref.ref[Tensor]") -> None:
         tensor.grad = None
 
 
+def _local(gradient: Tensor) -> Tensor:
+    """This rank's part of a DTensor."""
+    found: Tensor = getattr(gradient, "_local_tensor", gradient)
+    return found
+
+
 def _copy(tensor: Tensor, on_host: bool) -> Tensor:
     if on_host and tensor.layout == torch.strided and tensor.numel():
         return moving.host_bytes(tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
@@ -240,7 +246,7 @@ class Undo:
         if gradient is None:
             return functools.partial(_drop_gradient, weakref.ref(leaf))
         rewind = getattr(gradient, "undo_point", lambda: None)()  # if it has no values of its own to copy
-        saved = None if rewind else _copy(gradient, self._on_host)
+        saved = None if rewind else _copy(_local(gradient), self._on_host)
         self._edited += [saved] if is_edited and saved is not None else []
         self.holds_device_memory |= saved is not None and not self._on_host
 
@@ -248,9 +254,9 @@ class Undo:
             if saved is None:
                 rewind()  # type: ignore[misc]
             elif self._in_place:
-                gradient.copy_(saved)
+                _local(gradient).copy_(saved)
             else:
-                gradient.data = saved.to(gradient.device)
+                _local(gradient).data = saved.to(gradient.device)
             gradient.__class__, leaf.grad = kind, gradient  # type: ignore[assignment]
 
         return restore
@@ -279,7 +285,7 @@ class Undo:
         """Zeroing one does no harm, since that may happen twice."""
         with torch._C.DisableTorchFunctionSubclass():
             changed = [*self._edited, *(now for _, now in self._changed_gradients())]
-            return any(bool(each.cpu().to_dense().any()) for each in changed)
+            return any(bool(_local(each).cpu().to_dense().any()) for each in changed)
 
     def why_not(self) -> str | None:
         if self.obstacle is not None:

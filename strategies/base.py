@@ -14,17 +14,20 @@ from torch import Tensor, float16, nn
 from torch.optim import Optimizer
 from typing_extensions import Self, Unpack
 
-from torchdist import context, variables
+from torchdist import context, trees, variables
 from torchdist.collectives.group import group_of
 from torchdist.data import DistributedLoader
 from torchdist.eager import eager
 from torchdist.parameters import uncompiled
+from torchdist.raw import is_dtensor
 from torchdist.sharding import state_dicts_hold
 from torchdist.strategies import settings
 from torchdist.strategies.common import combining, models, tables
 from torchdist.strategies.common import precision as precisions
 from torchdist.strategies.common.gradients.comm_hooks import CommHook
 from torchdist.strategies.common.replicator import Choices
+from torchdist.strategies.common.sharded import choosing
+from torchdist.strategies.common.sharded.building import building
 from torchdist.strategies.common.weighting import Count, check_loss
 from torchdist.strategies.parts import Parts
 from torchdist.strategies.saving import StrategyTraining
@@ -41,6 +44,8 @@ class _Keywords(TypedDict, total=False):
     """Those of `prepare`."""
 
     shard_update: bool
+    shard_weights: bool | int
+    shard_units: Iterable[nn.Module | type[nn.Module]] | None
     precision: str | None
     sync_batchnorm: bool
     comm_hook: Any
@@ -70,7 +75,7 @@ class Strategy(ABC):
         self.cluster, self.device, self.local_rank = setup.cluster, parts.device, setup.mesh.local_rank
         self.group = group_of(setup.mesh.world, setup.tracker.note_combining)
         training = StrategyTraining(setup, parts, self._step, self.global_step)
-        context.provide(self, setup, self._step, training, *vars(parts).values())
+        context.provide(self, setup, setup.mesh, self._step, training, *vars(parts).values())
         if self._becomes_current:
             context.make_current(self)
             setup.on_close.append(lambda _: context.forget(self))
@@ -103,7 +108,28 @@ class Strategy(ABC):
         """Whether this is rank 0."""
         return self.rank == 0
 
+    @property
+    def device_mesh(self) -> Any:
+        """A torch `DeviceMesh` with the dimensions "data" and "tensor", whose calls never hang.
+
+            parallelize_module(model, strategy.device_mesh["tensor"], plan)  # and then prepare
+
+        Raises ValueError under a strategy that cannot train DTensors.
+        """
+        return self._parts.replicator.device_mesh
+
     # Training
+
+    def building(self) -> contextlib.AbstractContextManager[None]:
+        """Build a model inside that a host cannot hold once for each of its ranks.
+
+            with strategy.building():
+                model = AutoModelForCausalLM.from_pretrained(name)
+
+        Its weights are those that the chief would have built alone. Until `prepare(shard_weights=True)` they
+        are in a temporary file, one for each host.
+        """
+        return building(self._mesh, self.device)
 
     @overload
     def prepare(self, model: M, /, **keywords: Unpack[_Keywords]) -> M: ...
@@ -116,6 +142,8 @@ class Strategy(ABC):
         model: nn.Module,
         *optimizers: Optimizer,
         shard_update: bool = False,
+        shard_weights: bool | int = False,
+        shard_units: Iterable[nn.Module | type[nn.Module]] | None = None,
         precision: str | None = None,
         sync_batchnorm: bool = True,
         comm_hook: Any = None,
@@ -128,12 +156,15 @@ class Strategy(ABC):
             model: It is changed in place, and keeps its class and its `state_dict` keys.
             optimizers: Those that train it.
             shard_update: Give each replica a share of the optimizers' state and work.
+            shard_weights: Shard the weights and gradients too: over all replicas, or that many to a copy.
+            shard_units: The modules, or their classes, whose weights are gathered at once. By default the
+                children of the outermost `ModuleList`s and `Sequential`s.
             precision: "bf16" or "fp16", for autocast around `forward`. The latter also scales the loss.
             sync_batchnorm: Whether batch norm takes its statistics over the global batch.
             comm_hook: One of DDP's communication hooks, or a `(state, hook)` pair.
 
         Returns the model, or a tuple in the order given. Raises ValueError if the ranks' models differ, the
-        model is already wrapped or sharded, or an optimizer holds a parameter of no prepared model.
+        model is already wrapped, or an optimizer holds a parameter of no prepared model.
         """
         self._mesh.step.check_allowed("prepare()")
         prepared, replicator = self._setup.prepared, self._parts.replicator
@@ -146,14 +177,26 @@ class Strategy(ABC):
             )
         if hook is not None and (precision == "fp16" or self._step.scaler is not None):
             hook.refuse_loss_scaling()
-        prepared.has_sharded_tables |= tables.adopt(inner, optimizers, self._parts.tables)
         dtype = precisions.check(precision, replicator.precisions, inner, optimizers)
-        replicator.add(inner, optimizers, Choices(shard_update, sync_batchnorm, hook))
+        units = choosing.asked_for(inner, shard_units)
+        if units is not None and not shard_weights:
+            raise ValueError("shard_units has no use without shard_weights. Pass shard_weights=True too.")
+        choices = Choices(shard_update, sync_batchnorm, hook, shard_weights, units, dtype)
+        replicator.check(inner, optimizers, choices)
+        prepared.has_sharded_tables |= tables.adopt(inner, optimizers, self._parts.tables)
+        replicator.add(inner, optimizers, choices)
         prepared.add(inner)
         if dtype is not None:
             precisions.autocast(inner, self.device, dtype, self._setup.patches)
         self._step.add(inner, optimizers, scales_loss=dtype is float16)
         return (model, *optimizers) if optimizers else model
+
+    def _plain(self, value: T) -> T:
+        """A split layer may give a DTensor, which stands for one tensor of this replica."""
+        if self._mesh.replica_size == 1 and not self._setup.prepared.has_dtensors:
+            return value
+        found: T = trees.map_tensors(lambda each: each.full_tensor() if is_dtensor(each) else each, value)  # type: ignore[attr-defined]
+        return found
 
     def distribute(self, loader: Iterable[T], *, sharded: bool = False) -> DistributedLoader[T]:
         """Return a loader of this replica's slice, on its device, of each batch that `loader` yields.
@@ -190,7 +233,7 @@ class Strategy(ABC):
         """
         self._mesh.grad.check_allowed("backward()")
         check_loss(loss, reduction)
-        self._step.backward(loss, count, reduction, batch, autograd_options)
+        self._step.backward(self._plain(loss), count, reduction, batch, autograd_options)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -210,19 +253,20 @@ class Strategy(ABC):
             [parameters] if isinstance(parameters, Tensor) else list(parameters), max_norm, norm_type
         )
 
-    def state_dict(self, obj: Any) -> dict[str, Any]:
+    def state_dict(self, obj: Any, *, chief_only: bool = False) -> dict[str, Any]:
         """Return a model's or optimizer's whole state, as one process would have it.
 
             state = strategy.state_dict(model)  # on every rank, even if only the chief saves it
 
+        With `chief_only` the others get an empty one, and never hold a sharded model whole.
         Raises TypeError if `obj` has no `state_dict`, and RuntimeError if a GPU's fault has spoilt it.
         """
         if not callable(getattr(obj, "state_dict", None)):
             raise TypeError(f"state_dict takes a model or an optimizer, not {type(obj).__name__}.")
         with state_dicts_hold("full"):
-            state = self._parts.replicator.full_state(obj)
+            state = self._parts.replicator.full_state(obj, self.is_chief or not chief_only)
         self._setup.soundness.confirm(obj)
-        return state
+        return state if self.is_chief or not chief_only else {}
 
     def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Return `fn(*args, **kwargs)`, called as one step. If any replica runs out of memory, all repeat it.
@@ -257,6 +301,7 @@ class Strategy(ABC):
             raise TypeError(
                 f"pad is the number to fill tensors with, and has no use with rows=True; not {pad!r:.40}."
             )
+        value = self._plain(value)
         part, comm = self._step.slice_for("gather", batch, weighs=False), self._mesh.batch
         return (
             combining.gather_rows(value, part, comm, self.device)
@@ -275,7 +320,9 @@ class Strategy(ABC):
         """
         self._mesh.batch.check_allowed("reduce()")
         part = self._step.slice_for("reduce", batch, weighs=op == "mean" and count is None)
-        return combining.reduce(value, op, count, part, self._mesh.batch, self.device, self._setup.soundness)
+        return combining.reduce(
+            self._plain(value), op, count, part, self._mesh.batch, self.device, self._setup.soundness
+        )
 
     @eager
     def broadcast(self, value: T) -> T:

@@ -31,6 +31,6 @@ class Parts:
         self.device, self.gradients, self.replicator = device, gradients, replicator
         self.distributor = distributor or Distributor(mesh.batch, device, setup.tracker, setup.seeds)
         self.tables = setup.prepared.store = tables or PeerStore(device, mesh.grad, gradients.table_factor)
-        self.variables = variables or VariableHome(mesh.step, device, setup.tracker.note_combining)
+        self.variables = variables or VariableHome(mesh.grad, device, setup.tracker.note_combining)
         self.spmd_devices = spmd_devices
         self.shares_one_program = spmd_devices is not None and mesh.world.size > 1

@@ -28,6 +28,7 @@ class StrategyTraining(Training):
             step,
             global_step,
         )
+        self.replica_size = setup.mesh.replica_size
         setup.before_leaving.insert(0, self._finish)
 
     def _finish(self, error: BaseException | None) -> None:

@@ -74,6 +74,7 @@ OPTIONS = {
     "timeout": Option(_seconds, "seconds that a rank waits for the others (default: 1800)"),
     "defrag": Option(_switch, "whether run() recovers from fragmented GPU memory"),
     "audit": Option(_switch, "whether the replicas' weights and buffers are compared now and then"),
+    "tensor_parallel": Option(_whole(1), "ranks in each replica, which split its layers"),
     "num_ps": Option(_whole(0), "number of parameter servers"),
     "replicas_per_worker": Option(_whole(1), "replicas in each worker, or each TF_CONFIG task"),
     "consistency": Option(_consistency, "sync, async, or the steps that a worker may be ahead"),

@@ -25,6 +25,7 @@ from torchdist.strategies.common.gradients.user_hooks import trying_hooks
 from torchdist.strategies.common.padding import LeftPadding
 from torchdist.strategies.common.precision import LossScaler
 from torchdist.strategies.common.repeating import RetryingReplicas
+from torchdist.strategies.common.sharded import superseded
 from torchdist.strategies.common.skipping import step_unless
 from torchdist.strategies.common.weighting import Count, Weight
 from torchdist.strategies.parts import Parts
@@ -136,9 +137,8 @@ class Step:
             or (part is None and gradients.in_no_sync)
         ):
             return part, share
-        can_rescale = (
-            gradients.is_syncing() and self.scaler is None and not self._setup.prepared.has_sharded_tables
-        )
+        is_whole = not (self._setup.prepared.has_sharded_tables or self._setup.prepared.has_dtensors)
+        can_rescale = gradients.is_syncing() and self.scaler is None and is_whole
         return part, self._counts.weigh(
             loss, part, share, can_rescale and not (self.is_unapplied and self._has_optimizers)
         )
@@ -170,6 +170,8 @@ class Step:
 
     def clip(self, parameters: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
         undo.keep_gradients()
+        if self._setup.prepared.has_dtensors:
+            parameters = list(map(superseded.current, parameters))
         self._parts.tables.separate_gradients(parameters)
         self._finalize(parameters)
         return clip_by_global_norm(parameters, max_norm, norm_type)
@@ -230,9 +232,11 @@ class Step:
         """Keeps the replicas together under an optimizer made after `prepare`, as is usual with DDP."""
         if optimizer in self._setup.prepared.optimizers:
             return None
+        if self._setup.prepared.has_dtensors:
+            superseded.repoint(optimizer)
         if not self._gradients.trains(parameters := list(parameters_of(optimizer))):
             for parameter in parameters if self.is_unapplied else ():
-                models.refuse_dtensor(parameter, "After strategy.backward, this optimizer's parameter")
+                models.refuse_dtensor(parameter)
             return None
         self._mesh.step.check_allowed("optimizer.step()")
         self._soundness.poll()

@@ -1,8 +1,9 @@
 """Every change that a strategy makes to torch or to a user's object, with its reason. `close()` undoes them.
 
 Memory recovery works without a strategy, so `memory/patches.py` lists its own. What `prepare` is asked to do
-stays done: a model stays on its device, with the chief's weights. Changes that last for one call, or that
-are made in a loader's worker, are explained where they are made.
+stays done: a model stays on its device, with the chief's weights, and a sharded one keeps the hooks without
+which it would run or save on a part of them. Changes that last for one call, or that are made in a loader's
+worker, are explained where they are made.
 """
 
 import enum
@@ -35,6 +36,7 @@ class Change(enum.Enum):
     # To torch
     ANY_STEP = "a hook on all optimizers keeps replicas together under one that was never prepared"
     NEW_PARAMETERS = "hooks on all modules notice a parameter that is added after prepare"
+    BUILDING = "inside building(), hooks move each new parameter to a file"
     GRAPH_CUTS = "torch.compile cuts its graphs at the buckets, as it does for DDP"
     XLA_TORCH = "torch.xla gets the generator that checkpointing needs, and nn.GRU is torch's own again"
 

@@ -8,8 +8,23 @@ import torch
 from torch import Tensor
 
 
+def is_dtensor(value: object) -> bool:
+    return type(value).__name__ == "DTensor"  # importing the class takes a second
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The plain tensor in which this rank keeps a DTensor's values. `to_local` would go through autograd."""
+    held: Any = tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+    found: Tensor = held.wait() if type(held).__name__ == "AsyncCollectiveTensor" else held
+    return found
+
+
 def dense(tensor: Tensor) -> Tensor:
     """The tensor with its memory holding exactly its values, in order."""
+    if type(tensor) is not Tensor:
+        if is_dtensor(tensor):
+            raise TypeError("A DTensor is one rank's part of a tensor. Pass its full_tensor() or to_local().")
+        tensor = local(tensor)
     if tensor.requires_grad:
         tensor = tensor.detach()
     if tensor.is_conj() or tensor.is_neg():

@@ -14,19 +14,23 @@ _CHUNK_BYTES = 8 << 20
 
 
 class Region(NamedTuple):
-    """Some of a tensor's rows, at any stride, or a run of its elements in row-major order."""
+    """Some rows of a tensor, at any stride and perhaps only in part, or a row-major run of its elements."""
 
     span: range
     by_rows: bool = False
+    columns: range | None = None  # of those rows, along dimension 1. None for all
 
     def shape(self, whole: Sequence[int]) -> tuple[int, ...]:
+        if self.columns is not None:
+            return len(self.span), len(self.columns), *whole[2:]
         return (len(self.span), *(whole[1:] if self.by_rows else ()))
 
     def cut(self, whole: Tensor) -> Tensor:
         """These values of the whole tensor, as a view where its layout allows."""
-        return (whole if self.by_rows else whole.reshape(-1))[
+        rows = (whole if self.by_rows else whole.reshape(-1))[
             self.span.start : self.span.stop : self.span.step
         ]
+        return rows if self.columns is None else rows[:, self.columns.start : self.columns.stop]
 
     def as_elements(self, whole: Sequence[int]) -> range | None:
         """None if it has gaps."""
@@ -67,9 +71,48 @@ class Stored:
         out = (
             into.detach() if into is not None and fits else torch.empty(shape, dtype=self.dtype, device="cpu")
         )
+        wanted = region or everything(self.shape)
         for piece in self.pieces if out.numel() else ():
-            self._copy(piece, region or everything(self.shape), as_bytes(out))
+            has_columns = piece.region != wanted and (piece.region.columns or wanted.columns) is not None
+            (self._copy_columns if has_columns else self._copy)(piece, wanted, as_bytes(out))
         return out
+
+    def _copy_columns(self, piece: StoredPiece, wanted: Region, out: Tensor) -> None:
+        """By way of whole rows, a chunk at a time. A chunk starts as what `out` has, so that gaps stay."""
+        every, width, size = range(self.shape[1]), math.prod(self.shape[1:]), self.dtype.itemsize
+        held, asked = piece.region.columns or every, wanted.columns or every
+        if max(held.start, asked.start) >= min(held.stop, asked.stop):
+            return
+        rows = (
+            wanted.span
+            if wanted.by_rows
+            else range(wanted.span.start // width, -(-wanted.span.stop // width))
+        )
+        step = max(1, _CHUNK_BYTES // (width * size))
+        for first in range(0, len(rows), step):
+            chunk = rows[first : first + step]
+            block = torch.empty(
+                len(chunk), len(every), width // len(every) * size, dtype=torch.uint8, device="cpu"
+            )
+            if wanted.by_rows:
+                part = block[:, asked.start : asked.stop]
+                target = out.view(len(rows), *part.shape[1:])[first : first + step]
+            else:
+                start, stop = (
+                    max(chunk.start * width, wanted.span.start),
+                    min(chunk.stop * width, wanted.span.stop),
+                )
+                part = block.view(-1)[
+                    (start - chunk.start * width) * size : (stop - chunk.start * width) * size
+                ]
+                target = out[(start - wanted.span.start) * size :][: len(part)]
+            part.copy_(target)
+            narrow = block[:, held.start : held.stop].contiguous()
+            shape = torch.Size([self.shape[0], len(held), *self.shape[2:]])
+            whole_rows = StoredPiece(Region(*piece.region[:2]), piece.fill)
+            Stored(shape, self.dtype, [])._copy(whole_rows, Region(chunk, True), narrow.view(-1))
+            block[:, held.start : held.stop] = narrow
+            target.copy_(part)
 
     def _copy(self, piece: StoredPiece, wanted: Region, out: Tensor) -> None:
         size = self.dtype.itemsize

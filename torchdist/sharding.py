@@ -1,16 +1,20 @@
 """Where a tensor's values are. Saving, loading, `state_dict`, clipping and `prepare` all ask here."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from torchdist import context
 from torchdist.collectives.communicator import Communicator
-from torchdist.regions import Region, Stored
+from torchdist.collectives.mesh import Mesh
+from torchdist.raw import is_dtensor, local
+from torchdist.regions import Region, Stored, everything
 
 Pieces = list[tuple[Region, Tensor]]
 Extent = Literal["own", "full"]
@@ -80,6 +84,86 @@ class FlatRange(Sharding):
         return self._ranks.all_gather(tensor, "state_dict")[0].view(self._shape)
 
 
+class Block(Sharding):
+    """A DTensor's: each rank of `across` owns some rows, or columns of them. Others may have copies."""
+
+    def __init__(self, tensor: Any, mesh: Mesh) -> None:
+        self._shape, self._placements, grid = tensor.shape, tensor.placements, tensor.device_mesh
+        self._sizes, self._place = grid.shape, grid.get_coordinate()
+        cuts = [getattr(each, "dim", None) for each in self._placements]
+        if (
+            self._place is None
+            or any(each.is_partial() for each in self._placements)
+            or max(each or 0 for each in cuts) > 1
+        ):
+            raise ValueError(
+                f"A DTensor with the placements {self._placements} cannot be trained or saved. Shard it "
+                "along dimension 0 or 1, on a mesh that has this rank."
+            )
+        self._axes = [axis for axis, dim in enumerate(cuts) if dim is not None]
+        ranks = grid.mesh[
+            tuple(slice(None) if axis in self._axes else at for axis, at in enumerate(self._place))
+        ]
+        self._places = dict(
+            zip(ranks.flatten().tolist(), itertools.product(*map(range, ranks.shape)), strict=True)
+        )
+        self._calls = mesh.among(sorted(self._places))
+        self._region = self._region_of(mesh.step.rank)
+        if self._shape and local(tensor).shape != self._region.shape(self._shape):
+            raise ValueError(f"A DTensor of shape {list(self._shape)} is not cut as its placements say.")
+
+    def _region_of(self, rank: int) -> Region:
+        if not self._shape:
+            return everything(self._shape)
+        spans, cuts = (
+            list(map(range, self._shape[:2])),
+            list(zip(self._axes, self._places[rank], strict=True)),
+        )
+        # FSDP2 cuts again what tensor parallelism has cut, though its axis is first. It is marked strided.
+        for axis, index in sorted(cuts, key=lambda cut: hasattr(self._placements[cut[0]], "split_factor")):
+            span = spans[dim := self._placements[axis].dim]
+            length = -(-len(span) // self._sizes[axis])
+            spans[dim] = span[index * length : (index + 1) * length]
+        has_columns = len(spans) > 1 and len(spans[1]) != self._shape[1]
+        return Region(spans[0], True, spans[1] if has_columns else None)
+
+    def __str__(self) -> str:
+        return f"placed as {self._placements}"
+
+    @property
+    def across(self) -> Communicator:
+        return self._calls.comm
+
+    @property
+    def region(self) -> Region:
+        return self._region
+
+    def global_shape(self, tensor: Tensor) -> torch.Size:
+        shape: torch.Size = self._shape
+        return shape
+
+    def pieces(self, tensor: Tensor) -> Pieces:
+        return [(self._region, local(tensor))]
+
+    def load(self, tensor: Tensor, source: Stored) -> Tensor:
+        own = local(tensor).detach()
+        if (found := source.read(self._region, into=own)).data_ptr() != own.data_ptr():
+            own.copy_(found.view_as(own))
+        return tensor
+
+    def full(self, tensor: Tensor) -> Tensor:
+        """On the CPU, since all of a model may not fit on the device."""
+        own, regions = local(tensor).detach(), list(map(self._region_of, self.across.members))
+        shapes = [torch.Size(region.shape(self._shape)) for region in regions]
+        everyones = own.new_empty(len(shapes), max(map(torch.Size.numel, shapes)))
+        everyones[self.across.rank, : own.numel()] = own.reshape(-1)
+        self._calls.all_gather(everyones, everyones[self.across.rank], "strategy.state_dict()")
+        whole = torch.empty(self._shape, dtype=own.dtype, device="cpu")
+        for region, shape, part in zip(regions, shapes, everyones.cpu(), strict=True):
+            region.cut(whole).copy_(part[: shape.numel()].view(shape))
+        return whole
+
+
 @dataclass(eq=False)
 class Placed:
     """What this rank holds of one tensor in a state dict, with where the rest is."""
@@ -90,6 +174,10 @@ class Placed:
 
 def sharding_of(parameter: Tensor) -> Sharding:
     sharding: Sharding = vars(parameter).get(_MARK, REPLICATED)
+    if sharding is REPLICATED and is_dtensor(parameter):
+        if (mesh := context.find(Mesh)) is None:
+            raise RuntimeError("A DTensor needs an open strategy here. Call td.get_strategy() first.")
+        mark(parameter, sharding := Block(parameter, mesh))
     return sharding
 
 

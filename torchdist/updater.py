@@ -112,7 +112,10 @@ class Updater:
                 if not is_per_element(key, value):
                     value = read_all(value)
                 elif isinstance(value, Stored):
-                    value = value.read(region, into=live[key] if isinstance(live.get(key), Tensor) else None)
+                    value = value.read(
+                        region if value.shape else None,
+                        into=live[key] if isinstance(live.get(key), Tensor) else None,
+                    )
                     if value.shape == parameter.shape and not parameter.is_contiguous():
                         # Fused kernels need the parameter's layout, as with channels_last.
                         value = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

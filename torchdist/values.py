@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchdist.raw import is_dtensor
 from torchdist.regions import Stored
 
 SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
@@ -135,6 +136,9 @@ def decode(tree: Any, find: Callable[[str], Stored | Tensor], tags: Mapping[str,
 
 def read_all(state: Any, like: Any = None) -> Any:
     """With every `Stored` read, and put on the device of its counterpart in `like`."""
+    if isinstance(state, Stored) and is_dtensor(like):
+        mesh, placements = like.device_mesh, like.placements
+        return torch.distributed.tensor.distribute_tensor(state.read(), mesh, placements, src_data_rank=None)
     if isinstance(state, Stored):
         return state.read().to(like.device) if isinstance(like, Tensor) else state.read()
     if type(state) is dict:

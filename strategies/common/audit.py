@@ -54,7 +54,7 @@ class Audit:
     """One strategy's comparisons. On GPUs the verdict comes a step later, and the host never waits for it."""
 
     def __init__(self, setup: Setup, device: torch.device) -> None:
-        self._setup, self._device, self._comm = setup, device, setup.mesh.grad
+        self._setup, self._device, self._comm = setup, device, setup.mesh.step
         # Asynchronous workers' replicas each fetch the weights in their own time.
         self._is_on = (
             setup.settings.get("audit", True) and setup.settings.get("consistency", "sync") == "sync"

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchdist.collectives.communicator import Communicator
 from torchdist.embedding import gradients
+from torchdist.raw import local
 from torchdist.sharding import by_owners
 
 
@@ -23,7 +24,7 @@ def gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
             values.append(parameter.grad.values())
             gradients.guard(parameter)
         elif gradient is not None:
-            values.append(gradient.detach())
+            values.append(local(gradient).detach())
     return [value for value in values if value.numel()]
 
 

@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 
 from torchdist.embedding.shards import TableStore, shard_of
 from torchdist.parameters import parameters_of, uncompiled
+from torchdist.raw import is_dtensor
+from torchdist.strategies.common.sharded import superseded
 
 
 class Prepared:
@@ -23,11 +25,12 @@ class Prepared:
         # In order. They may outlive their container.
         self._parts: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
-        self.has_sharded_tables = False
+        self.has_sharded_tables = self.has_dtensors = False
         self.store: TableStore | None = None  # of the strategy's tables
 
     def add(self, model: nn.Module) -> None:
         self._roots.add(model)
+        self.has_dtensors |= any(map(is_dtensor, model.parameters()))
         self._parts.update(dict.fromkeys(model.modules()))
 
     def __contains__(self, model: nn.Module) -> bool:
@@ -52,8 +55,8 @@ def check(model: object, optimizers: Iterable[object], prepared: Prepared) -> No
         )
     if isinstance(uncompiled(model), nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise ValueError(f"The model is already wrapped in {type(model).__name__}. Pass the plain model.")
+    superseded.refuse_in(model)
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
-        refuse_dtensor(tensor, name)
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise ValueError(
                 f"{name} has no values yet. Run one batch through a lazy model, or load the weights, first."
@@ -65,16 +68,18 @@ def check(model: object, optimizers: Iterable[object], prepared: Prepared) -> No
                 f"prepare takes one model and then its optimizers, not {type(optimizer).__name__}. Call it "
                 "once for each model. Loaders go through strategy.distribute, and schedulers need nothing."
             )
+        superseded.repoint(optimizer)
         for parameter in parameters_of(optimizer):
             if id(parameter) not in known:
                 raise stranger(parameter)
 
 
-def refuse_dtensor(parameter: Tensor, name: str) -> None:
-    if type(parameter).__name__ == "DTensor":  # importing the class takes a second
+def refuse_dtensor(parameter: Tensor) -> None:
+    if is_dtensor(parameter):
         raise ValueError(
-            f"{name} is a DTensor, from fully_shard or parallelize_module, which scale gradients "
-            "themselves. Give the plain model to strategy.prepare, with shard_update=True to save memory."
+            "This optimizer trains a model from fully_shard or parallelize_module that was never prepared, "
+            "so its gradients are not the global batch's. Pass the model and the optimizer to "
+            "strategy.prepare."
         )
 
 
@@ -88,7 +93,12 @@ def stranger(parameter: Tensor) -> ValueError:
 
 def move(model: nn.Module, optimizers: Iterable[Optimizer], device: torch.device) -> None:
     before = [parameter.device for parameter in model.parameters()]
-    model.to(device)
+    if not any(map(is_dtensor, model.parameters())):
+        model.to(device)
+    else:  # `to` would make each DTensor anew
+        for tensor in itertools.chain(model.parameters(), model.buffers()):
+            if not is_dtensor(tensor):
+                tensor.data = tensor.to(device)
     if any(place != device for place in before):
         for optimizer in optimizers:
             if optimizer.state:

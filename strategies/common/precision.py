@@ -61,7 +61,7 @@ def autocast(model: nn.Module, device: torch.device, dtype: torch.dtype, patches
 class LossScaler:
     """Scales the loss for fp16. Gradients are scaled only during `backward`, so the loop sees plain ones.
 
-    Replicas judge the same summed gradients, so only an optimizer with sharded tables has them confer.
+    Replicas judge the same summed gradients, so only an optimizer with sharded parameters has them confer.
     """
 
     def __init__(self, device: torch.device, prepared: models.Prepared) -> None:
@@ -109,7 +109,7 @@ class LossScaler:
             found = self._overflowed_here(optimizer)
         for comm in by_owners(parameters_of(optimizer)):
             if comm is not None and comm.size > 1:
-                found = comm.all_reduce(found.float(), "max", "a table's overflow").to(found)
+                found = comm.all_reduce(found.float(), "max", "the overflow of sharded gradients").to(found)
         return found
 
     def adjust(self, optimizer: Optimizer, overflow: Tensor) -> None:

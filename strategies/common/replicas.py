@@ -26,7 +26,8 @@ def start_replica(setup: Setup) -> torch.device:
             f"transport={transport!r} cannot carry a model on {device}. Use transport='auto', on a CPU or a "
             "CUDA GPU."
         )
-    mesh.step.barrier(name := f"get_strategy({setup.name!r}, device={device.type!r})")
+    split = f", tensor_parallel={size}" if (size := setup.settings.get("tensor_parallel", 1)) > 1 else ""
+    mesh.step.barrier(name := f"get_strategy({setup.name!r}, device={device.type!r}{split})")
     if device.type == "cuda" and transport != "gloo":
         devices.refuse_shared_gpus(device, mesh.step, can_use_gloo="transport" in setup.accepted)
     mesh.start_default_group(name, devices.backend(device, transport))
@@ -36,19 +37,28 @@ def start_replica(setup: Setup) -> torch.device:
 class Replicas(Replicator):
     """Gives every replica the chief's weights, has their gradients summed, and makes batch norm global."""
 
+    takes_dtensors = False
+
     def __init__(self, setup: Setup, device: torch.device, gradients: AllReduceSync) -> None:
         super().__init__(setup, device)
         self.gradients, self.comm = gradients, setup.mesh.step
         self.stateless = weakref.WeakSet[Optimizer]()  # whose state the replicas will not keep
         self._batch_norm = GlobalBatchNorm(setup.mesh.grad, setup.tracker, setup.patches)
 
+    def check(self, model: nn.Module, optimizers: tuple[Optimizer, ...], choices: Choices) -> None:
+        super().check(model, optimizers, choices)
+        if choices.shard_weights and not self.takes_dtensors:
+            raise ValueError(
+                f"{self.setup.name} cannot shard the weights: each worker needs a whole copy. Leave out "
+                "shard_weights, or use a mirrored strategy."
+            )
+
     def add(self, model: nn.Module, optimizers: tuple[Optimizer, ...], choices: Choices) -> None:
         super().add(model, optimizers, choices)
         setup = self.setup
         if setup.mesh.world.size > 1:
             replication.refuse_divergent_modules(model)
-        arguments = f"shard_update={choices.shard_update}, sync_batchnorm={choices.sync_batchnorm}"
-        replication.copy_model_from_chief(model, optimizers, arguments, self.comm)
+        replication.copy_model_from_chief(model, optimizers, choices.describe(model), self.comm)
         self.gradients.registry.add(model)
         if self.device.type == "cuda":
             setup.soundness.guard(model, optimizers, setup.patches)
@@ -70,8 +80,8 @@ class Replicas(Replicator):
     def before_saving(self) -> None:
         self.gradients.audit.compare()
 
-    def full_state(self, held: Any) -> dict[str, Any]:
-        state = super().full_state(held)
+    def full_state(self, held: Any, keeps: bool = True) -> dict[str, Any]:
+        state = super().full_state(held, keeps)
         # Without sync_batchnorm each replica keeps statistics of its own. As in DDP, the chief's count.
         is_shared = isinstance(held, nn.Module) and not self.comm.is_alone
         if names := [
@@ -80,6 +90,6 @@ class Replicas(Replicator):
             if name in state
         ]:
             state = copy.copy(state)
-            state.update({name: state[name].clone() for name in names})
+            state.update({name: state[name].to(self.device, copy=True) for name in names})
             self.comm.broadcast_in_place([state[name] for name in names], f"state_dict({len(names)} buffers)")
         return state

@@ -5,15 +5,16 @@ import json
 import zlib
 from collections.abc import Iterable
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchdist.collectives import operations
 from torchdist.collectives.communicator import Communicator
+from torchdist.collectives.mesh import Mesh
 from torchdist.errors import ReplicaMismatchError, dissenters
 from torchdist.parameters import parameters_of
-from torchdist.raw import is_writable
-from torchdist.sharding import is_partial, sharding_of
+from torchdist.raw import is_writable, local
+from torchdist.sharding import by_owners, is_partial, sharding_of
 from torchdist.updater import has_usual_form
 
 
@@ -46,9 +47,7 @@ def refuse_divergent_modules(model: nn.Module) -> None:
             )
 
 
-def copy_model_from_chief(
-    model: nn.Module, optimizers: Iterable[Optimizer], arguments: str, comm: Communicator
-) -> None:
+def compare(model: nn.Module, optimizers: Iterable[Optimizer], arguments: str, comm: Communicator) -> None:
     mine = _outline(model, optimizers, arguments)
     checksums = comm.gather_values(zlib.crc32(json.dumps(mine).encode()), "prepare()")
     if odd := dissenters(checksums):
@@ -61,9 +60,24 @@ def copy_model_from_chief(
             "rank.",
             odd,
         )
+
+
+def copy_model_from_chief(
+    model: nn.Module, optimizers: Iterable[Optimizer], arguments: str, comm: Communicator
+) -> None:
+    compare(model, optimizers, arguments, comm)
     tensors = itertools.chain(model.parameters(), model.buffers())
     replicated = [tensor.detach() for tensor in tensors if not is_partial(tensor) and is_writable(tensor)]
     comm.broadcast_in_place(replicated, "prepare()'s weights")
+
+
+def copy_parts_from_chiefs(parameters: Iterable[Tensor], mesh: Mesh) -> None:
+    """Where the ranks hold several copies of a sharded parameter, give each the one that the chief shares."""
+    for ranks, parts in by_owners(parameters).items():
+        if ranks is not None and ranks.size < mesh.step.size:
+            places = mesh.step.gather_values(ranks.rank, "prepare()'s copies")
+            copies = mesh.among([rank for rank, place in enumerate(places) if place == ranks.rank]).comm
+            copies.broadcast_in_place([local(each).detach() for each in parts], "prepare()'s weights")
 
 
 def copy_optimizer_from_chief(optimizer: Optimizer, comm: Communicator) -> None:

@@ -1,4 +1,4 @@
-"""An optimizer whose state is spread over the replicas: that of tables, and with `shard_update` all of it.
+"""An optimizer whose state is spread over the replicas: for tables, sharded weights and `shard_update`.
 
 Each replica then updates one range of every parameter. Between steps the optimizer holds the real
 parameters, so schedulers and `zero_grad` need no help.
@@ -18,6 +18,7 @@ from torchdist.eager import eager
 from torchdist.optim.base import RowOptimizer, step_function
 from torchdist.parameters import parameters_of
 from torchdist.patches import Change, Patches
+from torchdist.raw import is_dtensor, local
 from torchdist.sharding import FlatRange, Placed, Sharding, global_shape, is_partial, sharding_of
 from torchdist.updater import State, Updater, gathered, is_per_element
 
@@ -32,11 +33,15 @@ def is_elementwise(optimizer: Optimizer) -> bool:
     return step_function(type(optimizer)) in map(step_function, _ELEMENTWISE)
 
 
-def check_shardable(optimizer: Optimizer) -> None:
+def holds_dtensors(optimizer: Optimizer) -> bool:
+    return any(map(is_dtensor, parameters_of(optimizer)))
+
+
+def check_shardable(optimizer: Optimizer, what: str = "shard_update=True") -> None:
     if not is_elementwise(optimizer):
         raise ValueError(
-            f"shard_update=True cannot shard {type(optimizer).__name__}: its update may need whole tensors. "
-            "Pass shard_update=False, or use one of: "
+            f"{what} cannot shard {type(optimizer).__name__}: its update may need whole tensors. "
+            "Leave the sharding out, or use one of: "
             f"{', '.join(kind.__name__ for kind in _ELEMENTWISE[:-1])}, or td.optim's."
         )
 
@@ -62,6 +67,24 @@ def _cut(gradient: Tensor, span: range) -> Tensor:
     )
 
 
+def _own_part(value: Tensor, parameter: Tensor) -> Tensor:
+    """A DTensor's state is kept as a plain tensor, whether it came as that, whole, or as a DTensor."""
+    if is_dtensor(value) or value.shape != parameter.shape or value.shape == local(parameter).shape:
+        return local(value)
+    region = sharding_of(parameter).region
+    assert region is not None
+    return region.cut(value.to_dense()).to(parameter.device, memory_format=torch.contiguous_format, copy=True)
+
+
+def _plain(parameter: Tensor) -> Tensor:
+    """What the optimizer steps in its place. DTensor's own operations are slower, and mix with no others."""
+    if not is_dtensor(parameter) or parameter.grad is None:
+        return parameter
+    piece = local(parameter).detach()
+    piece.grad = local(parameter.grad).detach()
+    return piece
+
+
 @contextlib.contextmanager
 def holding(optimizer: Optimizer, pieces: dict[Tensor, Tensor]) -> Iterator[None]:
     """Inside, the optimizer has these pieces in place of its parameters, with the parameters' state."""
@@ -83,6 +106,7 @@ class ShardedUpdater(Updater):
     def __init__(self, optimizer: Optimizer, comm: Communicator, patches: Patches) -> None:
         self._comm = comm
         self._by_shares = self.cuts_everything = False
+        self.takes_closure, self._is_holding = not holds_dtensors(optimizer), False
         self._keep_own_share(optimizer)
         loading = optimizer.register_load_state_dict_post_hook(self._keep_own_share)
         reading = optimizer.register_state_dict_pre_hook(self._refuse_if_partial)
@@ -104,8 +128,9 @@ class ShardedUpdater(Updater):
     def _refuse_if_partial(self, optimizer: Optimizer) -> None:
         if self.owns_state(optimizer) and not self._by_shares:
             raise RuntimeError(
-                "With shard_update=True or sharded tables, this optimizer holds only one replica's share "
-                "of its state. Call strategy.state_dict(optimizer) on every rank to get all of it."
+                "With shard_update=True, or sharded weights or tables, this optimizer holds only one "
+                "replica's share of its state. Call strategy.state_dict(optimizer) on every rank to get "
+                "all of it."
             )
 
     def spans(self, optimizer: Optimizer) -> dict[Tensor, range]:
@@ -129,14 +154,59 @@ class ShardedUpdater(Updater):
                     for key, value in state.items()
                 }
         for parameter, state in optimizer.state.items():
-            if isinstance(parameter, Tensor) and (region := sharding_of(parameter).region):
+            if is_dtensor(parameter):
+                state.update(
+                    {
+                        key: _own_part(value, parameter)
+                        for key, value in state.items()
+                        if is_per_element(key, value)
+                    }
+                )
+            elif isinstance(parameter, Tensor) and (region := sharding_of(parameter).region):
                 rows = global_shape(parameter)[0]
                 for key, value in state.items():
                     if is_per_element(key, value) and value.dim() and len(value) == rows != len(parameter):
                         state[key] = region.cut(value.to_dense()).clone()
 
     def apply(self, optimizer: Optimizer, step: Callable[[], Any], overflow: Tensor | None) -> Any:
-        return self._update_own_ranges(optimizer, step) if self.cuts_everything else step()
+        if self.cuts_everything:
+            return self._update_own_ranges(optimizer, step)
+        return step() if self.takes_closure else self._update_own_blocks(optimizer, step)
+
+    @contextlib.contextmanager
+    def _holding_blocks(self, optimizer: Optimizer) -> Iterator[None]:
+        self._is_holding = True
+        try:
+            with holding(
+                optimizer, {each: _plain(each) for each in parameters_of(optimizer) if each.grad is not None}
+            ):
+                yield
+        finally:
+            self._is_holding = False
+
+    @eager
+    def _update_own_blocks(self, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
+        with self._holding_blocks(optimizer):
+            return step()
+
+    def follow_plain_steps(self, optimizer: Optimizer, patches: Patches) -> None:
+        """Of an optimizer that was never prepared, and is in its `step` already."""
+        stack = contextlib.ExitStack()
+
+        def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if self._is_holding or self.cuts_everything:
+                return None
+            if (closure := kwargs.get("closure")) is not None:
+                loss = closure()
+                kwargs = {**kwargs, "closure": lambda: loss}
+            stack.enter_context(self._holding_blocks(optimizer))
+            return args, kwargs
+
+        hooks = (
+            optimizer.register_step_pre_hook(before),
+            optimizer.register_step_post_hook(lambda *_: stack.close()),
+        )
+        patches.hook(Change.SHARDED_STATE, optimizer, *hooks)
 
     @eager
     def _update_own_ranges(self, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
@@ -145,7 +215,7 @@ class ShardedUpdater(Updater):
             if parameter.grad is None:
                 continue
             if (span := spans.get(parameter)) is None:
-                pieces[parameter] = parameter  # a table's shard is this replica's already
+                pieces[parameter] = _plain(parameter)  # a shard is this replica's already
                 continue
             flats[parameter] = flat = parameter.detach().reshape(-1)  # a copy, for channels_last
             counts.append(shares(len(flat), position, self._comm.size))
@@ -201,7 +271,8 @@ class ShardedUpdater(Updater):
                 own, sharding = mine.get(position, {}).get(key), shardings[parameter]
                 if dtype is not None and sharding.is_partial:
                     value = Placed(
-                        parameter.new_empty(0, dtype=dtype) if own is None else own.to_dense(), sharding
+                        local(parameter).new_empty(0, dtype=dtype) if own is None else own.to_dense(),
+                        sharding,
                     )
                 elif own is not None:
                     value = Placed(own) if dtype is not None and not own.is_sparse else own

@@ -88,5 +88,5 @@ def _compare(tables: list[Table], optimizers: Iterable[Optimizer], store: TableS
 def check_only_looked_up(loss: Tensor) -> None:
     for node in walk([loss.grad_fn]):
         for child, _ in () if node.name() == "LookupFunctionBackward" else node.next_functions:
-            if (leaf := getattr(child, "variable", None)) is not None and is_partial(leaf):
+            if (leaf := getattr(child, "variable", None)) is not None and shard_of(leaf) and is_partial(leaf):
                 raise ValueError(f"The loss uses a sharded table's weight directly. {_ONLY_LOOKUPS}")

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from torchdist import context
 from torchdist.errors import Dismissed
 from torchdist.strategies.factory import get_strategy
-from torchdist.strategies.launching import pickling
+from torchdist.strategies.launching import pickling, signals
 from torchdist.strategies.launching.processes import die_with_parent
 from torchdist.strategies.setup import Setup
 
@@ -20,6 +20,7 @@ def main() -> None:
     pipe = Connection(int(sys.argv[1]))
     os.set_inheritable(pipe.fileno(), False)
     die_with_parent(int(sys.argv[2]))
+    signals.ignore(list(map(int, sys.argv[3:])))
     sys.path[:], sys.argv[:] = pipe.recv()
     work = pipe.recv_bytes()
     strategy, failure = None, None

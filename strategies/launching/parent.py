@@ -15,7 +15,7 @@ from collections.abc import Callable
 from multiprocessing import connection
 from typing import Any, NamedTuple, TypeVar
 
-from torchdist.checkpoint import ownership
+from torchdist.checkpoint import saving
 from torchdist.checkpoint.preemption import EXIT_CODE
 from torchdist.errors import CollectiveAbortedError, PeerLostError, RemoteTraceback
 from torchdist.strategies import factory, settings
@@ -44,12 +44,12 @@ class _Failure(NamedTuple):
 class _Child(processes.Process):
     """One replica's or server's process, with the pipe for its work and its result."""
 
-    def __init__(self, rank: int, label: str, variables: dict[str, str]) -> None:
+    def __init__(self, rank: int, label: str, variables: dict[str, str], ignored: list[int]) -> None:
         self.rank, self._label = rank, label
         self.pipe, theirs = connection.Pipe()
-        with theirs:
+        with theirs, signals.held_back(ignored):
             command = [sys.executable, "-m", _CHILD_MODULE, str(theirs.fileno()), str(os.getpid())]
-            super().__init__(command, variables, rank == 0, pass_fds=[theirs.fileno()])
+            super().__init__([*command, *map(str, ignored)], variables, rank == 0, pass_fds=[theirs.fileno()])
 
     def end(self) -> int:
         self.pipe.close()
@@ -112,7 +112,9 @@ def _collect(children: list[_Child], pass_signals_on: Callable[[], None]) -> lis
     return [outcomes[child.rank] for child in children]
 
 
-def _run(work: bytes, replicas: int, servers: int, caught: deque[int], passed: list[int]) -> list[Any]:
+def _run(
+    work: bytes, replicas: int, servers: int, caught: deque[int], passed: list[int], ignored: list[int]
+) -> list[Any]:
     """Signals move from `caught` to `passed` as the children get them."""
     store, secret = processes.host_store(), processes.secret()
     children: list[_Child] = []
@@ -129,7 +131,9 @@ def _run(work: bytes, replicas: int, servers: int, caught: deque[int], passed: l
         for rank in range(replicas + servers):
             label = f"rank {rank}" if rank < replicas else f"parameter server {rank - replicas}"
             children.append(
-                _Child(rank, label, processes.environment(rank, replicas + servers, store.port) | secret)
+                _Child(
+                    rank, label, processes.environment(rank, replicas + servers, store.port) | secret, ignored
+                )
             )
         for child in children:
             with contextlib.suppress(OSError):  # it has died already, which is reported below
@@ -182,13 +186,13 @@ def launch(
             f"The function or its arguments cannot be sent to other processes ({error}). "
             "Make files, locks and connections inside the function."
         ) from error
-    ownership.release_all()  # the replicas may go on from this process's checkpoints
+    saving.hand_over()  # the replicas may go on from this process's checkpoints
     passed: list[int] = []
     caught: deque[int] = deque()
-    were_handled = True
+    were_handled, ignored = True, signals.harmless()
     try:
         with signals.queued() as caught:
-            return _run(work, replicas, servers, caught, passed)
+            return _run(work, replicas, servers, caught, passed, ignored)
     except (PeerLostError, KeyboardInterrupt) as error:
         were_handled = isinstance(error, KeyboardInterrupt)
         raise

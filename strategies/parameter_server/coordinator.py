@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import json
+import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterable
@@ -20,6 +21,14 @@ Function = Callable[..., Any]
 
 _LONGEST_TEXT = 1 << 16  # of an exception
 _ENVELOPE = " " * 1024  # stands for what each message puts around a result
+
+
+def _is_from_a_signal(leaving: SystemExit) -> bool:
+    """Then it ends the worker, and is no fault of the function that was running."""
+    handlers = {getattr(signal.getsignal(each), "__code__", None) for each in signal.valid_signals()}
+    return (isinstance(leaving.code, int) and (leaving.code == EXIT_CODE or leaving.code > 128)) or any(
+        frame.f_code in handlers for frame, _ in traceback.walk_tb(leaving.__traceback__)
+    )
 
 
 def _by_name(functions: Iterable[Function]) -> dict[str, Function]:
@@ -109,7 +118,7 @@ class _Worker:
         except PeerLostError:
             raise  # no fault of the function, which another worker will run
         except (Exception, SystemExit) as error:
-            if isinstance(error, SystemExit) and error.code == EXIT_CODE:
+            if isinstance(error, SystemExit) and _is_from_a_signal(error):
                 raise
             self._fail(task, error)
             outcome = {}

@@ -93,11 +93,11 @@ class ServerSync(AllReduceSync):
             else:
                 parameter.grad = self.weighted(parameter, self.own_weight())
 
-    def after_bare_backward(self) -> None:
+    def after_bare_backward(self, is_pending: bool = False) -> None:
         if self.is_syncing():
             self.guard()
             self.release()
-        super().after_bare_backward()
+        super().after_bare_backward(is_pending)
         self.guard()
 
     @eager

@@ -105,13 +105,13 @@ class ServerReplicas(Replicas):
         self._check_can_step_here(optimizer, advice)
         super().adopt(optimizer)
 
-    def full_state(self, held: Any) -> dict[str, Any]:
+    def full_state(self, held: Any, keeps: bool = True) -> dict[str, Any]:
         """Between barriers, since another replica may be loading state before, or after."""
         if not self.comm.is_alone:
             self.comm.barrier("state_dict()")
         if isinstance(held, nn.Module) and not self.setup.is_closed:
             self.copies.refresh()
-        state = super().full_state(held)
+        state = super().full_state(held, keeps)
         if not self.comm.is_alone:
             self.comm.barrier("the end of state_dict()")
         return state

@@ -98,7 +98,7 @@ class ServerVariables(VariableHome):
         self, setup: Setup, device: torch.device, servers: Servers, replicas_per_worker: int
     ) -> None:
         super().__init__(setup.mesh.step, device, setup.tracker.note_combining)
-        self.servers, self.updating = servers, setup.mesh.split(replicas_per_worker)
+        self.servers, self.updating = servers, setup.mesh.run_of(replicas_per_worker)
         self.steps = RemoteVariableStore(self, 0, GLOBAL_STEP)
         self._made = self._turns = 0
 

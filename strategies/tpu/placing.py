@@ -12,6 +12,8 @@ from torchdist.embedding.shards import shard_of
 from torchdist.patches import Change, Patches
 from torchdist.strategies.tpu.runtime import Runtime, plain_class
 
+_CUT = "_torchdist_cut"
+
 
 def padded(tensor: Tensor, dim: int, devices: int) -> Tensor:
     if not (missing := -tensor.shape[dim] % devices):
@@ -31,13 +33,22 @@ def to_host(value: Any) -> Any:
     return trees.map_tensors(fetch, value)
 
 
-def _dim_of(parameter: Tensor) -> int | None:
-    return 0 if shard_of(parameter) else None
+def cut_of(parameter: Tensor) -> int | None:
+    """The dimension along which a weight is sharded, if it is."""
+    return 0 if shard_of(parameter) else vars(parameter).get(_CUT)
+
+
+def shard_weights(model: nn.Module, devices: int) -> None:
+    """Mark each along its first dimension that divides. The others stay whole, as their shape must stay."""
+    for parameter in model.parameters():
+        even = [dim for dim, size in enumerate(parameter.shape) if size and size % devices == 0]
+        if even and parameter.device.type != "xla" and not shard_of(parameter):
+            vars(parameter)[_CUT] = even[0]
 
 
 def hold_in_place(parameter: Tensor, runtime: Runtime) -> None:
     """Or XLA would leave it however its update happened to be cut."""
-    runtime.shard(parameter, _dim_of(parameter))
+    runtime.shard(parameter, cut_of(parameter))
 
 
 def _let_go_of_parameters(module: nn.Module) -> None:
@@ -50,7 +61,7 @@ def _let_go_of_parameters(module: nn.Module) -> None:
 
 
 def _move_parameter(name: str, parameter: nn.Parameter, runtime: Runtime) -> None:
-    value, dim = parameter.detach().cpu().contiguous(), _dim_of(parameter)
+    value, dim = parameter.detach().cpu().contiguous(), cut_of(parameter)
     (sent,) = runtime.send([value if dim is None else padded(value, dim, runtime.devices)], dim)
     moved = nn.Parameter(sent, parameter.requires_grad)
     moved.__class__ = type(parameter)

@@ -63,7 +63,7 @@ class XlaVariables(VariableHome):
 class XlaReplicator(Replicator):
     """Puts models on all the devices. Batch norm is then global whatever `sync_batchnorm` says."""
 
-    precisions, takes_comm_hooks = ("bf16",), False
+    precisions, takes_comm_hooks, takes_dtensors = ("bf16",), False, False
 
     def __init__(self, setup: Setup, runtime: Runtime, recompilations: Recompilations) -> None:
         super().__init__(setup, runtime.device)
@@ -88,6 +88,8 @@ class XlaReplicator(Replicator):
             replication.copy_model_from_chief(model, optimizers, "prepare", comm)
         for optimizer in (each for each in optimizers if each not in self.updaters):
             replication.copy_optimizer_from_chief(optimizer, comm)
+        if choices.shard_weights:  # XLA chooses when to gather them, so there are no units
+            placing.shard_weights(model, self.runtime.devices)
         placing.move(model, self.runtime, patches)
         for optimizer in optimizers:
             if not isinstance(updater := self.updaters.get(optimizer), updates.XlaUpdater):
@@ -122,7 +124,7 @@ class XlaReplicator(Replicator):
             self.runtime.launch()
         self._evaluated[module] = self.runtime.launches
 
-    def full_state(self, held: Any) -> dict[str, Any]:
+    def full_state(self, held: Any, keeps: bool = True) -> dict[str, Any]:
         self.runtime.launch()
         state: dict[str, Any] = placing.to_host(held.state_dict())
         return state

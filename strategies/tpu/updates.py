@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchdist.eager import eager
-from torchdist.embedding.shards import shard_of
 from torchdist.parameters import parameters_of, takes_hooks
 from torchdist.patches import Change, Patches
 from torchdist.sharding import global_shape
@@ -66,8 +65,8 @@ class XlaUpdater(Updater):
 
     def _dim(self, parameter: Tensor) -> int | None:
         """Along which its state is cut: the first that divides, or else the longest."""
-        if shard_of(parameter):
-            return 0
+        if (dim := placing.cut_of(parameter)) is not None:
+            return dim
         if not (self.cuts_everything and parameter.dim()):
             return None
         sizes = parameter.shape
@@ -101,7 +100,7 @@ class XlaUpdater(Updater):
         for parameter in parameters_of(optimizer):
             if parameter.grad is not None:
                 pieces[parameter] = parameter
-                if not shard_of(parameter):
+                if placing.cut_of(parameter) is None:
                     # Or the state's cut would spread back to indices that do not divide, and XLA abort.
                     runtime.shard(parameter.grad, None)
                 if (dim := self._dim(parameter)) is not None and parameter.shape[dim] % runtime.devices:

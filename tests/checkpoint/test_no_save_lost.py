@@ -18,6 +18,7 @@ from tests import pool
 from tests.checkpoint.test_storage import FORMATS, names, save
 from tests.jobs import finish, wait_for, wait_for_output
 from torchdist.checkpoint import ownership
+from torchdist.checkpoint.folder import Folder
 from torchdist.checkpoint.storage.local import LocalStorage
 
 # Other jobs
@@ -82,6 +83,87 @@ def test_an_owner_keeps_its_file_changing_and_stops_once_it_is_displaced(tmp_pat
     with pytest.raises(td.CheckpointError, match="pid 1 on far"):
         checkpointer.wait()
     assert names(tmp_path) == ["000001-step-1"]
+
+
+def test_an_owner_that_was_displaced_between_two_saves_leaves_its_successors_alone(tmp_path, monkeypatch):
+    first, commit = td.Checkpointer(tmp_path, model=nn.Linear(4, 2), every=1, keep=1), Folder.commit
+
+    def commit_and_be_displaced(self, entry, text):
+        commit(self, entry, text)
+        next(tmp_path.glob(".owner-*")).unlink()
+        shutil.copytree(tmp_path / str(entry), tmp_path / "000002-step-2")
+
+    monkeypatch.setattr(Folder, "commit", commit_and_be_displaced)
+    first.step()
+    with pytest.raises(td.CheckpointError, match="taken over"):
+        first.step()
+    assert names(tmp_path) == ["000001-step-1", "000002-step-2"]
+
+
+def test_a_successor_clears_away_the_killed_save_that_fills_the_disk(tmp_path, monkeypatch):
+    (leftover := tmp_path / "000001-step-0").mkdir()
+    (tmp_path / ".unfinished-000001").touch()
+    write = LocalStorage.write
+
+    def write_if_there_is_room(self, path, contents, durable=True):
+        if leftover.exists() and len(contents):
+            (self.path / path).touch()
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(self, path, contents, durable)
+
+    monkeypatch.setattr(LocalStorage, "write", write_if_there_is_room)
+    save(tmp_path, model=nn.Linear(4, 2))
+    assert names(tmp_path) == ["000002-step-0"]
+
+
+def test_one_process_may_reach_a_directory_by_two_names_and_again_after_emptying_it(tmp_path):
+    (tmp_path / "link").symlink_to(run := tmp_path / "run")
+    both = [td.Checkpointer(each, model=nn.Linear(4, 2)) for each in (run, tmp_path / "link")]
+    for index in (0, 1, 0):
+        both[index].save(f"by-{index}")
+        both[index].wait()
+    shutil.rmtree(run)
+    run.mkdir()
+    (run / "config.json").touch()
+    save(run, model=nn.Linear(4, 2))
+    assert names(run) == ["000001-step-0", "config.json"]
+
+
+def test_a_renamed_checkpoint_keeps_its_frozen_weights(tmp_path):
+    kept, other = (nn.Linear(600, 600).requires_grad_(False) for _ in range(2))
+    save(tmp_path, model=kept)
+    (tmp_path / "000001-step-0").rename(tmp_path / "keep-me")
+    ownership.release_all()
+    save(tmp_path, model=other)
+    (tmp_path / "keep-me").rename(tmp_path / "000009-step-0")
+    assert td.Checkpointer(tmp_path, model=other).restore()
+    assert torch.equal(other.weight, kept.weight)
+
+
+def test_the_fallback_from_a_damaged_checkpoint_is_not_an_abandoned_one(tmp_path):
+    checkpointer = td.Checkpointer(tmp_path, model=nn.Linear(4, 2), every=1, keep=None)
+    for _ in range(4):
+        checkpointer.step()
+    checkpointer.restore(step=1)
+    checkpointer.step()
+    checkpointer.wait()
+    next(tmp_path.glob("000005-step-2/rank-*")).unlink()
+    with pytest.warns(td.TorchdistWarning, match="Using 000001-step-1"):
+        checkpointer.restore()
+
+
+def test_an_optimizer_is_restored_without_the_module_that_first_named_its_parameters(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    save(tmp_path, backbone=model[0], model=model, optimizer=optimizer)
+    optimizer.param_groups[0]["lr"] = 1
+    assert td.Checkpointer(tmp_path, model=model, optimizer=optimizer).restore()
+    assert optimizer.param_groups[0]["lr"] == 0.1
+
+
+def test_a_url_made_absolute_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="Pass the URL itself"):
+        td.Checkpointer(tmp_path / "s3://bucket/run")
 
 
 def test_what_another_run_wrote_meanwhile_is_kept(tmp_path):

@@ -99,6 +99,13 @@ def task(kind, index, jobs=JOBS):
         ({**mpirun(6, 3), **EXPORTED}, {"rank": 1, "local_world_size": 3}),
         (srun("a", PROCID=0, PTY_PORT=1) | {"PMI_RANK": "0", "PMI_SIZE": "6"}, {"world_size": 1}),
         (srun("a", PROCID=0, PTY_PORT=1, TASK_PID=os.getpid()), {"world_size": 6}),
+        (srun("a", PROCID=0, PTY_PORT=1, TASK_PID=1 << 28), {"world_size": 6}),
+        (
+            srun("a", PROCID=1, TASK_PID=os.getpid())
+            | {"RANK": "0", "WORLD_SIZE": "6", "MASTER_ADDR": "b", "MASTER_PORT": "7"},
+            {"rank": 0},
+        ),
+        ({"WORD_SIZE": "64", "HF_CONFIG": '{"a": 1}'}, {"world_size": 1}),
         ({"PMIX_RANK": "3", **EXPORTED}, {"launcher": "mpi", "rank": 3, "world_size": 6}),
         ({"PMIX_RANK": "0", **srun("a", 1, PROCID=0)}, {"world_size": 1}),
         ({"SM_HOSTS": '["algo-2", "algo-1"]', "SM_CURRENT_HOST": "algo-2"}, {"rank": 1, "host": "algo-1"}),

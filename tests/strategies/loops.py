@@ -31,7 +31,7 @@ def loop(function):
     return function
 
 
-def run_loop(strategy, name, shard_update, dtype=torch.float64):
+def run_loop(strategy, name, shard_update, dtype=torch.float64, keywords=None):
     """Everything that the loop trained, and whatever else it returned."""
     default = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
@@ -42,7 +42,9 @@ def run_loop(strategy, name, shard_update, dtype=torch.float64):
 
     def prepare(model, *optimizers, **options):
         trained.extend([model, *optimizers])
-        return strategy.prepare(model, *optimizers, **{"shard_update": shard_update, **options})
+        return strategy.prepare(
+            model, *optimizers, **{"shard_update": shard_update, **(keywords or {}), **options}
+        )
 
     try:
         extras = LOOPS.get(name, name)(strategy, prepare)
@@ -206,6 +208,8 @@ def peek_and_break(strategy, prepare):
                 break
     return strategy.gather(kept[0], batch=kept[0])
 
+
+OF_LOADERS = [name for name in LOOPS if name != "ragged"]  # how the model is updated is nothing to these
 
 # Text
 

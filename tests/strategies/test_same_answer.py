@@ -8,7 +8,7 @@ import torch
 import torchdist as td
 from tests import pool
 from tests.gpu.marks import NCCL, ONE_GPU, gpus
-from tests.strategies.loops import LOOPS, run_loop
+from tests.strategies.loops import LOOPS, OF_LOADERS, run_loop
 from tests.strategies.plain import Plain
 from tests.strategies.toy import ChiefStrategy
 
@@ -53,8 +53,11 @@ def assert_same(actual, expected, tolerance, path="result"):
         assert actual == expected, path
 
 
-@pytest.mark.parametrize("name", LOOPS)
-@pytest.mark.parametrize("shard_update", [False, True], ids=["whole", "sharded"])
+@pytest.mark.parametrize(
+    ("shard_update", "name"),
+    [pytest.param(False, name, id=f"whole-{name}") for name in LOOPS]
+    + [pytest.param(True, name, id=f"sharded-{name}") for name in LOOPS if name not in OF_LOADERS],
+)
 @pytest.mark.parametrize("setup", SETUPS)
 def test_replicas_match_the_plain_loop(setup, shard_update, name):
     chiefs, *others = pool.run(run_loop, name, shard_update, **setup)

@@ -22,6 +22,9 @@ Together = Callable[[Callable[[], Any]], Any]  # runs it on every rank, and rais
 def _try_writing(storage: Storage, name: str) -> tuple[bool, str | None]:
     """Whether it was written, and why it never will be."""
     try:
+        if name.endswith("-0"):  # the chief also deletes
+            storage.note(f"{name}-spare")
+            storage.remove(f"{name}-spare")
         storage.note(name)
     except TimeoutError:
         raise

@@ -76,6 +76,7 @@ class Checkpointer:
         **objects: Any,
     ) -> None:
         self._folder = Folder(storage_at(directory, default_timeout()))
+        self._place = self._folder.storage.identity()
         self._every, self._writer = _count(every, "every"), Writer(self._folder, _count(keep, "keep"))
         self._items = items.items_for(objects)
         self._loaders = [item.held for item in self._items if isinstance(item, items.LoaderItem)]
@@ -157,7 +158,8 @@ class Checkpointer:
         # A named one is often saved in the middle of the code that ends an epoch, so it is the last resort.
         while chosen := sorted(choosing.matching(found, name, step), key=lambda each: bool(each.name)):
             try:
-                self._folder.first_whole(chosen, functools.partial(self._load, found, set()), report=is_chief)
+                load = functools.partial(self._load, found, set())
+                self._folder.first_whole(self._by_preference(chosen), load, report=is_chief)
                 return True
             except CheckpointError:
                 if found == (found := listing()):  # or else the job that writes here has rotated them
@@ -166,6 +168,12 @@ class Checkpointer:
         if not found:
             self._writer.seen = set()
         return False
+
+    def _by_preference(self, chosen: list[Entry]) -> Iterator[Entry]:
+        """Should the first be damaged, those that the run has gone back past come last."""
+        yield chosen[0]
+        abandoned = self._by_chief("checkpointer.restore()", lambda: self._folder.abandoned(chosen))
+        yield from sorted(chosen[1:], key=lambda each: each.serial in abandoned)
 
     def _load(self, found: list[Entry], damaged: set[Entry], entry: Entry) -> None:
         call, training = "checkpointer.restore()", self._training
@@ -195,7 +203,10 @@ class Checkpointer:
         fault: str | None
         if kind == item.kind:
             try:
-                stored = item.fetch(checkpoint, self._training.first_rank + comm.rank, comm.size)
+                stored = item.fetch(
+                    checkpoint,
+                    items.Seat(self._training.first_rank + comm.rank, comm.size, self._training.replica_size),
+                )
                 if (fault := item.fault(stored)) is None:
                     return stored
             except items.Unfit as unfit:
@@ -230,9 +241,9 @@ class Checkpointer:
         training, comm = self._training, self._training.comm
         if not training.writes:
             return
-        if (other := _latest_to_save.get(str(self._folder))) is not None and other._training is training:
+        if (other := _latest_to_save.get(self._place)) is not None and other._training is training:
             other.wait()  # or this save would clear away that one, as left over from a crash
-        _latest_to_save[str(self._folder)] = self
+        _latest_to_save[self._place] = self
         training.before_saving()
         states = {item.name: (item.kind, item.state(training)) for item in self._items}
         training.confirm([item.held for item in self._items])
@@ -271,6 +282,7 @@ class Checkpointer:
         facts = {
             "steps": entry.steps,
             "name": entry.name,
+            "tensor_parallel": self._training.replica_size,
             "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         }
         return files, {"facts": facts, "items": share.items, "tensors": share.index, "files": earlier}

@@ -93,7 +93,14 @@ class Folder:
             each for each in entries_among(names) if each.serial not in marked or self._has_manifest(each)
         ]
 
-    def first_whole(self, entries: list[Entry], attempt: Callable[[Entry], T], report: bool = True) -> T:
+    def abandoned(self, entries: list[Entry]) -> list[int]:
+        """The serials that the run had gone back past, by the first of these manifests that can be read."""
+        for entry in entries:
+            with contextlib.suppress(CheckpointError):
+                return list(self.open(entry).manifest.get("abandoned", []))
+        return []
+
+    def first_whole(self, entries: Iterable[Entry], attempt: Callable[[Entry], T], report: bool = True) -> T:
         """What `attempt` makes of the first entry for which it does not raise Damaged."""
         faults = []
         for entry in entries:
@@ -107,14 +114,21 @@ class Folder:
             return result
         raise CheckpointError(
             f"Every checkpoint in {self} that would do is damaged ({'; '.join(faults)}). Put one back from a "
-            "copy, or move them away to start afresh."
+            f"copy, or move them away, with the folder {manifest.FROZEN} if there is one, to start afresh."
         )
 
     # For the directory's owner
 
     def last_serial(self) -> int:
         names = self.storage.names()
-        return max([0, *_marked(names), *(entry.serial for entry in entries_among(names))])
+        frozen = self._frozen_serials().values() if manifest.FROZEN in names else ()
+        return max([0, *_marked(names), *frozen, *(entry.serial for entry in entries_among(names))])
+
+    def _frozen_serials(self) -> dict[str, int]:
+        names = {f"{manifest.FROZEN}/{name}": name for name in self.storage.names(manifest.FROZEN)}
+        return {
+            path: int(name.partition("-")[0]) for path, name in names.items() if manifest.is_frozen_file(path)
+        }
 
     def mark(self, serial: int) -> None:
         self.storage.note(_mark(serial))
@@ -147,9 +161,9 @@ class Folder:
             if serial <= last:
                 self.unmark(serial)
         if manifest.FROZEN in names:
-            self._sweep_frozen(finished, last)
+            self._sweep_frozen(names, finished, last)
 
-    def _sweep_frozen(self, finished: list[Entry], last: int) -> None:
+    def _sweep_frozen(self, names: list[str], finished: list[Entry], last: int) -> None:
         needed, unreadable = set(), 0
         for entry in finished:
             try:
@@ -160,11 +174,11 @@ class Folder:
                 needed |= self._frozen_files[entry]
             except CheckpointError:  # it may be mended, and may need any file that is as old
                 unreadable = max(unreadable, entry.serial)
-        for name in self.storage.names(manifest.FROZEN):
-            path = f"{manifest.FROZEN}/{name}"
-            if (
-                manifest.is_frozen_file(path)
-                and path not in needed
-                and unreadable < int(name.partition("-")[0]) <= last
-            ):
-                self.storage.remove(path)
+        spare = {path for path, serial in self._frozen_serials().items() if unreadable < serial <= last}
+        spare -= needed
+        for name in names if spare else ():
+            if name[0] != "." and name != manifest.FROZEN and not _ENTRY.fullmatch(name):
+                with contextlib.suppress(CheckpointError, OSError):  # it may be one that a user has renamed
+                    spare -= set(Checkpoint(self.storage, name).manifest["files"])
+        for path in spare:
+            self.storage.remove(path)

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import MutableMapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,19 @@ from torchdist.variables import Variable, store_of
 _LEAST_FROZEN_BUFFER = 1 << 16  # bytes. Smaller ones are mostly running statistics
 
 
+class Seat(NamedTuple):
+    """This rank's place among those that restore."""
+
+    rank: int
+    ranks: int
+    replica_size: int
+
+    def rank_in(self, checkpoint: Checkpoint) -> int:
+        """A rank of the same replica, if replicas have changed in size."""
+        before: int = checkpoint.manifest.get("tensor_parallel", 1)
+        return self.rank if before == self.replica_size else self.rank // self.replica_size * before
+
+
 class Unfit(Exception):
     """Says why an object cannot take its stored state."""
 
@@ -41,9 +54,9 @@ class Item:
     def state(self, training: Training) -> Any:
         return self.held.state_dict()
 
-    def fetch(self, checkpoint: Checkpoint, rank: int, ranks: int) -> Any:
+    def fetch(self, checkpoint: Checkpoint, seat: Seat) -> Any:
         """Its stored state, still unread. Raises Unfit if that cannot be made to fit."""
-        return checkpoint.state(self.name, rank)
+        return checkpoint.state(self.name, seat.rank_in(checkpoint))
 
     def fault(self, stored: Any) -> str | None:
         """Why it cannot take this state."""
@@ -192,8 +205,8 @@ class OptimizerItem(Item):
                         "order"
                     )
 
-    def fetch(self, checkpoint: Checkpoint, rank: int, ranks: int) -> Any:
-        stored, names = checkpoint.state(self.name, rank), self._names()
+    def fetch(self, checkpoint: Checkpoint, seat: Seat) -> Any:
+        stored, names = checkpoint.state(self.name, seat.rank_in(checkpoint)), self._names()
         if "names" not in stored:
             self._check_order(checkpoint, names)
         if len(stored.get("names", ())) != len(names):
@@ -229,14 +242,15 @@ class VariableItem(Item):
     def state(self, training: Training) -> Any:
         return {"value": store_of(self.held).read()}
 
-    def fetch(self, checkpoint: Checkpoint, rank: int, ranks: int) -> Any:
+    def fetch(self, checkpoint: Checkpoint, seat: Seat) -> Any:
         """An "on_read" variable reads the same on another number of replicas."""
-        before = checkpoint.manifest["world_size"]
-        if self.held.synchronization == "on_write" or before == ranks:
-            return checkpoint.state(self.name, rank if before == ranks else 0)["value"].read()
-        parts = torch.stack([checkpoint.state(self.name, each)["value"].read() for each in range(before)])
+        before = range(0, checkpoint.manifest["world_size"], checkpoint.manifest.get("tensor_parallel", 1))
+        is_alike = len(before) == seat.ranks // seat.replica_size
+        if self.held.synchronization == "on_write" or is_alike:
+            return checkpoint.state(self.name, seat.rank_in(checkpoint) if is_alike else 0)["value"].read()
+        parts = torch.stack([checkpoint.state(self.name, each)["value"].read() for each in before])
         if self.held.aggregation == "sum":
-            return parts.sum(0) * (rank == 0)
+            return parts.sum(0) * (seat.rank < seat.replica_size)
         return parts.mean(0) if self.held.aggregation == "mean" else parts[0]
 
     def fault(self, stored: Any) -> str | None:

@@ -71,7 +71,9 @@ def compose(receipts: list[dict[str, Any]]) -> str:
 
 
 def _region(piece: dict[str, Any]) -> Region:
-    return Region(range(*piece["rows"]), True) if "rows" in piece else Region(range(*piece["elements"]))
+    if "rows" not in piece:
+        return Region(range(*piece["elements"]))
+    return Region(range(*piece["rows"]), True, range(*piece["columns"]) if "columns" in piece else None)
 
 
 class Checkpoint:

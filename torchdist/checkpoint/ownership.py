@@ -5,9 +5,11 @@ its process, and one elsewhere by whether its file changes.
 """
 
 import contextlib
+import errno
 import itertools
 import json
 import os
+import queue
 import secrets
 import socket
 import threading
@@ -16,7 +18,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from torchdist.checkpoint.folder import Folder
+from torchdist.checkpoint.folder import Folder, entries_among
 from torchdist.checkpoint.storage import Storage
 from torchdist.collectives.control.job import this_process
 from torchdist.errors import CheckpointError
@@ -44,8 +46,9 @@ class _Renewal(threading.Thread):
 
     def __init__(self, storage: Storage) -> None:
         super().__init__(name="checkpoint-lease", daemon=True)
-        self.file, self.is_over = _PREFIX + secrets.token_hex(8), threading.Event()
-        self.reserved: int | None = None  # a serial that has its mark already
+        self.file, self.is_over = _PREFIX + secrets.token_hex(8), False
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe in a finalizer
+        self.reserved: list[int] = []  # a serial that has its mark already; whoever pops it has it
         self._storage, self._beats, pid = storage, itertools.count(), os.getpid()
         self._who = {
             "host": socket.gethostname(),
@@ -56,20 +59,34 @@ class _Renewal(threading.Thread):
 
     def write(self, is_owner: bool) -> None:
         news = {"is_owner": is_owner, "time": time.time(), "beat": next(self._beats)}
-        self._storage.note(self.file, json.dumps(self._who | news))
+        try:
+            self._storage.note(self.file, json.dumps(self._who | news))
+        except OSError as error:
+            # An empty file will do until the sweep has cleared away the killed save that fills the disk.
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or self.file not in self._storage.names():
+                raise
 
     def run(self) -> None:
-        while not self.is_over.wait(BEAT_SECONDS):
+        while not self.is_over:
+            with contextlib.suppress(queue.Empty):
+                self._bell.get(timeout=BEAT_SECONDS)
             with contextlib.suppress(OSError):
-                if self.file in self._storage.names():  # or a successor has taken it away
+                if (
+                    not self.is_over and self.file in self._storage.names()
+                ):  # or a successor has taken it away
                     self.write(is_owner=True)
         with contextlib.suppress(OSError):
-            if self.reserved is not None and self.file in self._storage.names():
-                Folder(self._storage).unmark(self.reserved)
+            if self.file in self._storage.names():
+                with contextlib.suppress(IndexError):
+                    Folder(self._storage).unmark(self.reserved.pop())
             self._storage.remove(self.file)
 
+    def stop(self) -> None:
+        self.is_over = True
+        self._bell.put(None)
+
     def end(self) -> None:
-        self.is_over.set()
+        self.stop()
         if self.is_alive():
             self.join(5)
 
@@ -82,18 +99,21 @@ class Ownership:
         self._watched: dict[str, tuple[bytes, float]] = {}  # the others' files, and since when
         self._last_serial = 0
         self._is_won = False
-        weakref.finalize(self, self._renewal.is_over.set)
+        weakref.finalize(self, self._renewal.stop)
 
     @classmethod
     def of(cls, folder: Folder) -> "Ownership":
         """The one that this process has, or else a new one, which must be claimed."""
-        if (found := _held.get(str(folder))) is None or found.is_over:
-            found = _held[str(folder)] = cls(folder)
+        found = _held.get(place := folder.storage.identity())
+        if found is not None and found._is_won and found._renewal.file not in folder.storage.names():
+            found.release()
+        if found is None or found.is_over:
+            found = _held[place] = cls(folder)
         return found
 
     @property
     def is_over(self) -> bool:
-        return self._renewal.is_over.is_set()
+        return self._renewal.is_over
 
     def _others(self, names: list[str]) -> dict[str, tuple[bytes, dict[str, Any]]]:
         found: dict[str, tuple[bytes, dict[str, Any]]] = {}
@@ -144,6 +164,8 @@ class Ownership:
         """False if it cannot yet tell whether another owner lives: ask again."""
         if self._is_won:
             return True
+        for leaving in [each for each in _renewals if each.is_over]:
+            leaving.end()
         try:
             self._renewal.write(is_owner=False)
             if not self._is_alone():
@@ -154,7 +176,7 @@ class Ownership:
             self.reserve()  # first, so that a serial is never used twice
             self._folder.sweep(swept)
         except BaseException as error:
-            self._renewal.is_over.set()
+            self._renewal.stop()
             if not isinstance(error, TimeoutError):
                 with contextlib.suppress(OSError):
                     self._storage.remove(self._renewal.file)
@@ -169,7 +191,7 @@ class Ownership:
         names = self._storage.names()
         rivals = [who for _, who in self._others(names).values() if who.get("is_owner")]
         if rivals or self._renewal.file not in names:
-            self._renewal.is_over.set()
+            self._renewal.stop()
             raise (
                 self._refusal(rivals[0])
                 if rivals
@@ -179,18 +201,25 @@ class Ownership:
             )
 
     def was_emptied(self) -> bool:
-        return not self._storage.names()
+        names = self._storage.names()
+        return not entries_among(names) and not any(name.startswith(_PREFIX) for name in names)
 
     def reserve(self) -> None:
         """Mark the next checkpoint as unfinished ahead of time, so that `save` need not wait for that."""
-        if self._renewal.reserved is None:
-            self._folder.mark(self._last_serial + 1)
-            self._renewal.reserved = self._last_serial = self._last_serial + 1
+        if not self._renewal.reserved:
+            self._renewal.reserved.append(self._mark_next())
+
+    def _mark_next(self) -> int:
+        self._folder.mark(self._last_serial + 1)
+        self.confirm()  # after the mark, so that any later owner sees the mark and takes a higher serial
+        self._last_serial += 1
+        return self._last_serial
 
     def take_serial(self) -> int:
-        self.reserve()
-        self._renewal.reserved = None
-        return self._last_serial
+        try:
+            return self._renewal.reserved.pop()
+        except IndexError:
+            return self._mark_next()
 
     def release(self) -> None:
         self._renewal.end()

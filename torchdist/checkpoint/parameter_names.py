@@ -6,19 +6,33 @@ from typing import Any
 
 from torch import Tensor, nn
 
-Name = list[Any] | None  # the keyword of the parameter's module, if it has one, and its name in that
+# The keyword of the parameter's module, if it has one, and its name in that. Other modules' pairs follow.
+Name = list[Any] | None
 
 
 def names_in(modules: Iterable[tuple[str | None, nn.Module]]) -> dict[Tensor, list[Any]]:
-    """The first module that holds a parameter names it. Of a tied one's names, the least counts."""
+    """Each parameter's `Name`. Of a tied one's names, the least counts."""
     found: dict[Tensor, list[Any]] = {}
     for keyword, module in modules:
         named = module.named_parameters(remove_duplicate=False)
         for name, parameter in sorted(
             ((name.replace("_orig_mod.", ""), each) for name, each in named), key=lambda pair: pair[0]
         ):
-            found.setdefault(parameter, [keyword, name])
+            pairs = found.setdefault(parameter, [keyword, name])
+            if keyword is not None and keyword not in pairs[::2]:
+                pairs += [keyword, name]
     return found
+
+
+def _in_common_terms(names: list[Name], others: list[Name]) -> list[Name]:
+    """Each as one pair, of a module that both sides have if there is one."""
+    theirs = {keyword for name in others if name for keyword in name[::2] if keyword}
+
+    def choose(name: list[Any]) -> list[Any]:
+        pairs = [name[at : at + 2] for at in range(0, len(name), 2)]
+        return min((pair for pair in pairs if pair[0] in theirs), default=pairs[0])
+
+    return [name and choose(name) for name in names]
 
 
 def _keys(names: list[Name], qualified: bool) -> list[str | None]:
@@ -27,6 +41,7 @@ def _keys(names: list[Name], qualified: bool) -> list[str | None]:
 
 def stored_positions(here: list[Name], there: list[Name]) -> list[int]:
     """Where each of this optimizer's parameters was. Raises ValueError if one was not there."""
+    here, there = _in_common_terms(here, there), _in_common_terms(there, here)
     same_order = list(range(len(here)))
     plain = [name[1] for name in here if name]
     qualified = len(set(plain)) < len(plain) and all(name[0] for name in (*here, *there) if name)

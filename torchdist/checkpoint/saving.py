@@ -101,7 +101,7 @@ class Save:
             with contextlib.suppress(OSError):
                 self._committer.abandon(self._entry)
 
-    def _join(self) -> None:
+    def join(self) -> None:
         assert self._thread is not None
         self._thread.join()
 
@@ -116,13 +116,20 @@ class Save:
 
     def finish_alone(self) -> None:
         """Raise if this rank has failed and nobody was told yet. The chief knows of every rank."""
-        self._join()
+        self.join()
         self._report(self.fault if self in _unreported else None)
 
     def finish(self) -> None:
         """On every rank: return once the checkpoint is safe, or raise why it is not."""
-        self._join()
+        self.join()
         self._report(next(filter(None, self._comm.gather_values(self.fault, "checkpointer.wait()")), None))
+
+
+def hand_over() -> None:
+    """Let the saves under way end, and leave their directories free for other processes."""
+    for save in list(_unreported):
+        save.join()
+    ownership.release_all()
 
 
 def _finish_at_exit() -> None:

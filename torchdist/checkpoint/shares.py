@@ -11,9 +11,9 @@ from torchdist import values
 from torchdist.checkpoint import manifest
 from torchdist.checkpoint.frozen import FrozenFiles
 from torchdist.collectives.communicator import Communicator
-from torchdist.raw import dense, memory_of
+from torchdist.raw import dense, is_dtensor, memory_of
 from torchdist.regions import Region, everything
-from torchdist.sharding import Pieces, Placed
+from torchdist.sharding import Pieces, Placed, sharding_of
 
 _WORTH_CUTTING = 1 << 16  # bytes
 _FROZEN_PIECE = 16 << 20  # bytes
@@ -48,7 +48,10 @@ class Share:
         for item, (kind, state) in states.items():
             encoder = values.Encoder(marked=Placed)
             self.items[item] = {"kind": kind, "state": encoder.encode(state, item)}
-            leaves = encoder.tensors.items()
+            leaves = [
+                (name, Placed(each, sharding_of(each)) if is_dtensor(each) else each)
+                for name, each in encoder.tensors.items()
+            ]
             plain[item] = {name: _fetched(leaf) for name, leaf in leaves if isinstance(leaf, Tensor)}
             placed |= {name: leaf for name, leaf in leaves if isinstance(leaf, Placed)}
         if comm.size > 1:
@@ -66,8 +69,9 @@ class Share:
         replicated = {}
         for name, leaf in placed.items():
             tensor, sharding = leaf.tensor, leaf.sharding
-            if sharding.is_partial:
-                self._add(name, sharding.global_shape(tensor), tensor.dtype, sharding.pieces(tensor))
+            if (ranks := sharding.across) is not None:  # of several copies, the chief's is written
+                pieces = sharding.pieces(tensor) if ranks.members[0] == 0 else []
+                self._add(name, sharding.global_shape(tensor), tensor.dtype, pieces)
             else:
                 replicated[name] = _fetched(sharding.full(tensor))
         self._share_out(
@@ -122,13 +126,14 @@ class Share:
 
     def _add(self, name: str, shape: torch.Size, dtype: torch.dtype, held: Pieces) -> None:
         pieces = []
-        for (span, by_rows), tensor in held:
+        for (span, by_rows, columns), tensor in held:
             if tensor.numel():
                 stored = name
                 while stored in self.tensors:
                     stored += "+"
                 self.tensors[stored] = tensor.detach()
                 extent = {"rows" if by_rows else "elements": [span.start, span.stop, span.step]}
+                extent |= {} if columns is None else {"columns": [columns.start, columns.stop]}
                 pieces.append({"file": manifest.file_name(self._rank), "name": stored, **extent})
                 if name in self._frozen:
                     self._frozen_pieces.append(pieces[-1])

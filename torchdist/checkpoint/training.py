@@ -30,7 +30,7 @@ class Training:
     def __init__(self, comm: Communicator, device: torch.device, timeout: float, first_rank: int = 0) -> None:
         """`comm` has the ranks that save together. They write only if they start at the job's rank 0."""
         self.comm, self.device, self.first_rank, self.writes = comm, device, first_rank, first_rank == 0
-        self.timeout = timeout
+        self.timeout, self.replica_size = timeout, 1
         self.before_closing: list[Callable[[], None]] = []
 
     def updater(self, optimizer: Optimizer) -> Updater:

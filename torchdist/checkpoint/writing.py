@@ -8,7 +8,7 @@ from torchdist.checkpoint import manifest
 from torchdist.checkpoint.folder import Entry, Folder
 from torchdist.checkpoint.ownership import Ownership
 from torchdist.checkpoint.rotation import Rotation
-from torchdist.errors import CheckpointError
+from torchdist.errors import CheckpointError, quote
 
 
 class Writer:
@@ -78,10 +78,14 @@ class Writer:
             raise
         self._folder.commit(entry, text)
         self.seen = {*(self.seen or ()), entry}
-        self._ownership.reserve()
-        for replaced in self._rotation.add(entry):
-            self._folder.discard(replaced)
-        self._folder.sweep(entry.serial)
+        replaced = self._rotation.add(entry)
+        try:
+            self._ownership.reserve()
+            for older in replaced:
+                self._folder.discard(older)
+            self._folder.sweep(entry.serial)
+        except OSError as error:
+            warn(f"{entry} is saved, but older ones in {self._folder} could not be deleted ({quote(error)}).")
 
     def _check_present(self, files: set[str]) -> None:
         if files and self._folder.storage.is_remote and (missing := files - set(self._list_frozen())):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from torchdist import __version__
+import torchdist
 from torchdist.cli import check, checkpoints, env, memory, run, verify
 from torchdist.errors import CheckpointError, CollectiveError
 
@@ -18,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="torchdist", description="Start a distributed job, or look into one."
     )
     parser.add_argument(
-        "--version", action="version", version=f"torchdist {__version__}, torch {torch.__version__}"
+        "--version", action="version", version=f"torchdist {torchdist.__version__}, torch {torch.__version__}"
     )
     commands = parser.add_subparsers(dest="command", required=True)
     for module in _MODULES:

@@ -34,9 +34,14 @@ def _from_torchruns(environ: Mapping[str, str]) -> Cluster | None:
 def _refuse_slips(environ: Mapping[str, str]) -> None:
     """A process whose variables are misspelt must not train alone."""
     variables = Variables(environ, "")
-    for name, is_meant in (("WORLD_SIZE", lambda text: text != "1"), ("TF_CONFIG", lambda text: "{" in text)):
+    for name in ("WORLD_SIZE", "TF_CONFIG"):
         slip = variables.slip_for(name)
-        if slip and len(slip) <= len(name) + 1 and (text := variables.text(slip)) and is_meant(text):
+        if not slip or len(slip) > len(name) + 1 or (text := variables.text(slip)) in ("", "1"):
+            continue
+        # WORD_SIZE and HF_CONFIG are other programs', so a second sign is needed.
+        has_its_letters = slip.strip().upper().replace("_", "") == name.replace("_", "")
+        is_meant = "cluster" in text if name == "TF_CONFIG" else has_its_letters or "MASTER_ADDR" in environ
+        if is_meant:
             raise ValueError(
                 f"{slip}={text[:60]!r} is set, but launchers spell it {name}. Rename it, or unset it."
             )

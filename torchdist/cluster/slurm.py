@@ -1,5 +1,6 @@
 """A step of a SLURM job, started by srun. A batch script by itself is one process."""
 
+import os
 import re
 from collections.abc import Mapping
 
@@ -27,10 +28,10 @@ def is_in_a_shell(environ: Mapping[str, str]) -> bool:
     variables = Variables(environ, _FIX)
     if not variables.text("SLURM_PTY_PORT") or variables.text("SLURM_PROCID") != "0":
         return False
-    task = ancestry.command_of(variables.integer("SLURM_TASK_PID", 1, 1 << 29) or 0)
-    return not task or (
-        task[0].endswith(_SHELLS) and all(word[0] == "-" and word != "-c" for word in task[1:])
-    )
+    pid = variables.integer("SLURM_TASK_PID", 1, 1 << 29)
+    if not (task := ancestry.command_of(pid or 0)):  # as in a container
+        return pid is None or os.isatty(0)
+    return task[0].endswith(_SHELLS) and all(word[0] == "-" and word != "-c" for word in task[1:])
 
 
 def resolve(environ: Mapping[str, str]) -> Cluster | None:

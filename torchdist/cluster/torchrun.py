@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from torchdist.cluster import ancestry
 from torchdist.cluster.description import Cluster
 from torchdist.cluster.variables import MAX_RANKS, Variables
 
@@ -23,6 +24,9 @@ def is_exported_over(environ: Mapping[str, str], outer: Cluster) -> bool:
             f"WORLD_SIZE={size[:60]!r}, but {outer.launcher} has started {outer.world_size} processes, and "
             "RANK is not set. Start one task for each rank, or have each task start torchrun."
         )
+    task = variables.text("SLURM_TASK_PID")
+    if rank == "0" and outer.rank and ancestry.command_of(task) and not ancestry.started_with(task, "RANK"):
+        return False  # the task has started a job of its own
     return size in ("", str(outer.world_size)) and rank in ("", "0", str(outer.rank))
 
 

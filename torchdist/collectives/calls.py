@@ -26,6 +26,8 @@ class Operation(NamedTuple):
     payload: Payload
     run: Callable[[list[Payload], Transports], Any]
     awaits_nccl: bool = False  # a user's call on GPU tensors, which other calls may overlap
+    doing: str | None = None  # its name in errors, if that is not the signature
+    expected: str | None = None  # what earlier steps did here. If this is the same, it starts with no check
 
 
 class Driver(Protocol):
@@ -41,11 +43,14 @@ class Driver(Protocol):
 class Call:
     """One member's call, from when it is issued until it has a result."""
 
+    ordinal = 0  # among its member's calls that have no key, in a strategy's group
+    blocks = False  # whether the thread that trains waits for it
     number = -1  # until it is submitted; another thread may cancel it sooner
 
     def __init__(self, driver: Driver, operation: Operation, key: str, timeout: float) -> None:
         self.driver, self.key, self.timeout = driver, key, timeout
-        self.signature, self.payload, self.run, self.awaits_nccl = operation
+        self.signature, self.payload, self.run, self.awaits_nccl, self.doing, self.expected = operation
+        self.is_presumed = self.expected is not None and self.expected == self.doing
         self.where = user_line()
         self.issued = clock.now()
         self.step: int | None = None  # the strategy.run step that it belongs to
@@ -59,7 +64,7 @@ class Call:
         self.unfinished.acquire()
 
     def describe(self) -> str:
-        return f"{self.signature}{f' with key {self.key}' if self.key else ''} at {self.where}"
+        return f"{self.doing or self.signature}{f' with key {self.key}' if self.key else ''} at {self.where}"
 
     def order_by(self, token: "OrderingToken") -> None:
         self.token, token._unstarted[self] = token, None

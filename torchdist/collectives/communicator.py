@@ -41,6 +41,7 @@ class Communicator(ABC):
 
     def __init__(self, key: Key, size: int, rank: int) -> None:
         self.key, self.size, self.rank = key, size, rank
+        self.members: Sequence[int] = range(size)  # their ranks in the job
         self.refusal: str | None = None  # why no call may be made now, as inside strategy.local()
 
     @abstractmethod

@@ -23,6 +23,7 @@ from torchdist.collectives.control.wire import Message
 from torchdist.collectives.failures import Loss, PeerFailures
 from torchdist.collectives.match_logs import MatchLog, MonitorLog, SharedMemoryLog
 from torchdist.collectives.matching import CallRecord, Match, Payload
+from torchdist.collectives.places import TELL_AFTER_SECONDS, Kinship, Place
 from torchdist.collectives.transports.selection import Transports
 from torchdist.errors import (
     CollectiveAbortedError,
@@ -60,6 +61,7 @@ class CallDriver:
         timeout: float,
         where: str,
         losses: list[Loss],
+        kinship: Kinship | None = None,
     ) -> None:
         """`losses` is the group's list, which outlasts a reset."""
         self.job, self.generation, self.key, self.size, self.rank = job, job.generation, key, size, rank
@@ -69,7 +71,9 @@ class CallDriver:
         self.steps = 0  # strategy.run steps begun
         self.failure: CollectiveError | None = None
         self.transports: Transports | None = None
-        self._failures = PeerFailures(job)
+        self._failures = PeerFailures(job, by_job_rank=kinship is not None)
+        self._place = kinship and Place(key, self.generation, kinship)
+        self._known_as = job.process.rank if kinship else rank
         self._losses, self._has_reported = losses, False
         self._unfinished: int | None = None  # the first call whose transfer on the GPU was aborted
         self._transport = transport
@@ -99,6 +103,7 @@ class CallDriver:
             "size": size,
             "rank": rank,
             "transport": transport,
+            "family": kinship and kinship.family,
         }
         self._send({"type": "enter", "where": where, **entry})
 
@@ -116,6 +121,8 @@ class CallDriver:
             self.fail(error)
             call.finish(self._report(error))
             return
+        if self._place is not None and not call.key:
+            self._place.count(call)
         self._calls[call.number] = call
         self._unposted.append(call)
         if in_background:
@@ -155,10 +162,10 @@ class CallDriver:
 
     def give_up(self, what: str, error: BaseException, step: int | None = None) -> None:
         """Fail the peers' further calls: all of them, or only those in that step of `run`."""
-        reason = f"rank {self.rank} left {what} with {quote(error)}"
+        reason = f"rank {self._known_as} left {what} with {quote(error)}"
         failure = CollectiveAbortedError(
             f"{reason}, so the ranks are out of step. Call td.reset() in every process to go on.",
-            [self.rank],
+            [self._known_as],
             reason,
             cause_of(error),
         )
@@ -213,7 +220,13 @@ class CallDriver:
     def dooms(self, call: int, since: float) -> bool:
         """The transfers of a call that has returned get their chance, since every peer has launched them."""
         waited, trouble = clock.now() - since, self.failure or self._failures.abortion()
-        is_grave = isinstance(trouble, PeerLostError | CollectiveTimeoutError) or self._failures.abortion()
+        is_grave = isinstance(trouble, PeerLostError | CollectiveTimeoutError) or bool(
+            self._failures.abortion()
+        )
+        if self._place is not None and self._place.has_presumed:  # a peer may never launch such a call
+            is_grave = is_grave or trouble is not None
+            if waited > TELL_AFTER_SECONDS:
+                self._tell_of_wait(None)
         running = self._running
         limit = running.timeout if running is not None and call == self.completed else self.timeout
         if error := self._failures.absence(call, None, since):
@@ -364,6 +377,9 @@ class CallDriver:
             call = self._unposted[0]
             if call.cancelled:
                 self._withdrawn(call.number)
+            elif call.is_presumed and log:
+                call.match = Match(call.number, [], None)
+                self._matched.append(call)
             elif not (
                 log
                 and log.post(
@@ -389,6 +405,8 @@ class CallDriver:
 
     def _withdrawn(self, number: int) -> None:
         call = self._calls.pop(number)
+        if self._place is not None and call.ordinal:
+            self._place.made = self._place.checked = self._place.made - 1
         call.finish(CollectiveCancelledError(f"{call.describe()} was cancelled.", [self.rank]))
 
     def wait_until(self, ready: Callable[[], bool]) -> None:
@@ -437,7 +455,7 @@ class CallDriver:
                 self.fail(fault)
             time.sleep(0.005)
         if self.failure is None:
-            what = f"rank {self.rank} lost a connection of group {self.key}"
+            what = f"rank {self._known_as} lost a connection of group {self.key}"
             self._ask_monitor({**self._complaint(what, 0.0), "broken": quote(error)})
 
     def _judge(self) -> None:
@@ -455,12 +473,18 @@ class CallDriver:
         for call in self._calls.copy().values():
             if now - call.issued >= call.timeout:
                 raise self._ask_monitor(self._complaint_about(call, call.timeout))
+            if call.blocks and now - call.issued >= TELL_AFTER_SECONDS:
+                self._tell_of_wait(call)
             if now - call.issued >= STALL_SECONDS and not call.reported:
                 call.reported = True
                 self._send({**self._complaint_about(call, STALL_SECONDS), "fatal": False})
 
+    def _tell_of_wait(self, call: Call | None) -> None:
+        if self._place is not None and (wait := self._place.news(call)) is not None:
+            self._send({"type": "waiting", "wait": wait})
+
     def _complaint(self, what: str, seconds: float) -> Message:
-        facts = {"what": what, "seconds": seconds, "rank": self.rank, "completed": self.completed}
+        facts = {"what": what, "seconds": seconds, "rank": self._known_as, "completed": self.completed}
         return {"type": "overdue", "fatal": True, "key": "", "call": None, "missing": None, **facts}
 
     def _complaint_about(self, call: Call, seconds: float) -> Message:
@@ -478,7 +502,7 @@ class CallDriver:
         while self.failure is None and time.monotonic() < deadline:
             time.sleep(0.002)
         processes = self._failures.processes or []
-        culprit = processes.index(0) if 0 in processes else 0
+        culprit = processes.index(0) if 0 in processes and self._place is None else 0
         finding = f"missing rank {culprit} ({self.job.chief.describe(culprit)} {NO_ANSWER})"
         self.fail(error := self.failure or error_for(complaint, [culprit], finding))
         return error

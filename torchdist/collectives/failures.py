@@ -37,8 +37,8 @@ class Loss:
 class PeerFailures:
     """The bad news that one member has heard of its peers."""
 
-    def __init__(self, job: Job) -> None:
-        self._job, self._generation = job, job.generation
+    def __init__(self, job: Job, by_job_rank: bool) -> None:
+        self._job, self._generation, self._by_job_rank = job, job.generation, by_job_rank
         self.processes: list[int] | None = None  # by rank, once the group has formed
         self._absences: dict[tuple[int, str, bool], _Absence] = {}
         self._doubt: CollectiveError | None = None
@@ -72,4 +72,8 @@ class PeerFailures:
                 return absence.error
         if self._doubt and self.processes is None and clock.now() - since > _DOUBT_SECONDS:
             return self._doubt
-        return self._job.silence_among(self.processes) if self._job.silent else None
+        return (
+            self._job.silence_among(None if self._by_job_rank else self.processes)
+            if self._job.silent
+            else None
+        )

@@ -1,13 +1,18 @@
 """Who takes part in what. Other code asks the mesh for the ranks of a role, and keeps no rank or size."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+import xxhash
 
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.control import job as jobs
 from torchdist.collectives.control.job import this_process
+from torchdist.collectives.flat import FlatCalls
 from torchdist.collectives.peers import PeerCommunicator
+from torchdist.collectives.places import Kinship
+from torchdist.collectives.relayed import Alone
 from torchdist.collectives.world import World
 
 _IN_LOCAL = "this code is inside strategy.local(). Move the call out of that block."
@@ -15,11 +20,12 @@ _CLOSED = "the strategy is closed. Close it after the last such call."
 
 
 class Mesh:
-    """One communicator for each role. All are the same one until a strategy, while it builds, splits them.
+    """One communicator for each role. Most are `step` until a strategy, while it builds, splits them.
 
     - `world`: every training process. For `barrier`, `broadcast` and `chief_first`.
     - `batch`: the ranks that split a batch. For loaders, `gather` and `reduce`.
     - `grad`: the ranks whose gradients are summed. For `count=`, batch norm and tables.
+    - `tensor`: the ranks of one replica, which split its layers. Without `tensor_parallel`, this one alone.
     - `step`: the ranks that commit an update, and save a checkpoint, together.
     """
 
@@ -29,7 +35,10 @@ class Mesh:
         self.grad: Communicator = self.step
         self.world: Communicator = self.step
         self.batch: Communicator = self.step
+        self.tensor: Communicator = Alone()
+        self.replica_size = 1
         self._own = [self.step]
+        self._subgroups: dict[tuple[int, ...], FlatCalls] = {}
         self.local_rank, self.is_closed = connection.local_rank, False
 
     @property
@@ -42,6 +51,11 @@ class Mesh:
         """How many of the connected ranks are on this host."""
         return self._connection.hosts.count(self._connection.hosts[self.step.rank])
 
+    @property
+    def step_hosts(self) -> list[int]:
+        """For each rank of `step`, a number that is equal for those on one host."""
+        return self._connection.hosts
+
     def hosts(self) -> list[Any]:
         """For each rank of `world`, a value that is equal for those on one host. All must call it."""
         if self.world is self.step:
@@ -49,12 +63,32 @@ class Mesh:
         machine = this_process(0, self._connection.cluster.node_rank).machine
         return self.world.gather_values(machine, "chief_first(local=True)")
 
-    def split(self, size: int) -> PeerCommunicator:
-        """This rank's run of `size` consecutive ranks of `step`."""
-        if size == self.step.size:
-            return self.step
-        self._own.append(self._connection.communicator("auto", self._timeout, size))
-        return self._own[-1]
+    def among(self, ranks: Sequence[int]) -> FlatCalls:
+        """Those ranks of `step`, this one among them. Asked for again, it is the same. It does not block."""
+        if (members := tuple(ranks)) not in self._subgroups:
+            step, kinship = self.step, self.step.kinship
+            assert kinship is not None
+            key = f"{step.key}, ranks {xxhash.xxh64_hexdigest(repr(members).encode())}"
+            arguments = len(members), members.index(step.rank), step.transport, self._timeout
+            comm = PeerCommunicator(
+                key, *arguments, Kinship(kinship.family, members, kinship.places), step.losses
+            )
+            comm.refusal, self._subgroups[members] = step.refusal, FlatCalls(comm)
+            step.relatives.append(comm)
+            self._own.append(comm)
+        return self._subgroups[members]
+
+    def run_of(self, size: int) -> PeerCommunicator:
+        """The run of that many consecutive ranks of `step` that this one is in."""
+        first = self.step.rank - self.step.rank % size
+        return self.step if size == self.step.size else self.among(range(first, first + size)).comm
+
+    def divide(self, replica_size: int) -> None:
+        """Make each replica that many consecutive ranks, which all get the same slice."""
+        rank, size = self.step.rank, self.step.size
+        self.replica_size, first = replica_size, rank - rank % replica_size
+        self.tensor = self.among(range(first, first + replica_size)).comm
+        self.batch = self.grad = self.among(range(rank % replica_size, size, replica_size)).comm
 
     def start_default_group(self, name: str, backend: str) -> None:
         self._connection.start_default_group(self.step, name, backend, self._timeout)

@@ -3,9 +3,12 @@
 import contextlib
 import gc
 import numbers
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
 
 from torchdist.callsite import user_line
 from torchdist.collectives import ordering
@@ -14,6 +17,7 @@ from torchdist.collectives.communicator import Communicator, Key
 from torchdist.collectives.control import job as jobs
 from torchdist.collectives.driver import CallDriver
 from torchdist.collectives.failures import Loss
+from torchdist.collectives.places import Kinship
 from torchdist.errors import CollectiveMismatchError
 
 _MAX_KEY_LENGTH = 1024
@@ -37,14 +41,31 @@ def key_text(key: object) -> str:
     return text
 
 
+def _is_training_thread() -> bool:
+    """The main one, or autograd's, for which that waits."""
+    return threading.current_thread() is threading.main_thread() or torch._C._current_graph_task_id() != -1
+
+
 class PeerCommunicator(Communicator):
     """Hands each call to a `CallDriver`. It keeps its identity through `td.reset`, and gets a new driver."""
 
-    def __init__(self, key: Key, size: int, rank: int, transport: str, timeout: float | None) -> None:
+    def __init__(
+        self,
+        key: Key,
+        size: int,
+        rank: int,
+        transport: str,
+        timeout: float | None,
+        kinship: Kinship | None = None,
+        losses: list[Loss] | None = None,
+    ) -> None:
         super().__init__(key, size, rank)
+        self.kinship, self.members = kinship, (kinship and kinship.members) or range(size)
+        self.relatives: list[PeerCommunicator] = []  # whose transfers on a GPU count as this one's
         self._key, self.transport, self._timeout, self._where = key_text(key), transport, timeout, user_line()
         self.background: ordering.Background | None = None  # each call first has all ranks catch up with it
-        self.losses: list[Loss] = []  # transfers on a GPU that were aborted after their calls had returned
+        # Transfers on a GPU that were aborted after their calls had returned. A family shares the list.
+        self.losses: list[Loss] = [] if losses is None else losses
         self._driver: CallDriver | None = None
         self._step: int | None = None  # the strategy.run step under way
         # In `group = Group(...)` the old group is still alive, so claim its rank at the first call.
@@ -70,7 +91,15 @@ class PeerCommunicator(Communicator):
                     self._finalizer.detach()
                 timeout = self._timeout or job.timeout
                 self._driver = CallDriver(
-                    job, self._key, self.size, self.rank, self.transport, timeout, self._where, self.losses
+                    job,
+                    self._key,
+                    self.size,
+                    self.rank,
+                    self.transport,
+                    timeout,
+                    self._where,
+                    self.losses,
+                    self.kinship,
                 )
                 self._finalizer: weakref.finalize[Any, Any] = weakref.finalize(self, job.drop, self._driver)
                 _holders[self._key, self.rank] = self
@@ -95,6 +124,7 @@ class PeerCommunicator(Communicator):
             operation = ordering.in_one_order(operation, driver, self.background, async_op)
         call = Call(driver, operation, "" if key is None else key_text(key), seconds)
         call.owner = self
+        call.blocks = not (async_op or call.key) and _is_training_thread()
         if self._step is not None and key is None:
             call.step = self._step
             call.signature += f" in step {self._step} of run()"
@@ -113,6 +143,8 @@ class PeerCommunicator(Communicator):
         """Wait until every transfer so far has completed, or is among the losses."""
         if self._driver is not None:
             self._driver.await_gpu()
+        for relative in self.relatives:
+            relative.await_gpu()
 
     def undo_point(self) -> Callable[[], None]:
         """How to forget the loss of later calls' transfers, once their results have been thrown away."""

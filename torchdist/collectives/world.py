@@ -17,6 +17,7 @@ from torchdist.collectives.calls import Operation
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.control.session import Session
 from torchdist.collectives.peers import PeerCommunicator
+from torchdist.collectives.places import Kinship
 from torchdist.collectives.transports.base import off_thread, settings_for_torch
 from torchdist.collectives.transports.selection import Transports
 
@@ -88,11 +89,11 @@ class World:
             return cluster.local_rank
         return self.hosts[: cluster.rank].count(self.hosts[cluster.rank])
 
-    def communicator(self, transport: str, timeout: float, size: int | None = None) -> PeerCommunicator:
-        """Of all ranks, or of each run of `size` consecutive ones."""
+    def communicator(self, transport: str, timeout: float) -> PeerCommunicator:
+        """Of all ranks. It is the first of a new family."""
         key = f"world {next(self._numbers)}" if self._session else f"alone {self._pid} {next(self._numbers)}"
-        run, rank = divmod(self.cluster.rank, size := size or self.cluster.world_size)
-        return PeerCommunicator(f"torchdist {key}.{run}", size, rank, transport, timeout)
+        size, rank = self.cluster.world_size, self.cluster.rank
+        return PeerCommunicator(f"torchdist {key}", size, rank, transport, timeout, Kinship(key, None, {}))
 
     def start_default_group(self, ranks: Communicator, signature: str, backend: str, timeout: float) -> None:
         """Make torch.distributed's default group, for other libraries, unless the user has."""

@@ -33,6 +33,9 @@ class Distributor:
     def open(self, loader: Any, sharded: bool) -> sources.Source:
         return sources.open_source(loader, sharded, self.comm)
 
+    def begin_pass(self, generators: list[Any]) -> None:
+        """Before a pass draws from these, its loader's, or from the usual ones."""
+
     def send(self, batch: Any, is_fresh: bool) -> Any:
         """Put a slice on the device. Nothing else will write to the tensors of one that `is_fresh`."""
         return batches.move(batch, self.device, is_fresh)
@@ -138,6 +141,7 @@ class Feed:
     def _begin(self) -> tuple[Iterator[Any], Progress, Any]:
         """The batches of a new pass, its progress, and the bookmark that it has dealt with."""
         self._seed_ranks()
+        self._distributor.begin_pass(self._source.generators())
         position, reader = self.position, self._source.reader
         if (mark := position.bookmark_for_new_pass()) is not None:
             stream, progress = self._resume(mark)

@@ -9,7 +9,7 @@ import functools
 import json
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +41,19 @@ _Report = tuple[dict[int, str], Rates, dict[str, Any]]
 _DROPPED = ""  # the layouts of a model that this rank has collected as garbage, and others perhaps not yet
 
 
+class Sharded(Protocol):
+    """Models whose gradients are summed in the middle of the pass, unit by unit."""
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether a pass has reached one. If it is a bare one, they then end it."""
+
+    def owns(self, parameter: Tensor) -> bool: ...
+    def begin(self) -> None: ...
+    def finish(self, creates_graph: bool) -> None: ...
+    def abandon(self) -> None: ...
+
+
 class AllReduceSync(GradientSync):
     """Sums the replicas' gradients in buckets during each backward pass, or else at its end."""
 
@@ -48,13 +61,15 @@ class AllReduceSync(GradientSync):
 
     def __init__(self, setup: Setup, device: torch.device) -> None:
         super().__init__()
-        comm, self.audit = setup.mesh.step, Audit(setup, device)
-        self.comm, self._setup, self._tracker = setup.mesh.grad, setup, setup.tracker
+        comm, self.audit = setup.mesh.grad, Audit(setup, device)
+        self.comm, self._setup, self._tracker = comm, setup, setup.tracker
         self.sees_any_step = setup.cluster.world_size > 1
         self.rates, self.buckets = LearningRates(setup.soundness), BucketQueue(comm.rank)
         self.registry = Registry(self._on_gradient, self.buckets, setup.patches)
         self.has_channel = comm.transfer("get_strategy()", lambda transfers, _: transfers.has_channel(device))
-        comm.background = self.buckets if self.has_channel else None
+        self._may_overlap = setup.mesh.replica_size == 1
+        self._sharded: Sharded | None = None
+        setup.mesh.step.background = self.buckets if self.has_channel and self._may_overlap else None
         self.stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # since the last backward pass
         self._pending = False  # a pass has run since the last sum, even if it left no gradient here
         self._ever_bucketed: set[int] = set()  # models' numbers; the same on every rank
@@ -66,17 +81,35 @@ class AllReduceSync(GradientSync):
         self._encoded = json.dumps(self._reported).encode()
 
     def is_syncing(self) -> bool:
-        return not self.in_no_sync
+        return not self.in_no_sync or self._sharded is not None  # or each rank would hold whole gradients
+
+    @property
+    def is_managed(self) -> bool:
+        """Whether this is inside `strategy.backward`."""
+        return self._managed
+
+    @property
+    def is_pending(self) -> bool:
+        return self._pending
+
+    def include(self, sharded: Sharded) -> None:
+        """Buckets then wait for the pass to end, or ranks would mix them differently with its transfers."""
+        self._sharded, self.registry.is_sharded, self._may_overlap = sharded, sharded.owns, False
 
     def use_hook(self, model: nn.Module, hook: CommHook) -> None:
         for gradients in {
-            self.registry.owners[id(each)][0] for each in model.parameters() if not shard_of(each)
+            self.registry.owners[id(each)][0]
+            for each in model.parameters()
+            if id(each) in self.registry.owners
         }:
             gradients.use_hook(hook)
 
     def trains(self, parameters: list[Tensor]) -> bool:
         if any(
-            id(each) in self.registry.owners or self._setup.prepared.holds_table(each) for each in parameters
+            id(each) in self.registry.owners
+            or self._setup.prepared.holds_table(each)
+            or self.registry.is_sharded(each)
+            for each in parameters
         ):
             return True
         if not self.comm.refusal and not self.registry.loose.isdisjoint(map(id, parameters)):
@@ -90,6 +123,8 @@ class AllReduceSync(GradientSync):
         def restore() -> None:
             (self._pending, self.stepped, self.notes), self._bare_task, self._versions = before, None, None
 
+        if self._sharded is not None:
+            undo.on_undo(self._sharded.abandon)
         for each in (restore, *(gradients.undo_point() for gradients in self.registry.all())):
             undo.on_undo(each)
 
@@ -123,7 +158,7 @@ class AllReduceSync(GradientSync):
     @contextlib.contextmanager
     def collecting(self, loss: Tensor, options: dict[str, Any]) -> Iterator[None]:
         syncing = self.is_syncing()
-        may_overlap = syncing and not options.get("create_graph")
+        may_overlap = syncing and self._may_overlap and not options.get("create_graph")
         graph = list(graphs.walk([loss.grad_fn])) if may_overlap and self._ever_bucketed else []
         self._overlapping = may_overlap and not any("Checkpoint" in type(node).__name__ for node in graph)
         self.registry.before_pass(loss)
@@ -132,7 +167,11 @@ class AllReduceSync(GradientSync):
         self._managed = self._pending = True
         self.stepped.clear()
         try:
+            if self._sharded is not None:
+                self._sharded.begin()
             yield
+            if self._sharded is not None:
+                self._sharded.finish(bool(options.get("create_graph")))
             self._managed = False
             self.buckets.end_pass()
             self.registry.after_pass()
@@ -147,6 +186,8 @@ class AllReduceSync(GradientSync):
         if self.buckets.has_launched:
             self.comm.fail("backward()", error)  # they would meet the wrong step's
         self.buckets.clear()
+        if self._sharded is not None:
+            self._sharded.abandon()
         for overlap in filter(None, (gradients.overlap for gradients in self.registry.all())):
             overlap.disarm()
 
@@ -175,11 +216,17 @@ class AllReduceSync(GradientSync):
 
     def _note_bare_pass(self) -> None:
         self._pending = True
-        if ddp_reducer.current_pass() != self._bare_task:
+        ends_it = self._sharded is not None and self._sharded.is_under_way
+        if ddp_reducer.current_pass() != self._bare_task and not ends_it:
             self._bare_task = ddp_reducer.current_pass()
-            ddp_reducer.after_pass(self.after_bare_backward)
+            ddp_reducer.after_pass(self._end_bare_pass)
 
-    def after_bare_backward(self) -> None:
+    def _end_bare_pass(self) -> None:
+        if self._sharded is None or not self._sharded.is_under_way:
+            self.after_bare_backward()
+
+    def after_bare_backward(self, is_pending: bool = False) -> None:
+        self._pending |= is_pending
         self._bare_task = self._versions = None
         self.stepped.clear()
         self._setup.seeds()
@@ -224,6 +271,8 @@ class AllReduceSync(GradientSync):
         return self._encoded
 
     def _synchronise(self, signature: str) -> None:
+        for gradients in self.registry.all() if self._setup.prepared.has_dtensors else ():
+            gradients.complete_split()
         own_layouts: dict[int, str] = {}
         add_up = functools.partial(self._add_up, dict(self.registry.models), own_layouts)
         try:
@@ -289,7 +338,10 @@ class AllReduceSync(GradientSync):
         for parameter in parameters:
             if (owner := self.registry.owners.get(id(parameter))) is not None:
                 owned.append((parameter, *owner))
-            elif self.comm.size > 1 and not is_partial(parameter):
+            elif self._setup.mesh.step.size > 1 and not (
+                self.registry.is_sharded(parameter) or (shard_of(parameter) and is_partial(parameter))
+            ):
+                models.refuse_dtensor(parameter)
                 raise models.stranger(parameter)
         unsynchronised = self._pending
         if unsynchronised:

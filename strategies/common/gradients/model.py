@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.transfers import Transfers
+from torchdist.raw import is_dtensor, local
 from torchdist.strategies.common.gradients import ddp_reducer
 from torchdist.strategies.common.gradients.comm_hooks import CommHook
 from torchdist.strategies.common.gradients.overlap import Layout, Overlap, lay_out
@@ -34,7 +35,7 @@ def _dense_gradient(parameter: Tensor) -> Tensor:
     gradient = parameter.grad
     if gradient is None or gradient.is_sparse:
         gradient = parameter.grad = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
-    return gradient
+    return local(gradient)
 
 
 def _sum_sparse(parameter: Tensor, sparse_dims: int, comm: Communicator) -> None:
@@ -93,8 +94,9 @@ class ModelGradients:
         self._unbucketed = {
             index
             for index, parameter in enumerate(self.parameters)
-            if id(parameter) in sparse or parameter.is_complex()
+            if id(parameter) in sparse or parameter.is_complex() or is_dtensor(parameter)
         }
+        self._split = list(filter(is_dtensor, self.parameters))
         self._hooks: list[tuple[Any, Any]] = []
         self._storages: list[weakref.ref[Any]] = []
         self._rehook()
@@ -207,6 +209,13 @@ class ModelGradients:
             elif comm.rank != 0:
                 parameter.grad = None
         return had_any
+
+    def complete_split(self) -> None:
+        """The ranks of a replica may each have a part of a split layer's gradient, as of a norm's weight."""
+        parameter: Any
+        for parameter in self._split:
+            if parameter.grad is not None and parameter.grad.placements != parameter.placements:
+                parameter.grad = parameter.grad.detach().redistribute(placements=parameter.placements)
 
     def layouts(self) -> str:
         return "".join([_layout(parameter.grad) for parameter in self.parameters])

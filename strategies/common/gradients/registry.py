@@ -15,13 +15,14 @@ from torchdist.strategies.common.gradients.sending import BucketQueue
 
 
 class Registry:
-    """The gradients of every prepared model, but for its tables."""
+    """The gradients of every prepared model, but for its tables and sharded weights."""
 
     def __init__(self, on_gradient: Callable[..., Any], buckets: BucketQueue, patches: Patches) -> None:
         self.models: dict[int, ModelGradients] = {}  # by a number that is the same on every rank
         self.owners: dict[int, tuple[ModelGradients, int]] = {}  # by the parameter's id, with its index
         self.loose: set[int] = set()  # ids of parameters that a loss used and no prepared model holds
         self._on_gradient, self._buckets, self._numbers = on_gradient, buckets, itertools.count()
+        self.is_sharded: Callable[[Tensor], bool] = lambda _: False
         self._suspicious = True  # some module, anywhere, has been given a parameter or a child
         patches.hook(
             Change.NEW_PARAMETERS,
@@ -36,7 +37,7 @@ class Registry:
         return list(self.models.values())
 
     def _is_known(self, parameter: Tensor) -> bool:
-        return id(parameter) in self.owners or shard_of(parameter) is not None
+        return id(parameter) in self.owners or shard_of(parameter) is not None or self.is_sharded(parameter)
 
     def add(self, model: nn.Module) -> None:
         for gradients in self.all():

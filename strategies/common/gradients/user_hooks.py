@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchdist.memory.operations import generator_states
+from torchdist.raw import is_dtensor
 from torchdist.strategies.setup import Setup
 
 _MAGNIFIED = 2.0**20  # so that a clamp shows, even if this gradient is within its limits
@@ -46,7 +47,11 @@ def _try(setup: Setup, hook: Callable[[Tensor], Any], gradient: Tensor | None) -
 @contextlib.contextmanager
 def trying_hooks(setup: Setup) -> Iterator[None]:
     """In a backward pass inside, a hook that changes a gradient is also called on a multiple of it."""
-    tables = [hooks for parameter in setup.prepared.parameters() if (hooks := parameter._backward_hooks)]
+    tables = [
+        hooks
+        for parameter in setup.prepared.parameters()
+        if not is_dtensor(parameter) and (hooks := parameter._backward_hooks)
+    ]
     originals = [dict(hooks) for hooks in tables]
     for hooks in tables:
         hooks.update({key: functools.partial(_try, setup, hook) for key, hook in hooks.items()})

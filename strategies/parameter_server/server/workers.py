@@ -180,7 +180,7 @@ class Workers:
     def is_over(self) -> bool:
         known = self._state.seen | self.incarnations.keys()
         if present := [rank for rank in known if not self.is_out(rank, self.grace)]:
-            if all(self._stillness(rank) > self._timeout for rank in present):
+            if all(self._stillness(rank) > self._timeout and not self.is_gone(rank, 0) for rank in present):
                 raise PeerLostError(
                     f"The server gives up: {name_ranks(present)} {_silence(self._timeout)}.", present
                 )

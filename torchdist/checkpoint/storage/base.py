@@ -78,6 +78,10 @@ class Storage(ABC):
     def remove_folder(self, folder: str) -> None:
         """A folder of files, if it is there."""
 
+    def identity(self) -> str:
+        """The same for every spelling of one place."""
+        return self._shown
+
     def private_disk(self) -> str | None:
         """Names the directory if it is on a disk of this host's own. None if it may be a network's."""
         return None

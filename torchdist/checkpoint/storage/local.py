@@ -118,6 +118,9 @@ class LocalStorage(Storage):
         # NFS keeps a stand-in for a deleted file that a reader has open, and so the folder.
         self.patiently(lambda: shutil.rmtree(self.path / folder, ignore_errors=True))
 
+    def identity(self) -> str:
+        return self.patiently(lambda: os.path.realpath(self.path))
+
     def private_disk(self) -> str | None:
         with contextlib.suppress(OSError):
             found = self.patiently(

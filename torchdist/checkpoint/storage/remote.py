@@ -34,7 +34,7 @@ def is_scheme(word: str) -> bool:
 
 def _without_secrets(text: str, url: str) -> str:
     in_url = [part for found in _IN_URL.findall(url) for part in found]
-    secrets = [*in_url, *(word for part in in_url for word in re.split(r"[:&]|\w+=(?=.)", part))]
+    secrets = [*in_url, *(word for part in in_url for word in re.split(r"[:&/]|\w+=(?=.)", part))]
     secrets += [value for name, value in os.environ.items() if _SECRET_NAME.fullmatch(name)]
     for secret in sorted((each for each in secrets if len(each) > 3), key=len, reverse=True):
         text = text.replace(secret, "***")
@@ -157,8 +157,13 @@ class RemoteStorage(Storage):
 
     def remove_folder(self, folder: str) -> None:
         # File by file, since fsspec's `rm` takes brackets in a path for a pattern.
-        with ThreadPoolExecutor(REQUESTS, "torchdist-remove") as pool:
-            list(pool.map(self.remove, [f"{folder}/{name}" for name in self.names(folder)]))
+        paths = [f"{folder}/{name}" for name in self.names(folder)]
+        try:
+            with ThreadPoolExecutor(REQUESTS, "torchdist-remove") as pool:
+                list(pool.map(self.remove, paths))
+        except RuntimeError:  # at exit, Python starts no more workers
+            for path in paths:
+                self.remove(path)
         if not self._place[0].async_impl:
             with contextlib.suppress(FileNotFoundError):
                 self._call(folder, lambda files, whole: files.rmdir(whole))

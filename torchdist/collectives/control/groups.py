@@ -3,6 +3,7 @@
 import secrets
 from dataclasses import dataclass, field
 
+from torchdist.collectives.control.families import Family
 from torchdist.collectives.matching import Matcher
 from torchdist.errors import CollectiveError, CollectiveMismatchError
 
@@ -49,6 +50,7 @@ class GroupState:
     key: str
     size: int
     entries: dict[int, Registration] = field(default_factory=dict)
+    family: Family | None = None
     formed: bool = False
     failure: CollectiveError | None = None
     reported: int = -1  # completed calls at the last stall report
@@ -60,6 +62,10 @@ class GroupState:
 
     def present(self) -> list[Registration]:
         return [entry for entry in self.entries.values() if not entry.left]
+
+    def known_as(self, rank: int) -> int:
+        """A strategy's ranks go by their numbers in the job, in whichever of its groups."""
+        return self.entries[rank].process.rank if self.family and rank in self.entries else rank
 
     def is_over_for(self, rank: int) -> bool:
         """Whether a new claim on that rank starts the key afresh instead of joining this group."""

@@ -3,9 +3,11 @@
 import ipaddress
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from torchdist.collectives.control.families import Family, Wait
 from torchdist.collectives.control.groups import GroupState, Process, Registration
 from torchdist.collectives.control.mail import Mailbox
 from torchdist.collectives.control.stalls import StallReport
@@ -56,6 +58,7 @@ class Monitor:
         self._entries: dict[tuple[int, int], Registration] = {}
         self._aborts: dict[int, Message] = {}
         self._stalls: dict[tuple[GroupState, bool], StallReport] = {}
+        self._families: weakref.WeakValueDictionary[tuple[int, str], Family] = weakref.WeakValueDictionary()
         self._turns = itertools.count()
         self._misfit: CollectiveError | None = None  # why the job can never form
         self._lock = threading.RLock()
@@ -120,10 +123,15 @@ class Monitor:
     def tick(self) -> None:
         with self._lock:
             for slot, report in list(self._stalls.items()):
-                if report.is_over():
+                if report.is_over() and self._stalls.get(slot) is report:
                     del self._stalls[slot]
-                    if report.complaint["fatal"]:
-                        self._fail(report.group, report.error())
+                    if report.complaint["fatal"] and (lead := report.lead()):
+                        self._stalls[lead.group, True] = StallReport(
+                            lead.group, lead, report.complaint, report
+                        )
+                        self._tell(lead.group.present(), {"type": "probe", "fatal": True})
+                    elif report.complaint["fatal"]:
+                        self._fail_family(report.group, report.error())
                     else:
                         self._tell([report.asker], {"type": "report", "text": report.describe()})
 
@@ -171,6 +179,15 @@ class Monitor:
             group.failure = error
             self._tell(group.present(), {"type": "failed", "error": to_record(error)})
 
+    def _fail_family(self, group: GroupState, error: CollectiveError) -> None:
+        """So that a rank which shares no group with the one at fault still names it."""
+        self._fail(group, error)
+        if (family := group.family) is not None and family.failure is None:
+            family.failure = group.failure or error
+            for relative in self._all_groups():
+                if relative.family is family:
+                    self._fail(relative, family.failure)
+
     # Forming and leaving groups
 
     def _on_enter(self, process: Process, message: Message) -> None:
@@ -179,6 +196,9 @@ class Monitor:
         group = next((group for group in generations if not group.is_over_for(rank)), None)
         if group is None:
             group = GroupState(generation, key, size)
+            if (name := message.get("family")) is not None:
+                group.family = self._families.setdefault((generation, name), Family())
+                group.failure = group.family.failure
             generations.append(group)
         entry = Registration(
             process, message["member"], rank, size, message["transport"], message["where"], group
@@ -283,7 +303,13 @@ class Monitor:
     # Bad news
 
     def _on_fail(self, entry: Registration, message: Message) -> None:
-        self._fail(entry.group, from_record(message["error"]))
+        self._fail_family(entry.group, from_record(message["error"]))
+
+    def _on_waiting(self, entry: Registration, message: Message) -> None:
+        if (family := entry.group.family) is not None:
+            family.waited_in[entry.process.rank] = entry
+            if error := family.note(entry.process.rank, Wait(*message["wait"])):
+                self._fail_family(entry.group, error)
 
     def _on_gave_up(self, entry: Registration, message: Message) -> None:
         self._tell(entry.group.present(), {**message, "rank": entry.rank})
@@ -345,7 +371,7 @@ class Monitor:
         for group in self._all_groups():
             for entry in [entry for entry in group.entries.values() if entry.process is process]:
                 count = -1 if completed is None else completed.get(str(entry.member), entry.completed)
-                error = make_error(process.describe(entry.rank), entry.rank)
+                error = make_error(process.describe(group.known_as(entry.rank)), group.known_as(entry.rank))
                 if not entry.left:
                     entry.left, entry.completed = True, count
                     del self._entries[process.rank, entry.member]

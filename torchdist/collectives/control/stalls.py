@@ -30,13 +30,16 @@ def error_for(complaint: Message, ranks: list[int], finding: str) -> CollectiveE
 class StallReport:
     """Asks each member of a stalled call what it is doing, so that one who only waits is not blamed."""
 
-    def __init__(self, group: GroupState, asker: Registration, complaint: Message) -> None:
-        self.group, self.asker, self.complaint = group, asker, complaint
+    def __init__(
+        self, group: GroupState, asker: Registration, complaint: Message, earlier: "StallReport | None" = None
+    ) -> None:
+        """An `earlier` report has blamed `asker`, which may only be waiting in this other group."""
+        self.group, self.asker, self.complaint, self._earlier = group, asker, complaint, earlier
         self.answers: dict[int, Message] = {}
         self.asked = {entry.rank for entry in group.present()}
         self._deadline = time.monotonic() + ANSWER_SECONDS
         self._missing: list[int] | None = complaint["missing"]
-        if self._missing is None and group.formed:
+        if self._missing is None and group.formed and earlier is None:
             self._missing = group.matcher.missing(asker.rank, complaint["key"], complaint["call"])
 
     def is_over(self) -> bool:
@@ -44,7 +47,7 @@ class StallReport:
 
     def _culprits(self) -> list[int]:
         everyone = range(self.group.size)
-        if not self.group.formed:
+        if not self.group.formed or self._earlier is not None:
             return [rank for rank in everyone if not self.answers.get(rank, {}).get("waiting")]
         if self._missing is not None:
             late = [rank for rank in self._missing if not self.answers.get(rank, {}).get("held_up")]
@@ -63,26 +66,45 @@ class StallReport:
         if entry is None:
             return f"rank {rank} has not joined group {self.group.key}"
         if rank in self.asked and rank not in self.answers:
-            return f"{entry.process.describe(rank)} {NO_ANSWER}"
-        return f"{entry.process.describe(rank)} is alive but has not made the call"
+            return f"{entry.process.describe(self.group.known_as(rank))} {NO_ANSWER}"
+        return f"{entry.process.describe(self.group.known_as(rank))} is alive but has not made the call"
 
     def _finding(self, culprits: list[int]) -> str:
         if not culprits:
             return "every rank is in the call and answers, so the network between them is slow or broken"
-        return f"missing {name_ranks(culprits)} ({'; '.join(map(self._state_of, culprits[:4]))})"
+        states = "; ".join(map(self._state_of, culprits[:4]))
+        return f"missing {name_ranks(map(self.group.known_as, culprits))} ({states})"
+
+    def _is_false_trail(self) -> bool:
+        return self._earlier is not None and (self.asker.rank in (found := self._culprits()) or not found)
+
+    def _has_asked(self, group: GroupState) -> bool:
+        return group is self.group or (self._earlier is not None and self._earlier._has_asked(group))
+
+    def lead(self) -> Registration | None:
+        """The culprit's place in another group of the family, where it was last known to wait."""
+        if self.group.family is None or self._is_false_trail():
+            return None
+        places = [self.group.family.waited_in.get(self.group.known_as(rank)) for rank in self._culprits()]
+        leads = [each for each in places if each is not None and not self._has_asked(each.group)]
+        return leads[0] if leads and len(leads) == len(places) else None
 
     def error(self) -> CollectiveError:
+        if self._earlier is not None and self._is_false_trail():
+            return self._earlier.error()
         culprits = self._culprits()
-        return error_for(self.complaint, culprits, self._finding(culprits))
+        return error_for(self.complaint, list(map(self.group.known_as, culprits)), self._finding(culprits))
 
     def describe(self) -> str:
         culprits = self._culprits()
         waiting = {rank for rank, answer in self.answers.items() if answer["waiting"]} - set(culprits)
         lines = [
-            f"{name_ranks(waiting | {self.asker.rank})} waited {self.complaint['seconds']:g} s so far in "
-            f"{self.complaint['what']}: {self._finding(culprits)}. The job goes on until its timeout."
+            f"{name_ranks(map(self.group.known_as, waiting | {self.asker.rank}))} waited "
+            f"{self.complaint['seconds']:g} s so far in {self.complaint['what']}: "
+            f"{self._finding(culprits)}. The job goes on until its timeout."
         ]
         for rank in culprits[:4]:
             if rank in self.answers:
-                lines.append(f"rank {rank} is at (most recent call last):\n{self.answers[rank]['stack']}")
+                stack = self.answers[rank]["stack"]
+                lines.append(f"rank {self.group.known_as(rank)} is at (most recent call last):\n{stack}")
         return "\n".join(lines)

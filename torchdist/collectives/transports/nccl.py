@@ -123,6 +123,20 @@ class Nccl(Backend):
                 [pieces[rank] for rank in others], [everyone[rank, : len(pieces[rank])] for rank in others]
             )
 
+    def lend(self, collective: str, tensors: list[Tensor], op: str | None = None) -> None:
+        """Make that call on aliases, which are emptied afterwards.
+
+        A Work holds its outputs until the sentry drops it, by when the host may have gathered a whole model.
+        """
+        aliases: list[Any] = [tensor.data for tensor in tensors]
+        if collective == "allreduce":
+            self.start_all_reduce(aliases[0], op or "sum")
+        else:
+            self.start(collective, *aliases, *([reduce_options(dist.ReduceScatterOptions, op)] if op else []))
+        self.finish()
+        for alias in aliases:
+            alias.set_()
+
     def reduce_scatter(self, source: Tensor, rows: list[int], op: str) -> Tensor:
         """This member's `rows` of the result. They fall with the rank, by one at most."""
         if rows[-1] != rows[0]:

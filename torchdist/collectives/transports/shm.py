@@ -95,6 +95,23 @@ class SharedMemory:
             if member != rank:
                 memmove(target + start * width, slots[member - 1] + start * width, (end - start) * width)
 
+    def reduce_scatter(self, source: Tensor, result: Tensor, op: str) -> None:
+        """`source` has a part as long as `result` for each member."""
+        rank, size, width, total = self._rank, self._size, source.element_size(), len(result)
+        step = self._slot_bytes // width // (size - 1)
+        for low in range(0, total, step):
+            count, slots = min(step, total - low), self._next_slots()
+            for place in range(size - 1):  # the next member's part comes first
+                part = (rank + 1 + place) % size * total + low
+                memmove(slots[rank] + place * count * width, source.data_ptr() + part * width, count * width)
+            self._barrier()
+            starts = {member: (rank - member - 1) % size * count for member in range(size) if member != rank}
+            theirs = [
+                self._view(slots[member], source.dtype, at, at + count) for member, at in starts.items()
+            ]
+            own = source[rank * total + low : rank * total + low + count]
+            combine([own, *theirs], op, result[low : low + count])
+
     def all_gather(self, pieces: list[Tensor]) -> None:
         wanted = [(member, 0, len(piece), piece.data_ptr()) for member, piece in enumerate(pieces)]
         del wanted[self._rank]

@@ -1,0 +1,213 @@
+"""The private parts of FSDP2 that torchdist needs, all in one place.
+
+FSDP2 shards, gathers, prefetches and reduces. We take over when it does so, because its own hooks assume that
+the model is entered through its root's `forward`, and that every rank's graph is the same.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchdist.raw import local
+
+
+def is_unit(module: nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def _groups_of(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    return getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+
+
+def tie(unit: nn.Module, sharded: Tensor, module: nn.Module, name: str) -> None:
+    """Have that module share one of the unit's weights. FSDP2 does not look for ties inside inner units."""
+    for inner in (each for group in filter(None, _groups_of(unit)) for each in group.fsdp_params):
+        if inner.sharded_param is sharded:
+            inner._module_info.shared_modules.append(module)
+            inner._module_info.shared_param_names.append(name)
+            inner._setattr_on_modules(sharded)
+
+
+class Slot:
+    """One sharded parameter, and the whole one that stands in its place while it is gathered."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+        self.name: str = inner._param_fqn
+        self.sharded: Tensor = inner.sharded_param
+
+    @property
+    def holders(self) -> list[nn.Module]:
+        return [self._inner._module_info.module, *self._inner._module_info.shared_modules]
+
+    @property
+    def whole(self) -> Tensor | None:
+        found: Tensor | None = getattr(self._inner, "_unsharded_param", None)
+        return found
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.whole is not None and self.whole.grad is not None
+
+    def show(self, is_whole: bool) -> None:
+        self._inner._setattr_on_modules(self.whole if is_whole else self.sharded)
+
+    def fault(self) -> str | None:
+        """What has been done to it that FSDP2 would undo or overlook."""
+        inner, place = self._inner, self._inner._module_info
+        if place.module._parameters.get(place.param_name) is not self.sharded:
+            return "replaced"
+        if local(self.sharded).untyped_storage() is not inner._sharded_param_data.untyped_storage():
+            inner.reset_sharded_param()  # it was converted there and back
+        return "converted" if self.sharded.dtype != inner.orig_dtype else None
+
+    def gather_as(self, dtype: torch.dtype) -> None:
+        if self.whole is None and self._inner.param_dtype is None:
+            self._inner.param_dtype = dtype
+
+    def hand_in(self, dtype: torch.dtype | None) -> None:
+        """Its gradient, or else zeros. All of a unit's must have one dtype, which its weights need not."""
+        whole = self.whole
+        assert whole is not None
+        gradient = torch.zeros_like(whole, dtype=dtype) if whole.grad is None else whole.grad
+        gradient = gradient.to_dense() if gradient.is_sparse else gradient
+        whole.grad, self._inner.unsharded_accumulated_grad = None, gradient.to(dtype or gradient.dtype)
+
+    def forget_gradient(self) -> None:
+        self._inner.unsharded_accumulated_grad = None
+        if self.whole is not None:
+            self.whole.grad = None
+
+
+class _Carrier:
+    """What `set_custom_all_gather` and `set_custom_reduce_scatter` take."""
+
+    def __init__(self, transfer: Callable[[Tensor, Tensor], None]) -> None:
+        self._transfer = transfer
+
+    def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: object) -> None:
+        self._transfer(output_tensor, input_tensor)
+
+
+class State:
+    """FSDP2's record of one unit."""
+
+    def __init__(self, module: Any) -> None:
+        self._state = state = module._get_fsdp_state()
+        state._lazy_init()  # so outer units must come first
+        if len(groups := _groups_of(module)) > 1:
+            raise ValueError("A unit of fully_shard has parameters on several meshes. Give it only one.")
+        self._group = groups[0]
+        self.modules: tuple[nn.Module, ...] = state._modules
+        self.slots = [Slot(each) for each in (self._group.fsdp_params if self._group else ())]
+        self.tree: object = state._state_ctx  # the same for all the units under one root
+        self._keep_final_callback()
+
+    def ranks(self) -> tuple[list[int], list[int]]:
+        """Those that share a copy of its weights, and those that hold this rank's shard of each copy."""
+        info, ranks_of = self._group.mesh_info, torch.distributed.get_process_group_ranks
+        groups = (getattr(info, f"{kind}_process_group", None) for kind in ("shard", "replicate"))
+        shards, copies = (
+            [torch.distributed.get_rank()] if each is None else ranks_of(each) for each in groups
+        )
+        return shards, copies
+
+    def remove_hooks(self) -> None:
+        self._state._pre_forward_hook_handle.remove()
+        self._state._post_forward_hook_handle.remove()
+
+    def route(
+        self, gather: Callable[[Tensor, Tensor], None], reduce: Callable[[Tensor, Tensor], None], copies: Any
+    ) -> None:
+        """Have the transfers made by these functions, and by that process group between HSDP's copies."""
+        group = self._group
+        group._all_gather_comm, group._reduce_scatter_comm = _Carrier(gather), _Carrier(reduce)
+        group.force_sum_reduction_for_comms = True
+        if hasattr(group.mesh_info, "replicate_process_group"):
+            group.mesh_info.replicate_process_group = copies
+
+    def intercept(self, name: str, around: Callable[..., None]) -> None:
+        """`around` gets the plain `pre_backward`, `post_backward` or `reshard`, and then its arguments."""
+        plain = getattr(self._group, name)
+        setattr(self._group, name, functools.partial(around, plain))
+
+    def before_forward(self, args: Any, kwargs: Any) -> Any:
+        return self._state._pre_forward(self.modules[0], args, kwargs)
+
+    def after_forward(self, output: Any) -> Any:
+        return self._state._post_forward(self.modules[0], (), output)
+
+    @property
+    def is_gathered(self) -> bool:
+        return self._group is not None and not self._group.is_sharded
+
+    @property
+    def has_one_dtype(self) -> bool:
+        """Whether its trained weights are all gathered as one, as they are under a policy of the user's."""
+        return (
+            len(
+                {
+                    each.whole.dtype
+                    for each in self.slots
+                    if each.whole is not None and each.sharded.requires_grad
+                }
+            )
+            < 2
+        )
+
+    def divide_by(self, factor: float) -> None:
+        """At the next reduction, which also takes the dtypes of weights that have been unfrozen."""
+        self._group.gradient_divide_factor, self._group.reduce_grads, self._group.all_reduce_grads = (
+            factor,
+            True,
+            True,
+        )
+        self._group._orig_dtype = next(
+            each.sharded.dtype for each in self.slots if each.sharded.requires_grad
+        )
+
+    def release(self) -> None:
+        if self._group is not None:
+            self._group._to_sharded()
+
+    def rest(self) -> None:
+        """It may be run again in this backward pass, as checkpointing does."""
+        for each in filter(None, (self._state, self._group)):
+            each._training_state = type(self._state._training_state).IDLE
+
+    def _keep_final_callback(self) -> None:
+        """FSDP2 would queue it on the first pass that it sees, which may be a reentrant checkpoint's."""
+        self._state._state_ctx.post_backward_final_callback_queued = True
+
+    def finish_tree(self) -> None:
+        """Reduce what is left of every unit under its root, and have the stream wait for all of it."""
+        self._state._root_post_backward_final_callback()
+        self._keep_final_callback()
+
+    def abandon(self) -> None:
+        """After an exception in the middle of a pass."""
+        self.rest()
+        self._state._state_ctx.iter_forward_root = None
+        if self._group is not None:
+            self._group._all_gather_result = None
+            self._group._post_forward_indices.clear()
+        for slot in self.slots:
+            slot.forget_gradient()
+            slot.show(is_whole=False)
+        self.release()
+
+
+def states_in(model: nn.Module, root: nn.Module | None = None) -> Iterator[tuple[str, State]]:
+    """Each unit's, with its name, from the outside in. `root` stands for a model that cannot be a unit."""
+    seen = set()
+    for name, module in [*([("", root)] if root is not None else []), *model.named_modules()]:
+        if is_unit(module) and (state := module._get_fsdp_state()) not in seen:  # type: ignore[operator]
+            seen.add(state)
+            yield name, State(module)

@@ -1,0 +1,186 @@
+"""One unit at work: gathered around each call of it, and its gradients reduced when its pass ends."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from torchdist import trees
+from torchdist.collectives import process_group
+from torchdist.collectives.control.families import UNIT
+from torchdist.collectives.mesh import Mesh
+from torchdist.eager import eager
+from torchdist.strategies.common.sharded.fsdp import Slot, State
+
+_MIXED = "mixed torch.Tensor and DTensor"  # from torch's own error
+_OUTSIDE = (
+    "A sharded weight was used outside a call of its unit. Use it inside that module's forward, or make the "
+    "module that uses it the unit, with prepare(shard_units=[...])."
+)
+
+
+class Passes(Protocol):
+    """The backward pass that is running, as a unit needs it."""
+
+    def enter(self, unit: "Unit") -> float:
+        """Returns what the summed gradients are to be divided by."""
+
+    def note_reduction(self, unit: "Unit", slots: list[Slot]) -> None: ...
+
+
+class Unit:
+    """Outside a call, its modules always show the sharded parameters, even while it stays gathered."""
+
+    def __init__(self, name: str, state: State, mesh: Mesh, device: torch.device, passes: Passes) -> None:
+        self.state, self.slots, self._passes, self._device = state, state.slots, passes, device
+        self.label = UNIT + (name or "of the model's remaining parameters")
+        self.opener: object = None  # the module or method that is running, and has had it gathered
+        self.is_in_backward = False
+        self.is_pinned = False  # by a graph of gradients, which uses its weights outside any call
+        self.autocast: torch.dtype | None = None
+        self._context, self._widens = contextlib.ExitStack(), False
+        state.remove_hooks()
+        if self.slots:
+            shards, copies = state.ranks()
+            if sorted(mesh.grad.members) != sorted(
+                {one + other - mesh.step.rank for one in shards for other in copies}
+            ):
+                raise ValueError(
+                    f"fully_shard was given a mesh of {len(shards) * len(copies)} ranks, but the batch is "
+                    "split "
+                    f'over {mesh.grad.size}. Give it strategy.device_mesh["data"].'
+                )
+            self._calls, self._copies = (
+                mesh.among(shards),
+                process_group.of(copies) if len(copies) > 1 else None,
+            )
+            state.route(self._gather, self._reduce, self._copies or process_group.of(copies))
+            for method, around in (
+                ("pre_backward", self._before_backward),
+                ("post_backward", self._after_backward),
+                ("reshard", self._reshard),
+            ):
+                state.intercept(method, around)
+
+    def _gather(self, result: Tensor, own: Tensor) -> None:
+        is_backward = torch._C._current_graph_task_id() != -1
+        self._calls.all_gather(
+            result, own, f"{self.label} in the {'backward' if is_backward else 'forward'} pass"
+        )
+
+    def _reduce(self, result: Tensor, source: Tensor) -> None:
+        self._calls.reduce_scatter(result, source, "sum", f"the sum of the gradients of {self.label}")
+
+    def _reshard(self, plain: Callable[[], None]) -> None:
+        if not self.is_pinned:
+            plain()
+
+    def show(self, is_whole: bool) -> None:
+        for slot in self.slots if self.state.is_gathered else ():
+            slot.show(is_whole)
+
+    # The forward pass
+
+    @eager
+    def open(self, opener: object, args: Any, kwargs: Any) -> Any:
+        """Returns the arguments to run it with."""
+        if torch._C._current_graph_task_id() == -1:
+            self._check_untouched()
+            self.state.release()  # it may have stayed gathered for a backward pass that never came
+        try:
+            args, kwargs = self.state.before_forward(args, kwargs)
+        except BaseException:
+            self.abandon()
+            raise
+        self.show(is_whole=True)
+        self.opener = opener
+        self._widens = self.autocast is not None and not torch.is_autocast_enabled(self._device.type)
+        if self._widens:
+            self._context.enter_context(torch.autocast(self._device.type, self.autocast))
+        return args, kwargs
+
+    def _check_untouched(self) -> None:
+        for slot in self.slots:
+            if fault := slot.fault():
+                raise RuntimeError(
+                    f"{slot.name} was {fault} after its weights were sharded. Resize, convert or add to the "
+                    "model before prepare."
+                )
+
+    @eager
+    def close(self, output: Any) -> Any:
+        """Also after an exception, with no output."""
+        self.opener = None
+        self._context.close()
+        if output is None and isinstance(error := sys.exc_info()[1], RuntimeError) and _MIXED in str(error):
+            error.args = (f"{str(error).removesuffix(_OUTSIDE).rstrip()} {_OUTSIDE}",)
+        if self._widens:
+            output = trees.map_tensors(
+                lambda each: each.float() if each.dtype == self.autocast else each, output
+            )
+        if not self.is_in_backward and torch.is_grad_enabled():
+            output = trees.map_tensors(self._with_own_node, output)
+        output = self.state.after_forward(output)
+        if not self.is_in_backward and torch._C._current_graph_task_id() == -1:
+            self.show(is_whole=False)
+            if not (torch.is_grad_enabled() or self.is_pinned):
+                self.state.release()
+        return output
+
+    def _with_own_node(self, output: Tensor) -> Tensor:
+        """The backward pass finds the unit by a hook on each output, which must stay, and fire only once.
+
+        A view loses its hooks when it is changed in place, and a weight keeps them for good.
+        """
+        return (
+            output.clone()
+            if output.requires_grad and (output._base is not None or output.is_leaf)
+            else output
+        )
+
+    # The backward pass
+
+    def _before_backward(self, plain: Callable[..., None], prefetches: bool, *unused: Any) -> None:
+        self._passes.enter(self)
+        self.is_in_backward, self.is_pinned = True, self.is_pinned or torch.is_grad_enabled()
+        plain(prefetches and self._device.type != "cpu", *unused)  # a CPU would only do the same work sooner
+        self.show(is_whole=True)
+
+    def _after_backward(self, plain: Callable[..., None], *unused: Any) -> None:
+        """Every rank sends every trained parameter's gradient, since its own graph may lack some."""
+        trained = [slot for slot in self.slots if slot.sharded.requires_grad and slot.whole is not None]
+        is_due = self.is_in_backward or any(slot.has_gradient for slot in trained)
+        self.is_in_backward = False
+        if not self.is_pinned:
+            if is_due and trained:
+                self.state.divide_by(self._passes.enter(self))
+                self._passes.note_reduction(self, trained)
+                dtype = (
+                    None if self.state.has_one_dtype and self.autocast is None else trained[0].sharded.dtype
+                )
+                for slot in trained:
+                    slot.hand_in(dtype)
+            with self._naming_the_sum():
+                plain()
+        self.show(is_whole=False)
+        self.state.rest()
+
+    @contextlib.contextmanager
+    def _naming_the_sum(self) -> Iterator[None]:
+        """Or HSDP's copies could add up the gradients of different units of one size."""
+        if self._copies is None:
+            yield
+            return
+        self._copies.subject = f"the sum of the gradients of {self.label}"
+        try:
+            yield
+        finally:
+            self._copies.subject = None
+
+    def abandon(self) -> None:
+        self.opener, self.is_in_backward, self.is_pinned = None, False, False
+        self._context.close()
+        self.state.abandon()
