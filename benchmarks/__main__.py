@@ -3,6 +3,7 @@ import importlib
 
 SUITES = (
     "data_parallel",
+    "sharded_weights",
     "collectives",
     "embeddings",
     "checkpoints",

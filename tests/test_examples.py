@@ -56,7 +56,10 @@ def test_the_demo(jobs, device):
     assert f"replicas ({device})" in output and accuracy > 0.9 and distance < TOLERANCE
 
 
-def test_the_language_model(tasks, tmp_path, device):
+@pytest.mark.parametrize(
+    ("script", "flags"), [("language_model.py", ["--no-dropout"]), ("large_model.py", [])]
+)
+def test_the_language_models(tasks, tmp_path, device, script, flags):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
@@ -65,6 +68,7 @@ def test_the_language_model(tasks, tmp_path, device):
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(tmp_path / "tiny")
     config = GPT2Config(vocab_size=len(words), n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    config.resid_pdrop = config.embd_pdrop = config.attn_pdrop = 0.1 * len(flags)
     GPT2LMHeadModel(config).double().save_pretrained(tmp_path / "tiny")
     (tmp_path / "text").write_text(
         "\n".join(" ".join(draw.choices(words[1:], k=draw.randint(1, 9))) for _ in range(41))
@@ -75,10 +79,10 @@ def test_the_language_model(tasks, tmp_path, device):
         tmp_path / "tiny",
         "--epochs=2",
         "--save-every=3",
-        "--no-dropout",
+        *flags,
     ]
     folders = alone_and_disturbed(
-        tasks, tmp_path, "language_model.py", arguments, 7, strategy="mirrored", servers=0, device=device
+        tasks, tmp_path, script, arguments, 7, strategy="mirrored", servers=0, device=device
     )
     start, alone, resumed = (
         load_file(each / "model.safetensors")

@@ -5,6 +5,7 @@ writes, in the file. The others' writes are thrown away as they go, and in the e
 """
 
 import contextlib
+import ctypes
 import mmap
 import os
 import tempfile
@@ -25,6 +26,7 @@ from torchdist.strategies.common.sharded.replica import share_draws
 _LEAST_BYTES = 64 << 10  # smaller parameters stay where they are
 _ARENA_BYTES = 1 << 30  # each mapping holds a descriptor, so there are few
 _TRIM_SECONDS = 0.01
+_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # or Transformers' threads convert most of a model ahead of time
 
 
 def _tensor_in(memory: mmap.mmap, offset: int, like: Tensor) -> Tensor:
@@ -84,8 +86,10 @@ class _Spill:
             )
 
     def trim(self, is_over: threading.Event) -> None:
-        """The file keeps what its pages held."""
+        """The file keeps what its pages held. glibc would keep the memory that parameters have left."""
+        trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
         while not is_over.wait(_TRIM_SECONDS):
+            trim_heap(0)
             for _, memory in list(self._arenas):
                 memory.madvise(mmap.MADV_DONTNEED)
 
@@ -121,9 +125,13 @@ def _spilling(spill: _Spill) -> Iterator[None]:
     patches.set(Change.BUILDING, nn.Module, "_apply", converting)
     trimmer = threading.Thread(target=spill.trim, args=(is_over,), name="torchdist-building", daemon=True)
     trimmer.start()
+    is_users = _ONE_AT_A_TIME in os.environ
+    os.environ.setdefault(_ONE_AT_A_TIME, "1")
     try:
         yield
     finally:
+        if not is_users:
+            os.environ.pop(_ONE_AT_A_TIME, None)
         is_over.set()
         trimmer.join()
         patches.undo()
