@@ -25,7 +25,8 @@ class Codebook(nn.Module):
 strategy = td.get_strategy("mirrored")
 layers = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), Codebook(), nn.ReLU(), nn.Linear(8, 3)
 model = nn.Sequential(*layers)
-model, optimizer = strategy.prepare(model, torch.optim.AdamW(model.parameters(), 0.01))
+optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+model, optimizer = strategy.prepare(model, optimizer, shard_weights=sys.argv[1] == "masked")
 rows = torch.utils.data.TensorDataset(torch.randn(96, 4), torch.randint(3, (96,)))
 loader = strategy.distribute(torch.utils.data.DataLoader(rows, 24, shuffle=True))
 saver = td.Checkpointer("run", model=model, optimizer=optimizer, loader=loader, every=1)
@@ -40,6 +41,8 @@ for epoch in loader.epochs(1000):
         strategy.backward(loss[kept].mean())
         optimizer.step()
         saver.step()
+        if sys.argv[1] == "masked":
+            continue
         torch.save(model.state_dict(), "model.pt")
         shutil.copyfile("model.pt", "best")
         with open("last.pth.tmp", "wb") as file:

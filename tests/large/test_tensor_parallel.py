@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+import torchdist as td
 from tests import pool
 from tests.gpu.marks import NCCL, gpus
 from tests.large.loops import Tower, run_loop
@@ -84,6 +85,13 @@ def test_the_same_answer(way, shards, setup):
         lambda strategy: run_loop(strategy, loop, shard_weights=shards), **{"device": "cpu", **setup}
     )
     assert_same(results, [run_loop(Plain(), loop)] * len(results), TOLERANCE)
+
+
+def test_one_process_runs_the_same_script():
+    loop = functools.partial(train, "split")
+    with td.get_strategy(tensor_parallel=2, device="cpu") as strategy:
+        found = run_loop(strategy, loop, shard_weights=True)
+    assert_same(found, run_loop(Plain(), loop), TOLERANCE)
 
 
 class Augmented(torch.utils.data.Dataset):

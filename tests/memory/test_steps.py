@@ -29,7 +29,7 @@ pytestmark = gpus(1)
 injects = pytest.mark.skipif(not standin.is_active(), reason="only the stand-in can fail a chosen allocation")
 
 
-def trained(strategy, run, doomed, with_table=False):
+def trained(strategy, run, doomed, with_table=False, **keywords):
     """Three steps, the last of which accumulates on the one before, and fails at that allocation."""
     gc.collect()  # earlier models would add copies of their buffers
     (strategy._step._retrying if isinstance(strategy, td.Strategy) else steps.ALONE).crowded_steps = 0
@@ -38,7 +38,8 @@ def trained(strategy, run, doomed, with_table=False):
     model = copy.deepcopy(loops.mlp(nn.BatchNorm1d(9), nn.Dropout(0.3)))
     table = td.ShardedEmbedding(3, 6) if with_table else nn.Embedding(3, 6)
     whole = nn.ModuleList([model, table])
-    _, optimizer = strategy.prepare(whole, (td.optim if with_table else torch.optim).Adam(whole.parameters()))
+    optimizer = (td.optim if with_table else torch.optim).Adam(whole.parameters())
+    strategy.prepare(whole, optimizer, **keywords)
     (x, y), losses = loops.rows(8, seed=strategy.rank), td.Variable(0.0)
     reached = []
 
@@ -99,18 +100,21 @@ def test_a_failure_at_every_allocation(gpu, computer, quick_collections):
 
 
 @injects
-@pytest.mark.parametrize("transport", ["shm", "gloo"])
-def test_replicas_repeat_together(transport):
+@pytest.mark.parametrize(("transport", "shards"), [("shm", False), ("gloo", False), ("shm", True)])
+def test_replicas_repeat_together(transport, shards):
     def work(strategy):
         torch.set_printoptions(precision=12)
         memory.run(gc.collect)
         gc.freeze()
         with device.computing():
-            expected, before_update, _ = trained(strategy, strategy.run, None, True)
+            expected, before_update, _ = trained(
+                strategy, strategy.run, None, not shards, shard_weights=shards
+            )
             count = strategy.reduce(before_update, "min")
-            for doomed in range(0, count, 13):
+            for doomed in range(0, count, 13 + 16 * shards):
                 mine = doomed if doomed % 3 == 2 or doomed % 3 == strategy.rank else 10**9
-                assert trained(strategy, strategy.run, mine, True)[0] == expected, doomed
+                found = trained(strategy, strategy.run, mine, not shards, shard_weights=shards)
+                assert found[0] == expected, doomed
         return count
 
     assert min(pool.run(work, transport=transport, device="cpu")) > 80

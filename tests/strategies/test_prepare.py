@@ -383,19 +383,3 @@ def test_the_compiler_leaves_communicating_functions_alone():
 
     with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
         assert torch.compile(caller, backend="eager")(torch.zeros(())) == 15
-
-
-def test_a_model_that_fully_shard_has_sharded_is_refused():
-    def work(strategy):
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
-
-        model = fully_shard(nn.Linear(4, 2), mesh=init_device_mesh("cpu", (2,)))
-        with pytest.raises(ValueError, match="weight is a DTensor, from fully_shard"):
-            strategy.prepare(model)
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        strategy.backward(model(torch.ones(1, 4)).sum())
-        with pytest.raises(ValueError, match="parameter is a DTensor"):
-            optimizer.step()
-
-    pool.run(work, device="cpu")

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torchdist as td
 from tests.embedding import test_same_answer as tables
-from tests.strategies import combined
-from tests.strategies.loops import LOOPS, run_loop
+from tests.strategies import combined, loops
+from tests.strategies.loops import LOOPS, OF_LOADERS, run_loop
 from tests.strategies.plain import Plain
 from tests.strategies.test_same_answer import TOLERANCE, assert_same
 
@@ -31,8 +31,11 @@ NAMES = [name for name in LOOPS if name not in REFUSED | LEFT_OUT]
 pytestmark = pytest.mark.filterwarnings("ignore:XLA has compiled", "ignore:Sparse invariant")
 
 
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("shard_update", [False, True], ids=["whole", "sharded"])
+@pytest.mark.parametrize(
+    ("shard_update", "name"),
+    [pytest.param(False, name, id=f"whole-{name}") for name in NAMES]
+    + [pytest.param(True, name, id=f"sharded-{name}") for name in NAMES if name not in OF_LOADERS],
+)
 def test_loops_match_the_plain_one(strategy, name, shard_update):
     dtype, tolerance = (
         (torch.float64, FLOAT64_TOLERANCE) if name in ILL_CONDITIONED else (torch.float32, FLOAT32_TOLERANCE)
@@ -40,6 +43,23 @@ def test_loops_match_the_plain_one(strategy, name, shard_update):
     assert_same(
         run_loop(strategy, name, shard_update, dtype), run_loop(Plain(), name, False, dtype), tolerance
     )
+
+
+@pytest.mark.parametrize("name", ["convolutions", "tied and clipped"])
+def test_sharded_weights_match_the_plain_loop(strategy, name):
+    def tied_and_clipped(strategy, prepare):
+        model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Linear(8, 3))
+        model[3].weight = model[1].weight
+        model, optimizer = prepare(model, loops.sgd(model))
+        for batch in loops.epochs(strategy, loops.loader()):
+            optimizer.zero_grad()
+            strategy.backward(loops.classify(model, batch))
+            strategy.clip_grad_norm_(model.parameters(), 0.3)
+            optimizer.step()
+
+    loop = "batch_norm_2d" if name == "convolutions" else tied_and_clipped
+    found = run_loop(strategy, loop, False, torch.float32, {"shard_weights": True})
+    assert_same(found, run_loop(Plain(), loop, False, torch.float32), FLOAT32_TOLERANCE)
 
 
 @pytest.mark.parametrize("optimizer", tables.OPTIMIZERS)

@@ -143,6 +143,21 @@ def test_bags_of_any_size_share_a_program_and_ids_are_checked(strategy):
             model[1](wrong)
 
 
+def test_shard_weights_cuts_the_weights_and_their_state_through_a_checkpoint(strategy, tmp_path):
+    with strategy.building():
+        model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 7), nn.Linear(7, 3))
+    model, optimizer = strategy.prepare(model, loops.adamw(model), shard_weights=True)
+    checkpointer = td.Checkpointer(tmp_path, model=model, optimizer=optimizer)
+    expected = [[shape] * DEVICES for shape in [(2, 6), (2,), (7, 2), (7,), (3, 7), (3,)]]
+    for _ in range(2):
+        train(strategy, model, optimizer, strategy.distribute(loops.loader(16)))
+        assert list(map(shard_shapes, model.parameters())) == expected
+        assert [shard_shapes(optimizer.state[each]["exp_avg"]) for each in model.parameters()] == expected
+        checkpointer.save()
+        assert checkpointer.restore()
+        assert torch.equal(td.load_weights(tmp_path)["1.weight"], model[1].weight.cpu())
+
+
 def test_shard_update_cuts_the_state_and_reads_nothing_back(strategy):
     model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 7), nn.Linear(7, 3))
     model, optimizer = strategy.prepare(model, loops.adamw(model), shard_update=True)

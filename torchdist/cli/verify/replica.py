@@ -26,6 +26,8 @@ from torchdist.data.feed import Distributor
 from torchdist.embedding.shards import shard_of
 from torchdist.parameters import parameters_of, uncompiled
 from torchdist.patches import Change, Patches
+from torchdist.raw import is_dtensor
+from torchdist.sharding import sharding_of
 from torchdist.strategies import factory, flags
 from torchdist.strategies.launching.processes import die_with_parent
 from torchdist.strategies.setup import Setup
@@ -208,7 +210,8 @@ class Replica:
             for name, each in model.named_parameters():
                 # A table's gradient shows in its update.
                 if each in held and each.grad is not None and not shard_of(each):
-                    state.gradients[prefix + name] = _on_host(each.grad)
+                    whole = sharding_of(each).full(each.grad) if is_dtensor(each) else each.grad
+                    state.gradients[prefix + name] = _on_host(whole)
         return state
 
     def _exchange(self, moment: str, compares: bool, held: set[Tensor] | None = None) -> Difference | None:
