@@ -5,6 +5,8 @@ SUITES = (
     "data_parallel",
     "sharded_weights",
     "collectives",
+    "scale",
+    "namespaces",
     "embeddings",
     "checkpoints",
     "buckets",

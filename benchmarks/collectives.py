@@ -1,9 +1,6 @@
 """all_reduce beside stock gloo, and what the checks cost in CPU, memory and traffic."""
 
-import os
-import socket
 import statistics
-import threading
 import time
 
 import torch
@@ -11,8 +8,6 @@ import torch.distributed as dist
 
 import torchdist as td
 from benchmarks.harness import Row, interleave, megabytes, show, show_ratios
-from torchdist.collectives.control import groups, links, monitor, wire
-from torchdist.collectives.control.job import DEFAULT_TIMEOUT
 
 SIZES = [("4 KB", 4 << 10, 100, 10.0), ("1 MB", 1 << 20, 40, 5.0), ("64 MB", 64 << 20, 3, 2.0)]
 
@@ -58,48 +53,6 @@ def _memory_growth(strategy: td.Strategy, calls: int) -> float:
     return megabytes("VmRSS") - before
 
 
-def _liveness(ranks: int, seconds: float = 8.0) -> list[str]:
-    """Real links on loopback, with a thread standing for each rank's process."""
-    frames, send, lock = [0, 0], wire.Connection.send, threading.Lock()
-
-    def counting(connection: wire.Connection, message: wire.Message) -> None:
-        with lock:
-            frames[:] = frames[0] + 1, frames[1] + len(wire.encode(message))
-        send(connection, message)
-
-    processes = [groups.Process(rank, "here", os.getpid(), "here", "127.0.0.1") for rank in range(ranks)]
-    chiefs = links.MonitorLink(monitor.Monitor(ranks), "token", DEFAULT_TIMEOUT)
-    address = "127.0.0.1", chiefs.listen(loopback=True)
-    ends: list[links.Link] = [chiefs]
-    for process in processes[1:]:
-        connection = wire.Connection(socket.create_connection(address))
-        connection.send({"type": "hello", "token": "token", "process": vars(process), "world_size": ranks})
-        ends.append(links.RankLink(connection, processes[0], lambda message: None, "token", DEFAULT_TIMEOUT))
-    for end in ends:
-        end.start()
-    time.sleep(1)
-    wire.Connection.send = counting
-    try:
-        time.sleep(seconds)
-    finally:
-        wire.Connection.send = send
-        for end in reversed(ends):
-            end.stop()
-    return [str(ranks), f"{frames[0] / seconds:.0f}", f"{frames[1] / seconds:.0f}"]
-
-
-def _barrier_of_threads(members: int, calls: int = 50) -> str:
-    """All the work of a call that meets at the monitor, done by one process."""
-    groups = [td.Group(f"{members} threads", members, rank, transport="gloo") for rank in range(members)]
-    threads = [threading.Thread(target=lambda g=g: [g.barrier() for _ in range(calls)]) for g in groups]
-    start = time.perf_counter()
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    return f"{(time.perf_counter() - start) / calls * 1e3:.2f}"
-
-
 def main() -> None:
     shared, checked = td.launch(_race, device="cpu")[0]
     show_ratios("all_reduce of float32, 2 ranks, shared memory", "stock gloo", shared)
@@ -110,9 +63,3 @@ def main() -> None:
         growth = max(td.launch(_memory_growth, calls, transport=transport, device="cpu"))
         cells.append([transport, f"{waiting:.1%}", f"{growth:.2f} MB over {calls:,} calls"])
     show("Costs", ["transport", "CPU of a waiting rank", "growth in memory, with fresh keys"], cells)
-    cells = [[*_liveness(ranks), _barrier_of_threads(ranks)] for ranks in (4, 16, 64)]
-    show(
-        "Scale",
-        ["ranks", "liveness messages/s", "liveness bytes/s", "ms for a barrier at the monitor"],
-        cells,
-    )

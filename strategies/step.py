@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from torchdist import activity
 from torchdist.data import Slice
 from torchdist.eager import eager
 from torchdist.memory import steps, undo
@@ -92,6 +93,7 @@ class Step:
     # The backward pass
 
     @eager
+    @activity.shown_as("backward")
     def backward(
         self, loss: Tensor, count: Count, reduction: str, batch: Any, options: dict[str, Any]
     ) -> None:
@@ -168,6 +170,7 @@ class Step:
         if self._gradients.finalize(parameters, stepping) and self.scaler is not None:
             self.scaler.inspect()
 
+    @activity.shown_as("clip_grad_norm_")
     def clip(self, parameters: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
         undo.keep_gradients()
         if self._setup.prepared.has_dtensors:
@@ -226,6 +229,7 @@ class Step:
             self._mesh.step.barrier("optimizer.step() in run()")
         undo.forbid("the optimizer had begun its update")
         self.calls += 1
+        activity.current.steps += 1
 
     @eager
     def _before_any_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -243,6 +247,7 @@ class Step:
         if optimizer not in self._adopted:
             self._parts.replicator.adopt(optimizer)
             self._adopted.add(optimizer)
+        activity.current.steps += 1
         if (closure := args[1] if len(args) > 1 else kwargs.get("closure")) is None:
             self._finalize(parameters)
             return None

@@ -118,11 +118,10 @@ def is_running(pid):
 
 
 class Hosts:
-    """Three network namespaces, joined by a bridge in the first."""
+    """Network namespaces, joined by a bridge in the first."""
 
-    addresses = ("10.77.0.1", "10.77.0.2", "10.77.0.3")
-
-    def __init__(self):
+    def __init__(self, count=3):
+        self.addresses = tuple(f"10.77.0.{number + 1}" for number in range(count))
         self._names = [f"torchdist-{os.getpid()}-{number}" for number in range(len(self.addresses))]
         self.prefixes = [("ip", "netns", "exec", name) for name in self._names]
 

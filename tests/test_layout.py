@@ -14,6 +14,7 @@ PACKAGE = Path(torchdist.__file__).parent
 LAYERS = [
     {
         "errors",
+        "activity",
         "eager",
         "trees",
         "randomness",

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from torchdist import randomness
-from torchdist.data import Slice, agreement, batches, sources
+from torchdist.data import Slice, agreement, batches, sampling, sources
 from torchdist.data.feed import Distributor
 from torchdist.data.reader import Reader, is_indexed
 from torchdist.strategies.parameter_server.servers import Servers
@@ -56,9 +56,9 @@ class _OwnRows:
         return self._slices(_drawn_from(self._source.seed, self._sampler, _AHEAD), self.sizes)
 
     def _slices(self, index_lists: Iterator[Any], queued: deque[list[int]]) -> Iterator[list[Any]]:
-        for indices in map(sources.index_list, index_lists):
-            queued.append(sources.divide(indices, self._source.ranks))
-            yield indices[slice(*sources.bounds(queued[-1], self._source.rank))]
+        for indices in map(sampling.index_list, index_lists):
+            queued.append(sampling.divide(indices, self._source.ranks))
+            yield indices[slice(*sampling.bounds(queued[-1], self._source.rank))]
 
 
 class Alike(sources.Source):
@@ -102,7 +102,7 @@ class Alike(sources.Source):
             sizes = self.sizes_of(batch, self.ranks)
         except ValueError as error:
             raise ValueError(sources.cannot_cut(error)) from None
-        return batches.cut(batch, *sources.bounds(sizes, self.rank), self.collated), Slice(sizes, self.rank)
+        return batches.cut(batch, *sampling.bounds(sizes, self.rank), self.collated), Slice(sizes, self.rank)
 
 
 class AsynchronousDistributor(Distributor):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import numbers
 import os
 import secrets
@@ -14,7 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchdist import context
+from torchdist import activity, context
 from torchdist.callsite import warn
 from torchdist.checkpoint import access, choosing, folder, items, manifest, preemption
 from torchdist.checkpoint.folder import Entry, Folder
@@ -39,6 +40,8 @@ _SIGNALLED, _FAILED = 1, 2  # flags
 _FAULTS: dict[str, type[Exception]] = {
     kind.__name__: kind for kind in (Damaged, CheckpointMismatchError, CheckpointError)
 }
+
+logger = logging.getLogger("torchdist")
 
 _latest_to_save: "weakref.WeakValueDictionary[str, Checkpointer]" = weakref.WeakValueDictionary()
 
@@ -131,6 +134,7 @@ class Checkpointer:
     # Restoring
 
     @eager
+    @activity.shown_as("checkpointer.restore", activity.SAVING)
     def restore(self, name: str | None = None, *, step: int | None = None) -> bool:
         """Load the newest whole checkpoint, or the one with that name or of that step.
 
@@ -195,6 +199,8 @@ class Checkpointer:
             damaged.add(entry)
             raise
         self.steps, self._due = checkpoint.manifest["steps"], False
+        if training.comm.rank == 0:
+            logger.info("Restored step %d from %s", self.steps, checkpoint.path)
         self._frozen.learn(checkpoint.manifest)
         self._writer.go_on_from(entry, found, checkpoint.manifest.get("abandoned", []), damaged)
 
@@ -234,6 +240,7 @@ class Checkpointer:
             self._training.before_closing.insert(0, self._writer.release)
 
     @eager
+    @activity.shown_as("checkpointer.save", activity.SAVING)
     def save(self, name: str | None = None) -> None:
         """Copy the state, and write it in the background. A named checkpoint is never rotated away."""
         folder.check_name(name)
@@ -288,6 +295,7 @@ class Checkpointer:
         return files, {"facts": facts, "items": share.items, "tensors": share.index, "files": earlier}
 
     @eager
+    @activity.shown_as("checkpointer.wait", activity.SAVING)
     def wait(self) -> None:
         """Return once the latest save is safely stored, or raise why it failed."""
         saving, self._saving = self._saving, None

@@ -6,6 +6,7 @@ no host has to see another's files, and no rank's training waits for another's d
 
 import contextlib
 import json
+import logging
 import os
 import threading
 import traceback
@@ -18,6 +19,8 @@ from torchdist.checkpoint.storage.base import Contents
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.control import job as jobs
 from torchdist.errors import CheckpointError, quote
+
+logger = logging.getLogger("torchdist")
 
 _unreported: list["Save"] = []
 
@@ -97,6 +100,7 @@ class Save:
         self.fault = self.fault or next((each["fault"] for each in receipts if "fault" in each), None)
         if self.fault is None:
             self._committer.commit(self._entry, receipts)
+            logger.info("Saved step %d in %s/%s", self._entry.steps, self._folder, self._entry)
         elif "TimeoutError" not in self.fault:
             with contextlib.suppress(OSError):
                 self._committer.abandon(self._entry)

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 
 import torchdist
-from torchdist.cli import check, checkpoints, env, memory, run, verify
+from torchdist.cli import check, checkpoints, env, memory, run, status, verify
 from torchdist.errors import CheckpointError, CollectiveError
 
-_MODULES = (run, verify, env, check, checkpoints, memory)
+_MODULES = (run, status, verify, env, check, checkpoints, memory)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -45,6 +45,7 @@ class Call:
 
     ordinal = 0  # among its member's calls that have no key, in a strategy's group
     blocks = False  # whether the thread that trains waits for it
+    is_firm = False  # whether it is matched in order, and nothing can cancel it
     number = -1  # until it is submitted; another thread may cancel it sooner
 
     def __init__(self, driver: Driver, operation: Operation, key: str, timeout: float) -> None:

@@ -67,7 +67,7 @@ class Communicator(ABC):
         """A barrier that returns the bitwise or of the ranks' flags, which fit in one byte."""
         if self.size > 1:
             everyones = self.call(Operation(name, bytes([flags]), lambda payloads, _: b"".join(payloads)))
-            flags = functools.reduce(operator.or_, everyones)
+            flags = functools.reduce(operator.or_, set(everyones))
         return flags
 
     def transfer(
@@ -118,13 +118,18 @@ class Communicator(ABC):
         self, data: Tensor, sizes: list[int], note: Any, name: str
     ) -> tuple[list[Tensor], list[Any]]:
         """Send each rank the next `sizes[rank]` bytes, and all of them a short note. Returns what came."""
+        is_large = self.size > operations.FEW_MEMBERS
 
         def run(payloads: list[Payload], transports: Transports) -> tuple[list[Tensor], list[Any]]:
+            if is_large:
+                copies = self.size if payloads.count(payloads[0]) == self.size else 1
+                heard = [json.loads(each) for each in payloads[: self.size // copies]] * copies
+                return operations.exchange_unannounced(data, sizes, transports), heard
             everyones, notes = zip(*map(json.loads, payloads), strict=True)
             return operations.exchange(data, list(everyones), transports), list(notes)
 
         result: tuple[list[Tensor], list[Any]] = self.call(
-            Operation(name, json.dumps([sizes, note]).encode(), run)
+            Operation(name, json.dumps(note if is_large else [sizes, note]).encode(), run)
         )
         return result
 

@@ -24,7 +24,9 @@ from torchdist.collectives.failures import Loss, PeerFailures
 from torchdist.collectives.match_logs import MatchLog, MonitorLog, SharedMemoryLog
 from torchdist.collectives.matching import CallRecord, Match, Payload
 from torchdist.collectives.places import TELL_AFTER_SECONDS, Kinship, Place
+from torchdist.collectives.planting import Planting
 from torchdist.collectives.transports.selection import Transports
+from torchdist.collectives.tree import TreeLog
 from torchdist.errors import (
     CollectiveAbortedError,
     CollectiveCancelledError,
@@ -80,6 +82,8 @@ class CallDriver:
         self._formed: Message | None = None
         self._monitor_log = MonitorLog(size, self._send)
         self._log: MatchLog | None = None
+        self._planting = Planting(rank, self._send)
+        self._tree: TreeLog | None = None
         self._setting_up = self._set_up()
         self._setup_call = -1
         self._spin_seconds = waiting.spin_seconds(size)
@@ -185,6 +189,8 @@ class CallDriver:
             self._monitor_log.receive(message)
         elif kind == "formed":
             self._formed, self._failures.processes = message, message["processes"]
+        elif kind == "invite":
+            self._planting.invitation = message
         elif kind == "turn":
             self.job.turns[self.number] = message["turn"]
         elif kind == "failed":
@@ -201,6 +207,7 @@ class CallDriver:
         frames = sys._current_frames() if with_stack else {}
         frame = frames.get(self._caller) or frames.get(threading.main_thread().ident or 0)
         in_transfer = self.transports is not None and self.transports.was_behind()
+        in_transfer |= (tree := self._tree) is not None and tree.is_voting
         return {
             "waiting": bool(self._calls),
             "held_up": self._running is not None or bool(self._unposted and self._log) or in_transfer,
@@ -263,7 +270,9 @@ class CallDriver:
             try:
                 self._finish_all()
                 self._setting_up.close()
-                self._log = None
+                if self._tree is not None:
+                    self._tree.close()
+                self._log = self._tree = None
                 if self.transports is not None:
                     self.transports.close()
                 buffers.release()
@@ -357,8 +366,13 @@ class CallDriver:
         self._spin_seconds = waiting.spin_seconds(
             self.transports.hosts.count(self.transports.hosts[self.rank])
         )
-        segment = self.transports.segment
-        self._log = self._monitor_log if segment is None else SharedMemoryLog(segment, self.rank)
+        if (segment := self.transports.segment) is not None:
+            self._log = SharedMemoryLog(segment, self.rank)
+            return
+        if self._place is not None and self.size > 1:  # a user's own group may have threads for members
+            place = self.transports.hosts, self.transports.address
+            self._tree = yield from self._planting.grow(*place, self._monitor_log, self._meet_at_monitor)
+        self._log = self._tree or self._monitor_log
 
     def _meet_at_monitor(self, payload: Payload) -> Generator[None, None, list[Payload]]:
         self._setup_call -= 1
@@ -383,7 +397,8 @@ class CallDriver:
             elif not (
                 log
                 and log.post(
-                    CallRecord(self.rank, call.number, call.key, call.signature, call.where, call.payload)
+                    CallRecord(self.rank, call.number, call.key, call.signature, call.where, call.payload),
+                    call.is_firm,
                 )
             ):
                 break
@@ -428,7 +443,10 @@ class CallDriver:
                 if isinstance(error, CollectiveTimeoutError) or not ready():
                     raise
                 return
-            self._wakeup.wait(waiting.nap_seconds(now - start) if polling else _GLANCE_SECONDS)
+            if self._tree is not None and self._tree.is_voting and not polling:
+                self._tree.await_news(_GLANCE_SECONDS / 2)
+            else:
+                self._wakeup.wait(waiting.nap_seconds(now - start) if polling else _GLANCE_SECONDS)
 
     def take_turn(self) -> None:
         """Wait until the calls that the monitor has put before this one, on any group, have launched."""

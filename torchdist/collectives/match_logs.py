@@ -18,7 +18,9 @@ Verdict = Match | int
 class MatchLog(Protocol):
     """Puts all members' joins and withdrawals in one order. No method blocks; False means "try later"."""
 
-    def post(self, record: CallRecord) -> bool: ...
+    def post(self, record: CallRecord, is_firm: bool = False) -> bool:
+        """A call that `is_firm` has no key, and will not be withdrawn."""
+
     def withdraw(self, key: str, call: int) -> bool: ...
     def read(self) -> list[Verdict]: ...
     def missing(self, key: str, call: int) -> list[int] | None: ...
@@ -31,7 +33,7 @@ class MonitorLog:
         self._size, self._send = size, send
         self._verdicts: deque[Verdict] = deque()
 
-    def post(self, record: CallRecord) -> bool:
+    def post(self, record: CallRecord, is_firm: bool = False) -> bool:
         _, call, key, signature, where, blob = record
         self._send(
             {"type": "join", "call": call, "key": key, "signature": signature, "where": where, "blob": blob}
@@ -71,9 +73,14 @@ class SharedMemoryLog:
         self._read_to = 0
         self._oldest_seen = 0  # no member has yet to read anything before this
 
-    def post(self, record: CallRecord) -> bool:
+    def post(self, record: CallRecord, is_firm: bool = False) -> bool:
         text = f"{record.key}\0{record.signature}\0{record.where}".encode(errors="replace")
         header = _RECORD.pack(True, self._rank, record.call, len(text), len(record.payload))
+        if len(header) + len(text) + len(record.payload) > LOG_BYTES // 2:
+            raise ValueError(
+                f"{record.signature[:200]} has {len(record.payload)} bytes to compare between the ranks, and "
+                f"shared memory takes {LOG_BYTES // 2}. Pass transport='gloo'."
+            )
         # Joins leave half the ring free, so that each can be withdrawn even if a member never reads.
         return self._append(header + text + record.payload, LOG_BYTES // 2)
 

@@ -24,6 +24,8 @@ from torchdist.raw import as_bytes, dense
 REDUCE_OPS = ("sum", "mean", "min", "max", "prod")
 INLINE_BYTES = 32 << 10  # for all members together
 
+FEW_MEMBERS = 8  # up to which an all-to-all's sizes go to all with the call, which saves a transfer
+
 _COUNTS = struct.Struct("<qq")
 _NUMBER = struct.Struct("<d??")  # a number, whether it is in a tensor instead, and a flag
 
@@ -155,9 +157,26 @@ def exchange(source: Tensor, rows: list[list[int]], transports: Transports) -> l
     return list(result.split(incoming))
 
 
+def exchange_unannounced(source: Tensor, outgoing: list[int], transports: Transports) -> list[Tensor]:
+    """`exchange`, where each member learns only the numbers of rows that it is sent."""
+    own, size = torch.tensor(outgoing, device="cpu"), transports.size
+    if not transports.is_networked:
+        rows = own.repeat(size, 1)
+        transports.to(own.device).all_gather(list(as_bytes(rows).view(size, -1)))
+        return exchange(source, rows.tolist(), transports)
+    transports.backend("all", own.device).swap(own, counts := torch.empty_like(own), [], [])
+    incoming, row_bytes = counts.tolist(), math.prod(source.shape[1:]) * source.element_size()
+    result = fresh(source, (sum(incoming), *source.shape[1:]))
+    if row_bytes:
+        sizes = ([count * row_bytes for count in each] for each in (outgoing, incoming))
+        transports.backend("all", source.device).swap(as_bytes(source), as_bytes(result), *sizes)
+    return list(result.split(incoming))
+
+
 def share_sizes(total: int, parts: int) -> list[int]:
     """As even as can be, the first parts taking the remainder."""
-    return [total // parts + (part < total % parts) for part in range(parts)]
+    least, remainder = divmod(total, parts)
+    return [least + 1] * remainder + [least] * (parts - remainder)
 
 
 def reduce_scatter(tensor: Tensor, op: str, size: int) -> Operation:
@@ -192,7 +211,11 @@ def all_to_all(tensors: Sequence[Tensor], size: int, name: str = "all_to_all") -
 
     def run(payloads: list[Payload], transports: Transports) -> list[Tensor]:
         source = torch.cat(parts, out=fresh(parts[0], (sum(map(len, parts)), *parts[0].shape[1:])))
-        results = exchange(source, [list(counts.unpack(payload)) for payload in payloads], transports)
+        if size > FEW_MEMBERS:
+            results = exchange_unannounced(source, list(map(len, parts)), transports)
+        else:
+            results = exchange(source, [list(counts.unpack(payload)) for payload in payloads], transports)
         return [result[0] for result in results] if scalars else results
 
-    return Operation(f"{name}({kinds.pop()})", counts.pack(*map(len, parts)), run)
+    payload = b"" if size > FEW_MEMBERS else counts.pack(*map(len, parts))
+    return Operation(f"{name}({kinds.pop()})", payload, run)

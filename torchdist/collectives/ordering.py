@@ -53,13 +53,15 @@ def in_one_order(
     header = _HEADER.pack(needs_turn, is_async, *((0, 0) if background is None else background.progress()))
 
     def run(payloads: list[Payload], transports: Transports) -> Any:
+        copies = len(payloads) if payloads and payloads.count(payloads[0]) == len(payloads) else 1
+        payloads = payloads[: len(payloads) // copies]  # the usual case then costs the same at any size
         headers = [_HEADER.unpack_from(payload) for payload in payloads]
         try:
             if any(each[0] for each in headers):
                 driver.take_turn()
             if background is not None and not any(each[1] for each in headers):
-                background.catch_up([each[2:] for each in headers])
-            return operation.run([payload[_HEADER.size :] for payload in payloads], transports)
+                background.catch_up([each[2:] for each in headers] * copies)
+            return operation.run([payload[_HEADER.size :] for payload in payloads] * copies, transports)
         finally:
             driver.end_turn()
 

@@ -3,13 +3,11 @@
 import contextlib
 import gc
 import numbers
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
+from torchdist import activity
 from torchdist.callsite import user_line
 from torchdist.collectives import ordering
 from torchdist.collectives.calls import Call, Handle, Operation, OrderingToken, join_open_scopes
@@ -39,11 +37,6 @@ def key_text(key: object) -> str:
     if len(text) > _MAX_KEY_LENGTH + 2:
         raise ValueError(f"A key may have {_MAX_KEY_LENGTH} characters at most. Use a shorter one.")
     return text
-
-
-def _is_training_thread() -> bool:
-    """The main one, or autograd's, for which that waits."""
-    return threading.current_thread() is threading.main_thread() or torch._C._current_graph_task_id() != -1
 
 
 class PeerCommunicator(Communicator):
@@ -124,19 +117,29 @@ class PeerCommunicator(Communicator):
             operation = ordering.in_one_order(operation, driver, self.background, async_op)
         call = Call(driver, operation, "" if key is None else key_text(key), seconds)
         call.owner = self
-        call.blocks = not (async_op or call.key) and _is_training_thread()
+        call.blocks = not (async_op or call.key) and activity.is_training_thread()
         if self._step is not None and key is None:
             call.step = self._step
             call.signature += f" in step {self._step} of run()"
         if order is not None:
             call.order_by(order)
         join_open_scopes(call)
+        call.is_firm = not (async_op or call.key or call.scopes or order)
         if operation.awaits_nccl:
             ordering.note_in_flight(call)
         driver.submit(call, in_background=async_op)
         if async_op:
             return Handle(call)
-        driver.wait(call)
+        before = activity.current.switch(activity.WAITING) if call.blocks else None
+        try:
+            if activity.is_profiled():
+                with activity.named_range(operation.doing or operation.signature):
+                    driver.wait(call)
+            else:
+                driver.wait(call)
+        finally:
+            if before is not None:
+                activity.current.switch(before)
         return call.outcome()
 
     def await_gpu(self) -> None:

@@ -22,6 +22,8 @@ Share = Callable[[tuple[int, int], str, float | None, Tensor], list[Tensor]]
 class _Relay:
     """Stands for one call's `Transports`, and for its transport. Every rank gets all that is sent."""
 
+    is_networked = False
+
     def __init__(self, rank: int, size: int, share: Callable[[Tensor], list[Tensor]]) -> None:
         self.rank, self.size, self.share = rank, size, share
 

@@ -15,7 +15,9 @@ import torch.distributed as dist
 from torchdist.cluster import Cluster
 from torchdist.collectives.calls import Operation
 from torchdist.collectives.communicator import Communicator
+from torchdist.collectives.control import job as jobs
 from torchdist.collectives.control.session import Session
+from torchdist.collectives.control.window import Window
 from torchdist.collectives.peers import PeerCommunicator
 from torchdist.collectives.places import Kinship
 from torchdist.collectives.transports.base import off_thread, settings_for_torch
@@ -62,6 +64,7 @@ class World:
         self._pid = os.getpid()
         self._owns_default_group = False
         self._session = Session(cluster, timeout, store) if cluster.world_size > 1 else None
+        self._window = Window(jobs.current())
         self._numbers = itertools.count() if self._session else _lone_numbers
         self.hosts = [0]  # by rank; equal for ranks that share a host
         if self._session is not None:
@@ -69,6 +72,7 @@ class World:
                 operation = Operation("get_strategy()", b"", lambda _, transports: transports.hosts)
                 self.hosts = self.communicator("gloo", timeout).call(operation)
             except BaseException as error:
+                self._window.close()
                 self._session.close(error)
                 raise
 
@@ -120,6 +124,7 @@ class World:
             return
         if World._open is self:
             World._open = None
+        self._window.close()
         healthy = self._session is None or (error is None and not self._session.job.troubled)
         if self._session is not None:
             self._session.close(error)

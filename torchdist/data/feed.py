@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchdist import randomness
+from torchdist import activity, randomness
 from torchdist.callsite import user_line, warn
 from torchdist.collectives.communicator import Communicator
 from torchdist.data import agreement, batches, sources, states
@@ -52,6 +52,7 @@ class Feed:
         self._send = functools.partial(
             distributor.send, is_fresh=getattr(loader, "pin_memory", False) is True
         )
+        self._nominal_rows = size if isinstance(size := getattr(loader, "batch_size", 0), int) else 0
         self._slice: Slice | None = None
         self._whole_batch: list[Any] = [()]  # the latest, where batches are not cut
         self._drawn = 0  # over all passes, which is the place in an iterator that never starts again
@@ -190,6 +191,7 @@ class Feed:
             if current is not None:
                 self._tracker.end(current, exhausted)
 
+    @activity.shown_as("next(loader)", activity.LOADING)
     def _next(self, stream: Iterator[Any], current: Pass | None, progress: Progress) -> list[Any]:
         if current is not None:
             self._comm.check_allowed("A pass that began outside local()")
@@ -201,9 +203,11 @@ class Feed:
             return []
         if current is None:
             self._whole_batch[0] = loaded
+            activity.current.rows += self._nominal_rows
             batch = self._send(loaded)
         else:
             batch, self._slice = self._send(loaded[0]), loaded[1]
+            activity.current.rows += loaded[1].rows
             self._slice.name = f"batch {progress.batches + 1} of {self._name}"
             self._tracker.advance(current, loaded[1], batch)
         progress.batches += 1

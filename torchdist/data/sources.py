@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from torchdist.collectives.operations import share_sizes
 from torchdist.data import batches
 from torchdist.data.agreement import check_same_data, check_same_length, length_of
 from torchdist.data.reader import Reader, is_indexed
+from torchdist.data.sampling import SliceSampler, all_bounds
 from torchdist.data.slices import Slice
 
 Slices = Iterator[tuple[Any, Slice]]
@@ -74,23 +76,6 @@ def open_source(loader: Any, sharded: bool, comm: Communicator) -> Source:
     return Indexed(loader, comm) if is_indexed(loader) else Cut(loader, comm)
 
 
-def bounds(sizes: list[int], rank: int) -> tuple[int, int]:
-    """A replica with no rows gets the first as a stand-in."""
-    start = sum(sizes[:rank])
-    return (start, start + sizes[rank]) if sizes[rank] else (0, 1)
-
-
-def index_list(indices: Any) -> list[Any]:
-    listed: list[Any] = indices.tolist() if hasattr(indices, "tolist") else list(indices)
-    return listed
-
-
-def divide(indices: list[Any], replicas: int) -> list[int]:
-    if not indices:
-        raise ValueError("The batch sampler gave a batch with no rows. Make it skip such batches.")
-    return share_sizes(len(indices), replicas)
-
-
 def cannot_cut(why: object) -> str:
     return (
         f"This batch cannot be cut into slices: {why}. Make dimension 0 the rows of every tensor, or use a "
@@ -98,34 +83,14 @@ def cannot_cut(why: object) -> str:
     )
 
 
-class _SliceSampler:
-    """Runs the user's batch sampler on the chief, at the moments when the plain loader would."""
-
-    def __init__(self, sampler: Iterable[Any], comm: Communicator, source: Source) -> None:
-        self._sampler, self._comm, self._source = sampler, comm, source
-        self.sizes: deque[list[int]] = deque()  # of the latest pass's batches that are on their way
-
-    def __iter__(self) -> Iterator[list[Any]]:
-        self.sizes = deque()
-        return self._slices(iter(self._sampler if self._comm.rank == 0 else ()), self.sizes)
-
-    def _slices(self, index_lists: Iterator[Any], queued: deque[list[int]]) -> Iterator[list[Any]]:
-        comm = self._comm
-        while True:
-            indices = next(index_lists, None)
-            if indices is not None:
-                indices = index_list(indices)
-            if (indices := comm.broadcast_value(indices, self._source.call)) is None:
-                return
-            queued.append(divide(indices, comm.size))
-            yield indices[slice(*bounds(queued[-1], comm.rank))]
-
-
 class Indexed(Source):
     """Each replica loads and collates its own rows."""
 
     def __init__(self, loader: Any, comm: Communicator) -> None:
-        super().__init__(Reader(loader, lambda sampler: _SliceSampler(sampler, comm, self)))
+        def wrap(sampler: Iterable[Any]) -> SliceSampler:
+            return SliceSampler(sampler, loader.batch_sampler, comm, lambda: self.call)
+
+        super().__init__(Reader(loader, wrap))
         self._comm = comm
         if comm.rank != 0:
             self.reader.seed_workers_apart()
@@ -159,9 +124,9 @@ class Cut(Source):
             return [codec.encode(None)] * size
         try:
             sizes = self.sizes_of(batch, size)
+            rows = sum(sizes)
             return [
-                codec.encode((batches.cut(batch, *bounds(sizes, rank), self.collated), sizes))
-                for rank in range(size)
+                codec.encode((batches.cut(batch, *span, self.collated), rows)) for span in all_bounds(sizes)
             ]
         except (ValueError, TypeError) as error:
             return [codec.encode(cannot_cut(str(error).rstrip(".")))] * size
@@ -171,7 +136,7 @@ class Cut(Source):
         dealt = codec.decode(self._comm.scatter_bytes(messages, self.call))
         if isinstance(dealt, str):
             raise ValueError(dealt)
-        return dealt and (dealt[0], Slice(dealt[1], self._comm.rank))
+        return dealt and (dealt[0], Slice(share_sizes(dealt[1], self._comm.size), self._comm.rank))
 
 
 class Sharded(Source):
@@ -203,7 +168,11 @@ class Sharded(Source):
     def _next(self, stream: Iterator[Any]) -> Any:
         comm = self._comm
         batch, rows = self._read(stream)
-        sizes = comm.gather_values(rows, f"{self.call} with sharded=True")
+        call, report = f"{self.call} with sharded=True", json.dumps(rows).encode()
+        differing = comm.transfer(call, lambda _, reports: reports, report)
+        sizes: list[Any] = (
+            [rows] * comm.size if differing is None else json.loads(b"[%b]" % b",".join(differing))
+        )
         for rank, size in enumerate(sizes):
             if isinstance(size, str):
                 raise ValueError(cannot_cut(f"on rank {rank}, {size}"))

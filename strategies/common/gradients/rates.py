@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+import zlib
 from typing import Any
 
 import torch
@@ -14,9 +15,18 @@ from torchdist.strategies.common.soundness import Soundness
 
 Rates = dict[int, list[float | None]]  # by the optimizer's number; None for a tensor on a GPU
 
+_MOST_LISTED = 256
+
 
 def _is_on_gpu(rate: Any) -> bool:
     return isinstance(rate, Tensor) and not rate.is_cpu
+
+
+def _abridged(rates: list[float | None]) -> list[float | None]:
+    """Of very many, the first few and a checksum."""
+    if len(rates) <= _MOST_LISTED:
+        return rates
+    return [*rates[:4], *[None] * (None in rates), float(zlib.crc32(repr(rates).encode()))]
 
 
 def _drift(by_rank: list[list[float | None]]) -> ReplicaMismatchError | None:
@@ -58,7 +68,7 @@ class LearningRates:
             for number, optimizer in self._optimizers.items()
         }
         return {
-            number: [None if _is_on_gpu(rate) else float(rate) for rate in rates]
+            number: _abridged([None if _is_on_gpu(rate) else float(rate) for rate in rates])
             for number, rates in self._reported.items()
         }
 

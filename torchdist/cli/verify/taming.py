@@ -13,7 +13,7 @@ from torch import nn
 
 from torchdist import randomness
 from torchdist.data.reader import is_indexed
-from torchdist.data.sources import index_list
+from torchdist.data.sampling import index_list
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 _RATES = ("dropout", "drop_prob", "drop_path_rate", "layerdrop", "attention_dropout")

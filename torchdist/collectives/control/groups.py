@@ -1,5 +1,6 @@
 """The monitor's record of one group: who has claimed which rank, and what they wait for."""
 
+import math
 import secrets
 from dataclasses import dataclass, field
 
@@ -54,6 +55,7 @@ class GroupState:
     formed: bool = False
     failure: CollectiveError | None = None
     reported: int = -1  # completed calls at the last stall report
+    ends_after: float = math.inf  # calls: the fewest that any member completed before it was gone
     awaiting_turn: int = 0  # members
     name: str = field(default_factory=lambda: secrets.token_hex(8))
 

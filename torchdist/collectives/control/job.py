@@ -3,6 +3,7 @@
 import atexit
 import itertools
 import os
+import queue
 import socket
 import threading
 from collections import deque
@@ -13,6 +14,7 @@ from typing import Protocol
 import torch.distributed as dist
 
 from torchdist import clock
+from torchdist.collectives.control import census
 from torchdist.collectives.control.groups import Process
 from torchdist.collectives.control.mail import Mailbox
 from torchdist.collectives.control.monitor import Monitor
@@ -68,6 +70,7 @@ class Job:
         self.lock = threading.RLock()
         self._members: dict[int, Participant] = {}
         self._numbers = itertools.count()
+        self._censuses: queue.Queue[Message] = queue.Queue()
         self._dropped: deque[Participant] = deque()
 
     @classmethod
@@ -99,6 +102,10 @@ class Job:
             if member := self._members.get(message["member"]):
                 member.receive(message)
             return
+        if message["type"] == "roll_call":
+            return self.send({"type": "present", "facts": census.whereabouts()})
+        if message["type"] == "census":
+            return self._censuses.put(message)
         if message["type"] == "abort":
             self._note_abort(message)
         elif message["type"] == "outage":
@@ -109,6 +116,15 @@ class Job:
             self.silent[message["process"]["rank"]] = Process(**message["process"]), message["how"]
         for member in list(self._members.values()):
             member.wake()
+
+    def take_census(self, seconds: float) -> Message | None:
+        """What every rank is doing. None if rank 0 does not answer in that time."""
+        self._censuses = answers = queue.Queue[Message]()
+        self.send({"type": "census"})
+        try:
+            return answers.get(timeout=seconds)
+        except queue.Empty:
+            return None
 
     def post(self, topic: str, note: bytes) -> None:
         """Send it to rank 0's mailbox, without waiting."""

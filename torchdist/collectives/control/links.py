@@ -9,14 +9,15 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from torchdist import clock
-from torchdist.collectives.control import liveness
+from torchdist import activity, clock
+from torchdist.collectives.control import liveness, wire
 from torchdist.collectives.control.groups import Process
 from torchdist.collectives.control.monitor import CUT_OFF, KILLED, Monitor, silence
 from torchdist.collectives.control.wire import MAX_FRAME_BYTES, MAX_GREETING_BYTES, Connection, Message
 from torchdist.errors import to_record
 
 _TICK_SECONDS = 0.1
+_MANY = 64  # connections, which are then looked over only at each beat
 _GREETING_SECONDS = 60.0
 _FAREWELL_SECONDS = 5.0  # for what is still unsent on leaving
 
@@ -81,12 +82,20 @@ class Link(ABC):
             last_tick = now
             beat = now - last_beat > self._beat_seconds
             last_beat = now if beat else last_beat
-            for connection in list(self._connections):
+            for connection in [each for each in self._connections if each.unsent]:
                 connection.flush()
-                if beat and not connection.unsent:
-                    connection.send({"type": "beat"})
-                self._check(connection, clock.now() - connection.last_heard)
+            if beat:
+                self._beat({"type": "beat", "totals": activity.current.totals()})
+            reading = clock.now()
+            for connection in list(self._connections) if beat or len(self._connections) < _MANY else ():
+                self._check(connection, reading - connection.last_heard)
             self._tick()
+
+    def _beat(self, message: Message) -> None:
+        frame = wire.encode(message)
+        for connection in self._connections:
+            if not connection.unsent:
+                connection.send_frame(frame)
 
     def _is_too_long(self, silent_for: float) -> bool:
         """A silence starts up to a beat before its cause, and a pause of this process may add a second."""
@@ -162,8 +171,11 @@ class MonitorLink(Link):
             return
         if rank in self._monitor.silent:
             self._monitor.set_silent(rank, None)
-        if message["type"] != "beat":
-            self._monitor.handle(rank, message)
+        self._monitor.handle(rank, message)
+
+    def _beat(self, message: Message) -> None:
+        self._monitor.handle(0, message)
+        super()._beat({"type": "beat"})
 
     def _closed(self, connection: Connection, how: str) -> None:
         if (rank := self._ranks.pop(connection, None)) is not None:

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from torchdist.collectives.control.census import Census
 from torchdist.collectives.control.families import Family, Wait
 from torchdist.collectives.control.groups import GroupState, Process, Registration
 from torchdist.collectives.control.mail import Mailbox
@@ -53,6 +54,7 @@ class Monitor:
         self.mailbox = Mailbox(self._why_lost)
         self._processes: dict[int, Process] = {}
         self._outlets: dict[int, Callable[[Message], None]] = {}
+        self._census = Census(world_size, self._processes, self._outlets)
         self._generations: dict[int, int] = {}
         self._groups: dict[tuple[int, str], list[GroupState]] = {}
         self._entries: dict[tuple[int, int], Registration] = {}
@@ -115,13 +117,14 @@ class Monitor:
     def handle(self, sender: int, message: Message) -> None:
         with self._lock:
             handler = getattr(self, f"_on_{message['type']}")
-            if message["type"] in ("enter", "abort", "reset", "exit", "post"):
+            if message["type"] in ("enter", "abort", "reset", "exit", "post", "beat", "census", "present"):
                 handler(self._processes[sender], message)
             elif entry := self._entries.get((sender, message["member"])):
                 handler(entry, message)
 
     def tick(self) -> None:
         with self._lock:
+            self._census.tick()
             for slot, report in list(self._stalls.items()):
                 if report.is_over() and self._stalls.get(slot) is report:
                     del self._stalls[slot]
@@ -285,6 +288,9 @@ class Monitor:
         for record in reversed(records):  # rank 0 last: once awake, it competes with this thread for the GIL
             self._tell([entry.group.entries[record.rank]], {**news, "call": record.call})
 
+    def _on_invite(self, entry: Registration, message: Message) -> None:
+        self._tell([entry.group.entries[rank] for rank in message["ranks"]], message)
+
     def _on_turn(self, entry: Registration, message: Message) -> None:
         """Once all its members are ready, a call gets the next place in one order for all groups."""
         group = entry.group
@@ -299,6 +305,17 @@ class Monitor:
 
     def _on_post(self, process: Process, message: Message) -> None:
         self.mailbox.deliver(message["topic"], process.rank, bytes(message["blob"]))
+
+    # Status
+
+    def _on_beat(self, process: Process, message: Message) -> None:
+        self._census.note_beat(process.rank, message["totals"])
+
+    def _on_census(self, process: Process, message: Message) -> None:
+        self._census.ask(process.rank)
+
+    def _on_present(self, process: Process, message: Message) -> None:
+        self._census.note_answer(process.rank, message["facts"])
 
     # Bad news
 
@@ -377,5 +394,7 @@ class Monitor:
                     del self._entries[process.rank, entry.member]
                 if not group.formed and group.failure is None:
                     self._fail(group, error)
-                news = {"type": "gone", "rank": entry.rank, "completed": count, "step": None}
-                self._tell(group.present(), {**news, "error": to_record(error)})
+                if count < group.ends_after:  # or it is no news, and N ranks that leave would cost N² notes
+                    group.ends_after = count
+                    news = {"type": "gone", "rank": entry.rank, "completed": count, "step": None}
+                    self._tell(group.present(), {**news, "error": to_record(error)})

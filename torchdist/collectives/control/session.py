@@ -1,6 +1,7 @@
 """Joining a job of several processes, and leaving it with a reason."""
 
 import os
+import resource
 import sys
 import time
 from types import TracebackType
@@ -16,6 +17,14 @@ from torchdist.collectives.control.rendezvous import Rendezvous
 from torchdist.errors import quote
 
 _LINGER_SECONDS = 5.0
+_DESCRIPTORS_A_RANK = 8  # the monitor's connection, the store's, and those of gloo's groups
+
+
+def _allow_descriptors(more: int) -> None:
+    """The usual soft limit of 1,024 would end a job of about 200 ranks."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < (wanted := 512 + more):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
 class Session:
@@ -27,6 +36,7 @@ class Session:
         self._monitor: Monitor | None = None
         self._link: Link
         self.closed = False
+        _allow_descriptors(_DESCRIPTORS_A_RANK * cluster.world_size)
         store = store or stores.open_store(cluster, timeout)
         self._rendezvous = Rendezvous(cluster, store, timeout, deadline)
         self.job = self._host(cluster.world_size, store) if cluster.rank == 0 else self._call(store)

@@ -59,7 +59,7 @@ class StallReport:
             rank
             for rank, answer in sorted(self.answers.items())
             if not answer["held_up"] and answer["completed"] <= self.complaint["completed"]
-        ]
+        ] or [rank for rank in everyone if rank not in self.asked]
 
     def _state_of(self, rank: int) -> str:
         entry = self.group.entries.get(rank)

@@ -37,7 +37,9 @@ class Connection:
         self._sending = threading.RLock()
 
     def send(self, message: Message) -> None:
-        frame = encode(message)
+        self.send_frame(encode(message))
+
+    def send_frame(self, frame: bytes) -> None:
         with self._sending:
             self.unsent += frame
             self.flush()

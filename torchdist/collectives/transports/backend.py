@@ -113,6 +113,11 @@ class Backend(ABC):
                 pieces[rank].copy_(everyone[rank, : len(pieces[rank])])
 
     def all_to_all(self, source: Tensor, result: Tensor, sizes: list[list[int]]) -> None:
-        incoming, options = [row[self.rank] for row in sizes], dist.distributed_c10d.AllToAllOptions()
-        self.start("alltoall_base", result, source, incoming, sizes[self.rank], options)
+        self.swap(source, result, sizes[self.rank], [row[self.rank] for row in sizes])
+
+    def swap(self, source: Tensor, result: Tensor, outgoing: list[int], incoming: list[int]) -> None:
+        """`all_to_all`, for a member that knows only its own sizes."""
+        self.start(
+            "alltoall_base", result, source, incoming, outgoing, dist.distributed_c10d.AllToAllOptions()
+        )
         self.finish()

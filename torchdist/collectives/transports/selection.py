@@ -59,6 +59,11 @@ class Transports:
     def on_one_host(self) -> bool:
         return len(self._leaders) == 1
 
+    @property
+    def is_networked(self) -> bool:
+        """Whether one of torch's back ends connects all the members."""
+        return self.size > 1 and self.segment is None
+
     def share_memory(self, meet: Exchange) -> Generator[None, None, None]:
         """Map one segment on each host, or none on any. Yields whenever it would have to wait."""
         if self._transport == "gloo" or len(self._leaders) == self.size:

@@ -1,0 +1,213 @@
+"""What checking calls costs the busiest process, with up to 1,024 simulated ranks, 8 to a host.
+
+The trees, their sockets and the monitor are the real ones, in one thread. No tensor is moved.
+"""
+
+import contextlib
+import json
+import resource
+import socket
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from benchmarks.harness import show
+from torchdist import activity
+from torchdist.collectives import tree
+from torchdist.collectives.calls import Operation
+from torchdist.collectives.communicator import Communicator
+from torchdist.collectives.control import wire
+from torchdist.collectives.control.groups import Process
+from torchdist.collectives.control.monitor import KILLED, Monitor
+from torchdist.collectives.match_logs import MonitorLog
+from torchdist.collectives.matching import CallRecord
+
+SIZES, ON_A_HOST = (16, 64, 256, 1024), 8
+RESNET_50_CHANNELS = [64] * 7 + [128] * 8 + [256] * 16 + [512] * 11 + [1024] * 7 + [2048] * 4
+
+
+class _Recorder(Communicator):
+    """Keeps the calls that one rank would make."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__("recorded", size, 0)
+        self.calls: list[Operation] = []
+
+    def call(self, operation: Operation, async_op: bool = False, **options: Any) -> Any:
+        self.calls.append(operation)
+
+
+def _backward(comm: Communicator) -> None:
+    report = json.dumps([{0: "d" * 161}, {0: [0.001]}, {}]).encode()
+    comm.transfer("backward() on batch 7 of loader 0", lambda *_: None, report)
+
+
+def _plain(comm: Communicator) -> None:
+    comm.barrier("next(loader) on loader 0")
+    _backward(comm)
+
+
+def _resnet(comm: Communicator) -> None:
+    _plain(comm)
+    for number, channels in enumerate(RESNET_50_CHANNELS):
+        comm.all_gather(torch.empty(1, 2 * channels + 1, device="meta"), f"batch norm {number}", note=6272)
+        comm.all_reduce(
+            torch.empty(2, channels, device="meta"), "sum", f"backward through batch norm {number}"
+        )
+
+
+def _tables(comm: Communicator) -> None:
+    _plain(comm)
+    for name, note in (("lookup", None), ("reply", None), ("backward through lookup", list(range(26)))):
+        comm.exchange(torch.empty(0), list(range(comm.size)), note, name)
+
+
+def _stream(comm: Communicator) -> None:
+    comm.all_to_all([torch.empty(0, dtype=torch.uint8)] * comm.size, "next(loader) on loader 0")
+    _backward(comm)
+
+
+# Each with its all-to-alls, whose sizes take 8 bytes to and from each rank.
+STEPS = {
+    "plain step": (_plain, 0),
+    "ResNet-50's step": (_resnet, 0),
+    "table step": (_tables, 3),
+    "stream": (_stream, 1),
+}
+
+
+class _Counting(wire.Connection):
+    sent = 0
+
+    def send_frame(self, frame: bytes) -> None:
+        self.sent += len(frame)
+        super().send_frame(frame)
+
+
+class Forest:
+    """Every rank's `TreeLog`, joined over loopback."""
+
+    def __init__(self, hosts: list[int], monitor_log: Callable[[int], MonitorLog]) -> None:
+        self.parents, size = tree.parents_of(hosts), len(hosts)
+        self.ends: dict[int, tuple[_Counting, _Counting]] = {}  # by child: its own, and its parent's
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            for rank in range(1, size):
+                own = socket.create_connection(listener.getsockname())
+                self.ends[rank] = _Counting(own), _Counting(listener.accept()[0])
+        self.logs = []
+        for rank in range(size):
+            children: Any = {
+                self.ends[child][1]: ranks for child, ranks in tree.branches_of(rank, self.parents).items()
+            }
+            self.logs.append(
+                tree.TreeLog(rank, size, monitor_log(rank), self.ends[rank][0] if rank else None, children)
+            )
+
+    def close(self) -> None:
+        for log in self.logs:
+            log.close()
+
+
+def _match(forest: Forest, operation: Operation, seconds: list[float]) -> None:
+    """A parent wakes once for each child, which is the worst case."""
+    size, matched = len(forest.logs), 0
+
+    def timed(rank: int, work: Callable[..., Any], *args: Any) -> Any:
+        start = time.thread_time()
+        result = work(*args)
+        seconds[rank] += time.thread_time() - start
+        return result
+
+    for rank, log in enumerate(forest.logs):
+        timed(
+            rank,
+            log.post,
+            CallRecord(rank, 0, "", operation.signature, "train.py:9", operation.payload),
+            True,
+        )
+    for rank in reversed(range(size)):
+        for woken in (rank, forest.parents[rank]):
+            matched += 0 if woken is None else len(timed(woken, forest.logs[woken].read))
+    while matched < size:
+        matched += sum(len(timed(rank, log.read)) for rank, log in enumerate(forest.logs) if log.is_voting)
+
+
+def step_costs(size: int) -> Iterator[tuple[str, float, int, int]]:
+    hosts = [rank // ON_A_HOST for rank in range(size)]
+    with contextlib.closing(Forest(hosts, lambda _: MonitorLog(size, print))) as forest:
+        for name, (step, all_to_alls) in STEPS.items():
+            step(recorder := _Recorder(size))
+            busiest = []
+            for _ in range(1 if len(recorder.calls) > 10 else 7):
+                for ends in forest.ends.values():
+                    ends[0].sent = ends[1].sent = 0
+                seconds = [0.0] * size
+                for operation in recorder.calls:
+                    _match(forest, operation, seconds)
+                busiest.append(seconds)
+            traffic, sockets = [16 * size * all_to_alls] * size, [0] * size
+            for child, ends in forest.ends.items():
+                for rank in (child, forest.parents[child] or 0):
+                    traffic[rank] += ends[0].sent + ends[1].sent
+                    sockets[rank] += 1
+            yield name, max(map(statistics.median, zip(*busiest, strict=True))), max(traffic), max(sockets)
+
+
+def _monitor_costs(size: int) -> Iterator[tuple[str, float, int, int]]:
+    monitor, traffic = Monitor(size), [0]
+
+    def count(message: wire.Message) -> None:
+        traffic[0] += len(wire.encode(message))
+
+    def from_all(make: Callable[[int], wire.Message], ranks: range = range(size)) -> None:
+        for rank in ranks:
+            count(message := make(rank))
+            monitor.handle(rank, message)
+
+    def meet(payload: Callable[[int], bytes]) -> None:
+        call = {"type": "join", "member": 0, "call": -1, "key": "", "signature": "set-up", "where": ""}
+        from_all(lambda rank: {**call, "blob": payload(rank)})
+
+    def start() -> None:
+        for rank in range(size):
+            monitor.admit(
+                Process(rank, f"host {rank // ON_A_HOST}", rank, str(rank // ON_A_HOST), "10.0.0.1"), count
+            )
+        group = {"type": "enter", "member": 0, "generation": 0, "key": "step", "size": size, "family": "a"}
+        from_all(lambda rank: {**group, "rank": rank, "transport": "auto", "where": "train.py:3"})
+        meet(lambda rank: b"[]" if rank % ON_A_HOST else json.dumps([rank, 9, 12345]).encode())
+        for _ in range(3):
+            meet(lambda _: b"")
+
+    def beat() -> None:
+        from_all(lambda _: {"type": "beat", "totals": activity.current.totals()})
+        monitor.tick()
+
+    def lose() -> None:
+        monitor.lose(size - 1, KILLED)
+        leaving = {"type": "exit", "how": "raised PeerLostError", "finished": False, "completed": {"0": 7}}
+        from_all(lambda _: leaving, range(size - 1))
+
+    for name, work in {
+        "start-up": start,
+        "heartbeats, every 2 s": beat,
+        "a lost rank, and all leaving": lose,
+    }.items():
+        traffic[0], began = 0, time.thread_time()
+        work()
+        yield name, time.thread_time() - began, traffic[0], size - 1
+
+
+def main() -> None:
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 4 * max(SIZES)), hard))
+    cells: dict[str, list[str]] = {}
+    for size in SIZES:
+        for name, seconds, traffic, sockets in (*step_costs(size), *_monitor_costs(size)):
+            cells.setdefault(name, [name]).append(
+                f"{seconds * 1e3:.2f} ms, {traffic / 1e3:.1f} KB, {sockets}"
+            )
+    show("The busiest process: CPU time, bytes, sockets", ["ranks", *map(str, SIZES)], list(cells.values()))
