@@ -1,5 +1,6 @@
 """Sharded weights beside stock FSDP2 over gloo, with the same units: a step's time, and memory."""
 
+import ctypes
 import os
 import tempfile
 import threading
@@ -107,6 +108,7 @@ def _building_peak(strategy: td.Strategy, source: str | None) -> tuple[float, fl
     from transformers import AutoModelForCausalLM
 
     strategy.prepare(llama(), shard_weights=True)
+    ctypes.CDLL(None).malloc_trim(0)
     seen, is_over = [megabytes("RssAnon")], threading.Event()
 
     def watch() -> None:

@@ -36,6 +36,7 @@ class Change(enum.Enum):
     # To torch
     ANY_STEP = "a hook on all optimizers keeps replicas together under one that was never prepared"
     NEW_PARAMETERS = "hooks on all modules notice a parameter that is added after prepare"
+    DTENSORS = "DTensor's .data, .item(), slices and random fills act on the whole tensor"
     BUILDING = "inside building(), hooks move each new parameter to a file"
     GRAPH_CUTS = "torch.compile cuts its graphs at the buckets, as it does for DDP"
     XLA_TORCH = "torch.xla gets the generator that checkpointing needs, and nn.GRU is torch's own again"

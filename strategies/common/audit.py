@@ -4,18 +4,21 @@ import functools
 import itertools
 import json
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchdist import gpu
+from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.matching import Payload
 from torchdist.collectives.transfers import Transfers
 from torchdist.errors import name_ranks
 from torchdist.memory import undo
 from torchdist.memory.allocator import is_capturing
-from torchdist.sharding import is_partial
+from torchdist.raw import is_dtensor, local
+from torchdist.sharding import is_partial, sharding_of
 from torchdist.strategies.setup import Setup
 
 _EARLY, _EVERY = (3, 10), 500  # the steps after which it runs
@@ -34,6 +37,11 @@ _CAUSES = {
         "hardware"
     ),
 }
+_SPLIT = (
+    "Usually it acts on split activations, as a norm of each attention head does, and so has only a part of "
+    "its gradient: give its module SequenceParallel(sequence_dim=<the split one>, use_local_output=True). Or "
+    "else a replica's ranks have drawn different random numbers"
+)
 
 
 def _digest(tensor: Tensor) -> Tensor:
@@ -91,10 +99,25 @@ class Audit:
             if type(each.detach()) is Tensor and each.layout == torch.strided and not each.is_quantized
         }
 
+    def _unsplit_shards(self, model: nn.Module) -> dict[tuple[str, str], Tensor]:
+        """This rank's part of each DTensor that the other ranks of its replica hold too."""
+        peers = set(self._setup.mesh.tensor.members) - {self._comm.rank}
+        return {
+            ("parameter", name): local(each)
+            for name, each in model.named_parameters()
+            if is_dtensor(each) and (ranks := sharding_of(each).across) and peers.isdisjoint(ranks.members)
+        }
+
     def compare(self) -> None:
-        if not self._is_on or self._comm.is_alone or is_capturing():
-            return
-        models = {str(number): self._tensors(model) for number, model in list(self._models.items())}
+        if self._is_on and not self._comm.is_alone and not is_capturing():
+            self._compare(self._comm, self._tensors)
+            if self._setup.mesh.replica_size > 1:
+                self._compare(self._setup.mesh.tensor, self._unsplit_shards)
+
+    def _compare(
+        self, comm: Communicator, select: Callable[[nn.Module], dict[tuple[str, str], Tensor]]
+    ) -> None:
+        models = {str(number): select(model) for number, model in list(self._models.items())}
         mine = {number: len(tensors) for number, tensors in models.items()}
 
         def exchange(
@@ -112,15 +135,17 @@ class Audit:
             transfers.all_gather([table], [[own.numel()] * transfers.size])
             return [(*key, _TOLERANCES.get(tensor.dtype, _TOLERANCE)) for key, tensor in items], table
 
-        labels, table = self._comm.transfer("the replica audit", exchange, json.dumps(mine).encode())
+        labels, table = comm.transfer("the replica audit", exchange, json.dumps(mine).encode())
         if table is not None and table.is_cpu:
-            self._judge(labels, self._steps, table)
+            self._judge(comm, labels, self._steps, table)
         elif table is not None:
             self._setup.soundness.check(
-                table, functools.partial(self._judge, labels, self._steps), spoils=False
+                table, functools.partial(self._judge, comm, labels, self._steps), spoils=False
             )
 
-    def _judge(self, labels: list[tuple[str, str, float]], steps: int, table: Tensor) -> None:
+    def _judge(
+        self, comm: Communicator, labels: list[tuple[str, str, float]], steps: int, table: Tensor
+    ) -> None:
         table = table.nan_to_num(1e300, 2e300, -2e300)  # replicas that are all NaN are still alike
         typical = table.median(0).values if len(table) > 2 else table[0]
         tolerances = torch.tensor([label[2] for label in labels], dtype=torch.float64, device="cpu")
@@ -130,10 +155,11 @@ class Audit:
         has_drifted = ((table - typical).abs() > limits[:, None]).any(2)
         for index in has_drifted.any(0).nonzero()[:, 0].tolist():
             kind, name, _ = labels[index]
-            ranks = name_ranks(has_drifted[:, index].nonzero()[:, 0].tolist())
+            ranks = name_ranks(comm.members[rank] for rank in has_drifted[:, index].nonzero()[:, 0].tolist())
+            cause = _SPLIT if kind == "parameter" and self._setup.mesh.replica_size > 1 else _CAUSES[kind]
             self._setup.tracker.warn_once(
                 f"drifted {kind}",
                 f"The replicas have drifted apart: by step {steps}, the {kind} {name} differs on {ranks}, "
-                f"so they no longer train one model. {_CAUSES[kind]}. get_strategy(audit=False) turns this "
+                f"so they no longer train one model. {cause}. get_strategy(audit=False) turns this "
                 "check off.",
             )

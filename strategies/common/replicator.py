@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torchdist.raw import is_dtensor
 from torchdist.strategies.common import models
 from torchdist.strategies.common.gradients.comm_hooks import CommHook
-from torchdist.strategies.common.sharded import choosing, meshes, states, superseded
+from torchdist.strategies.common.sharded import choosing, dtensors, meshes, states, superseded
 from torchdist.strategies.common.sharded_updater import ShardedUpdater, check_shardable, holds_dtensors
 from torchdist.strategies.setup import Setup
 from torchdist.updater import Updater
@@ -54,6 +54,7 @@ class Replicator:
         models.move(model, optimizers, self.device)
         if any(map(is_dtensor, model.parameters())):
             states.guard(model)
+            dtensors.mend(self.setup.patches)
             for optimizer in filter(holds_dtensors, optimizers):
                 self.sharded_updater(optimizer)
 

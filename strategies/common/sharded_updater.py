@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
+from torchdist.callsite import warn
 from torchdist.collectives.communicator import Communicator
 from torchdist.eager import eager
 from torchdist.optim.base import RowOptimizer, step_function
@@ -21,6 +22,8 @@ from torchdist.patches import Change, Patches
 from torchdist.raw import is_dtensor, local
 from torchdist.sharding import FlatRange, Placed, Sharding, global_shape, is_partial, sharding_of
 from torchdist.updater import State, Updater, gathered, is_per_element
+
+_MOST_IDLE_STEPS = 3
 
 # Each element's update depends on that element alone, so these can be cut anywhere.
 _ELEMENTWISE = (
@@ -105,6 +108,7 @@ class ShardedUpdater(Updater):
 
     def __init__(self, optimizer: Optimizer, comm: Communicator, patches: Patches) -> None:
         self._comm = comm
+        self._idle_steps: int | None = 0  # None once it has had a gradient
         self._by_shares = self.cuts_everything = False
         self.takes_closure, self._is_holding = not holds_dtensors(optimizer), False
         self._keep_own_share(optimizer)
@@ -173,9 +177,21 @@ class ShardedUpdater(Updater):
             return self._update_own_ranges(optimizer, step)
         return step() if self.takes_closure else self._update_own_blocks(optimizer, step)
 
+    def _note_if_idle(self, optimizer: Optimizer) -> None:
+        if self._idle_steps is not None:
+            is_idle = all(each.grad is None for each in parameters_of(optimizer))
+            self._idle_steps = self._idle_steps + 1 if is_idle else None
+            if self._idle_steps == _MOST_IDLE_STEPS:
+                warn(
+                    "This optimizer's sharded weights have had no gradient in any step so far. If the loop "
+                    "calls backward(inputs=...) or torch.autograd.grad on them, use "
+                    "strategy.backward(loss) instead."
+                )
+
     @contextlib.contextmanager
     def _holding_blocks(self, optimizer: Optimizer) -> Iterator[None]:
         self._is_holding = True
+        self._note_if_idle(optimizer)
         try:
             with holding(
                 optimizer, {each: _plain(each) for each in parameters_of(optimizer) if each.grad is not None}

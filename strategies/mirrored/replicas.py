@@ -13,7 +13,7 @@ from torchdist.strategies.common.gradients import overlap
 from torchdist.strategies.common.replicas import Replicas
 from torchdist.strategies.common.replicator import Choices
 from torchdist.strategies.common.sharded import choosing, fsdp, superseded
-from torchdist.strategies.common.sharded.replica import share_draws
+from torchdist.strategies.common.sharded.replica import share_draws, warn_of_broken_ties
 from torchdist.strategies.common.sharded.weights import ShardedWeights
 from torchdist.strategies.common.sharded_updater import check_shardable, holds_dtensors
 from torchdist.strategies.mirrored import compiling
@@ -51,21 +51,25 @@ class MirroredReplicas(Replicas):
                 "Leave it out."
             )
         if shards:
-            choosing.plan(model, choices.shard_units)
+            planned = set().union(*choosing.plan(model, choices.shard_units).values())
             for name, parameter in model.named_parameters():
                 if id(parameter) in self.gradients.registry.owners:
                     raise ValueError(
                         f"{name} has been prepared already, whole. Pass shard_weights the first time."
                     )
-                if parameter._backward_hooks:
+                if parameter in planned and (
+                    parameter._backward_hooks or parameter._post_accumulate_grad_hooks
+                ):
                     raise ValueError(
-                        f"{name} has a hook from register_hook, which a sharded weight would never call. "
+                        f"{name} has a gradient hook, which a sharded weight would never call. "
                         "Change its gradient after strategy.backward instead."
                     )
 
     def _shard(self, model: nn.Module, optimizers: tuple[Optimizer, ...], choices: Choices) -> None:
         mesh, root, parameters = self.setup.mesh, None, list(model.parameters())
         made = set(filter(self.gradients.registry.is_sharded, parameters))
+        if mesh.replica_size > 1 and model not in self.setup.prepared:
+            warn_of_broken_ties(model)
         if (replicas := self._to_a_copy(model, choices)) > 1:
             replication.compare(model, optimizers, choices.describe(model), self.comm)
             for optimizer in optimizers:

@@ -224,6 +224,81 @@ def with_a_table(strategy, prepare):
     )
 
 
+class Unruly(Block):
+    """It edits its weights and its caller's list, and stores a loss that it computes after its output."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.randn(6))
+
+    def forward(self, x, features):
+        self.up.weight.data.clamp_(-0.3, 0.3)
+        self.down.weight.data = self.down.weight.data * 0.99
+        with torch.no_grad():
+            self.up.bias.mul_(0.9)
+        features.append(output := super().forward(x))
+        self.penalty = (x * self.scale).square().mean()
+        return output
+
+
+class Policy(nn.Module):
+    """It returns a view of a weight, and an object that holds one."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean, self.spread = nn.Linear(6, 3), nn.Parameter(torch.ones(3))
+
+    def forward(self, x):
+        return self.spread.expand(len(x), 3), torch.distributions.Normal(self.mean(x), self.spread)
+
+
+@loop
+def unruly_units(strategy, prepare):
+    def loss(model, batch):
+        x, features = batch[0], []
+        for block in model.blocks:
+            x = block(x, features)
+        return F.cross_entropy(model.head(sum(features)), batch[1]) + sum(
+            each.penalty for each in model.blocks
+        )
+
+    train(strategy, prepare, loader(17), Tower(Unruly), loss)
+
+
+@loop
+def weights_that_leave_their_unit(strategy, prepare):
+    model, seen = Policy(), []
+    model, optimizer = prepare(model, sgd(model))
+    for x, _ in epochs(strategy, loader(17)):
+        with torch.inference_mode():
+            spread, normal = model(x)
+            seen.append(strategy.gather(normal.log_prob(x[:, :3]) + spread))
+        optimizer.zero_grad()
+        strategy.backward(-model(x)[1].log_prob(x[:, :3]).mean())
+        optimizer.step()
+    return seen
+
+
+@loop
+def weights_edited_and_read_between_steps(strategy, prepare):
+    model, seen = Tower(), []
+    model, optimizer = prepare(model, sgd(model))
+    weight = model.blocks[0].up.weight
+    for batch in epochs(strategy, loader(17)):
+        optimizer.zero_grad()
+        strategy.backward(classify(model, batch))
+        seen += [weight.grad.norm().item(), float(weight.detach().sum())]
+        weight.grad[:4].zero_()
+        model.head.weight.grad.data = model.head.weight.grad * 2
+        optimizer.step()
+        weight.data = weight.data * 0.9
+        weight.data[2].zero_()
+        model.stem.bias.data.copy_(torch.arange(6) / 9)
+        with torch.no_grad():
+            weight[7:] = weight[:7].mean(0, keepdim=True)
+    return seen
+
+
 def tiny_llama():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}

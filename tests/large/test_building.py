@@ -28,6 +28,8 @@ class Wide(nn.Module):
         self.blocks[1].weight.data = self.blocks[1].weight * 2
         self.register_buffer("noise", torch.randn(3), persistent=False)
         self.register_buffer("total", self.blocks[2].weight.detach().sum())
+        self.convolution = nn.Conv2d(64, 64, 3).to(memory_format=torch.channels_last)
+        nn.init.normal_(self.convolution.weight)
         self.double()
 
     def forward(self, x):

@@ -111,6 +111,16 @@ BAD = {
     "or pickled": lambda s: pickle.dumps(s.prepare(Tower(), shard_weights=True).blocks[0]),
     "strategy.state_dict": lambda s: s.prepare(Tower(), shard_weights=True).state_dict(),
     "was converted": lambda s: s.prepare(Tower(), shard_weights=True).double()(torch.ones(1, 6).double()),
+    "cannot change its input in place": lambda s: s.prepare(
+        nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.ReLU(True), nn.Linear(2, 2))), shard_weights=True
+    )(torch.ones(2)),
+    "cannot name sharded weights": lambda s: s.backward(
+        (m := s.prepare(Tower(), shard_weights=True))(torch.ones(6)).sum(), inputs=list(m.parameters())
+    ),
+    "given a gradient hook": lambda s: [
+        (m := s.prepare(Tower(), shard_weights=True)).head.weight.register_hook(print),
+        m(torch.ones(6)),
+    ],
     "outside a call of its unit": lambda s: s.prepare(Reaching(), shard_weights=True)(torch.ones(1, 6)),
 }
 
@@ -139,6 +149,17 @@ def test_a_weight_that_another_model_has_had_sharded_is_refused():
             strategy.prepare(second, shard_weights=True)
 
     pool.run(work, device="cpu")
+
+
+def test_an_optimizer_that_never_gets_a_gradient_is_warned_of():
+    def work(strategy):
+        model = Tower()
+        model, optimizer = strategy.prepare(model, loops.sgd(model), shard_weights=True)
+        for _ in range(3):
+            model(torch.ones(6)).sum().backward(inputs=list(model.parameters()))
+            optimizer.step()
+
+    assert all("no gradient in any step" in each[0] for each in pool.run_with_warnings(work, device="cpu")[1])
 
 
 def test_a_state_dict_on_one_rank_alone_is_a_mismatch():

@@ -26,7 +26,8 @@ EVERY_LOOP = [name for name in (*loops.LOOPS, *LOOPS) if name not in (*REFUSED, 
 SOME_LOOPS = [
     "ragged", "token_mean_with_batch_norm", "no_sync", "groups_schedulers_and_clipping", "tied_weights",
     "branches_inside_units", "reentrant_checkpointing", "checkpointing", "unfrozen_later", "bare_backward",
-    "low_rank_adapters", "with_a_table", "inside_run", "gradient_penalty",
+    "low_rank_adapters", "with_a_table", "inside_run", "gradient_penalty", "unruly_units",
+    "weights_that_leave_their_unit", "weights_edited_and_read_between_steps",
 ]  # fmt: skip
 FEW_LOOPS = [
     "branches_inside_units",
@@ -97,6 +98,18 @@ def test_each_rank_holds_its_share_and_the_model_is_still_itself():
         ]
 
     assert pool.run(work, device="cpu") == [[(5, 6)] * 3] * 2
+
+
+def test_weights_that_are_drawn_after_prepare_differ_between_shards():
+    def work(strategy):
+        model = strategy.prepare(nn.Linear(4, 4), shard_weights=True)
+        torch.manual_seed(0)
+        nn.init.xavier_uniform_(model.weight)
+        return strategy.state_dict(model)["weight"]
+
+    results = pool.run(work, device="cpu")
+    torch.manual_seed(0)
+    assert_same(results, [nn.init.xavier_uniform_(torch.empty(4, 4))] * 2, 0)
 
 
 SETUPS = [pytest.param({"device": "cpu"}, id="cpu"), pytest.param(NCCL, id="nccl", marks=gpus(2))]

@@ -7,7 +7,13 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 
 import torchdist as td
 from tests import pool
@@ -121,6 +127,64 @@ def test_a_replicas_ranks_get_the_same_slice_and_the_same_dropout():
     assert torch.equal(slices[0], slices[1]) and torch.equal(slices[2], slices[3])
     assert not torch.equal(slices[0], slices[2])
     assert all(torch.equal(each, weights[0]) for each in weights)
+
+
+class Heads(nn.Module):
+    """Its norm acts on each of two heads, which are what is split."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.norm, self.down = nn.Linear(6, 10), nn.LayerNorm(5), nn.Linear(10, 3)
+
+    def forward(self, x):
+        return self.down(self.norm(self.up(x).unflatten(1, (-1, 5))).flatten(1))
+
+
+@pytest.mark.parametrize("is_told", [False, True])
+def test_a_weight_between_split_layers_is_warned_of_and_the_advice_works(is_told):
+    def loop(strategy, prepare):
+        model, plan = Heads(), {"up": ColwiseParallel(), "down": RowwiseParallel()}
+        plan |= {"norm": SequenceParallel(sequence_dim=1, use_local_output=True)} if is_told else {}
+        if hasattr(strategy, "device_mesh"):
+            parallelize_module(model, strategy.device_mesh["tensor"], plan)
+        loops.train(strategy, prepare, loops.loader(16), model)
+
+    results, warned = pool.run_with_warnings(
+        lambda strategy: run_loop(strategy, loop, shard_weights=True),
+        replicas=4,
+        tensor_parallel=2,
+        device="cpu",
+    )
+    assert [bool(each) and "norm.weight differs" in each[0] for each in warned] == [not is_told] * 4
+    if is_told:
+        assert_same(results, [run_loop(Plain(), loop)] * 4, TOLERANCE)
+
+
+@pytest.mark.parametrize("is_tied_again", [False, True])
+def test_a_tie_that_splitting_has_broken_is_warned_of_and_the_advice_works(is_tied_again):
+    def loop(strategy, prepare):
+        model = nn.Sequential(nn.Embedding(4, 6), nn.Linear(6, 4, bias=False))
+        model[1].weight = model[0].weight
+        if hasattr(strategy, "device_mesh"):
+            plan = {
+                "0": RowwiseParallel(input_layouts=Replicate()),
+                "1": ColwiseParallel(output_layouts=Replicate()),
+            }
+            parallelize_module(model, strategy.device_mesh["tensor"], plan)
+        if is_tied_again:
+            model[1].weight = model[0].weight
+        loops.train(
+            strategy,
+            prepare,
+            loops.loader(16),
+            model,
+            lambda model, batch: loops.classify(model, batch[1:] * 2),
+        )
+
+    results, warned = pool.run_with_warnings(run_loop, loop, tensor_parallel=2, device="cpu")
+    assert [bool(each) and "tie them again" in each[0] for each in warned] == [not is_tied_again] * 2
+    if is_tied_again:
+        assert_same(results, [run_loop(Plain(), loop)] * 2, TOLERANCE)
 
 
 @pytest.mark.parametrize("way", ["by hand", "split"])

@@ -49,7 +49,7 @@ class Sharded(Protocol):
         """Whether a pass has reached one. If it is a bare one, they then end it."""
 
     def owns(self, parameter: Tensor) -> bool: ...
-    def begin(self) -> None: ...
+    def begin(self, loss: Tensor, options: dict[str, Any]) -> None: ...
     def finish(self, creates_graph: bool) -> None: ...
     def abandon(self) -> None: ...
 
@@ -168,7 +168,7 @@ class AllReduceSync(GradientSync):
         self.stepped.clear()
         try:
             if self._sharded is not None:
-                self._sharded.begin()
+                self._sharded.begin(loss, options)
             yield
             if self._sharded is not None:
                 self._sharded.finish(bool(options.get("create_graph")))

@@ -33,7 +33,9 @@ def _tensor_in(memory: mmap.mmap, offset: int, like: Tensor) -> Tensor:
     """Its pages are given back as soon as it is dropped."""
     view = memoryview(memory)[offset : offset + like.nbytes]
     weakref.finalize(view, memory.madvise, mmap.MADV_DONTNEED, offset, like.nbytes).atexit = False
-    return torch.frombuffer(view, dtype=like.dtype).view(like.shape)
+    return torch.frombuffer(view, dtype=like.dtype).as_strided(
+        like.shape, torch.empty_like(like, device="meta").stride()
+    )
 
 
 class _Spill:

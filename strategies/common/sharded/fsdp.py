@@ -32,6 +32,25 @@ def tie(unit: nn.Module, sharded: Tensor, module: nn.Module, name: str) -> None:
             inner._setattr_on_modules(sharded)
 
 
+_PLAIN_DATA: Any = Tensor.data
+
+
+class _Gathered(nn.Parameter):
+    """A whole weight that notes each use of `.data`, since a write through that leaves no other sign."""
+
+    is_touched = False
+
+    @property
+    def data(self) -> Tensor:
+        self.is_touched = True
+        found: Tensor = _PLAIN_DATA.__get__(self)
+        return found
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.data.copy_(value)  # its memory is where FSDP2 gathers it
+
+
 class Slot:
     """One sharded parameter, and the whole one that stands in its place while it is gathered."""
 
@@ -39,6 +58,7 @@ class Slot:
         self._inner = inner
         self.name: str = inner._param_fqn
         self.sharded: Tensor = inner.sharded_param
+        self._version = 0
 
     @property
     def holders(self) -> list[nn.Module]:
@@ -56,11 +76,43 @@ class Slot:
     def show(self, is_whole: bool) -> None:
         self._inner._setattr_on_modules(self.whole if is_whole else self.sharded)
 
+    def watch(self) -> None:
+        """Until `keep_edits`."""
+        if (whole := self.whole) is not None:
+            self._version = whole._version
+            if type(whole) is nn.Parameter:
+                whole.__class__ = _Gathered
+
+    def keep_edits(self) -> bool:
+        """Copy what has been written to the whole weight into this rank's shard. Returns whether any was."""
+        whole = self.whole
+        if whole is None or not (vars(whole).pop("is_touched", False) or whole._version != self._version):
+            return False
+        own, dim = local(self.sharded).detach(), self._inner.fsdp_placement.dim
+        values, info = local(whole).detach(), self._inner.mesh_info
+        start = min(info.shard_mesh_rank * -(-values.shape[dim] // info.shard_mesh_size), values.shape[dim])
+        values = values.narrow(dim, start, own.shape[dim])
+        own.copy_(own.where(values == own.to(values.dtype), values))  # it may have been gathered in 16 bits
+        return True
+
+    def is_in(self, tensor: Tensor) -> bool:
+        whole, held = self.whole, local(tensor)
+        if whole is None or held.layout != torch.strided:
+            return False
+        return held.untyped_storage() is local(whole).untyped_storage()
+
+    def borrowers(self) -> int:
+        """A count that rises with each tensor that shares the whole weight's memory."""
+        whole = self.whole
+        return 0 if whole is None else torch._C._storage_Use_Count(local(whole).untyped_storage()._cdata)
+
     def fault(self) -> str | None:
         """What has been done to it that FSDP2 would undo or overlook."""
         inner, place = self._inner, self._inner._module_info
         if place.module._parameters.get(place.param_name) is not self.sharded:
             return "replaced"
+        if len(self.sharded._backward_hooks or ()) > 1 or self.sharded._post_accumulate_grad_hooks:
+            return "given a gradient hook, which would never be called,"
         if local(self.sharded).untyped_storage() is not inner._sharded_param_data.untyped_storage():
             inner.reset_sharded_param()  # it was converted there and back
         return "converted" if self.sharded.dtype != inner.orig_dtype else None
@@ -94,6 +146,12 @@ class _Carrier:
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: object) -> None:
         self._transfer(output_tensor, input_tensor)
+
+
+def _is_immutable(value: object) -> bool:
+    if type(value) is tuple:
+        return all(each is None or _is_immutable(each) for each in value)
+    return isinstance(value, Tensor)
 
 
 class State:
@@ -139,7 +197,26 @@ class State:
         setattr(self._group, name, functools.partial(around, plain))
 
     def before_forward(self, args: Any, kwargs: Any) -> Any:
-        return self._state._pre_forward(self.modules[0], args, kwargs)
+        """FSDP2 would copy a list or a dict that the module may change, so it is not shown those."""
+        if torch.is_inference_mode_enabled():  # its buffers outlast this call
+            with torch.inference_mode(False), torch.no_grad():
+                return self.before_forward(args, kwargs)
+        if self._state._mp_policy.param_dtype is not None:  # the user's policy has it convert them
+            return self._state._pre_forward(self.modules[0], args, kwargs)
+        given = {**dict(enumerate(args)), **kwargs}
+        shown = {key: value for key, value in given.items() if _is_immutable(value)}
+        wrapped = self._state._pre_forward(self.modules[0], tuple(shown.values()), {})[0]
+        given.update(zip(shown, wrapped, strict=True))
+        return tuple(given.pop(place) for place in range(len(args))), given
+
+    def before_backward(self, *_: object) -> None:
+        self._state._pre_backward(None)
+
+    def await_edits(self) -> None:
+        """Have the next gather wait for what the current stream does to the shards."""
+        context = self._state._comm_ctx
+        for stream in (context.all_gather_copy_in_stream, context.all_gather_stream):
+            stream.wait_stream(self._state._device_handle.current_stream())
 
     def after_forward(self, output: Any) -> Any:
         return self._state._post_forward(self.modules[0], (), output)

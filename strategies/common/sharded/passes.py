@@ -1,17 +1,25 @@
 """The backward passes of all sharded models: ending each, and agreeing on which parameters had gradients."""
 
+import bisect
 import itertools
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
+from torchdist import trees
+from torchdist.memory import graphs
 from torchdist.strategies.common.gradients import ddp_reducer
 from torchdist.strategies.common.gradients.all_reduce import AllReduceSync
+from torchdist.strategies.common.sharded import superseded
 from torchdist.strategies.common.sharded.fsdp import Slot
 from torchdist.strategies.common.sharded.unit import Unit
+
+_REMEMBERED_CALLS = 1 << 14  # of units, whose graphs may still be differentiated
 
 
 class ShardedPasses:
@@ -25,6 +33,8 @@ class ShardedPasses:
         self._places: dict[int, int] = {}  # by parameter's id: a number that is the same on every rank
         self._entered: dict[object, Unit] = {}  # one unit of each tree that this pass has reached
         self._zeros: dict[int, Tensor] = {}  # parameters that had no gradient, and have been sent only zeros
+        self._calls: deque[tuple[range, weakref.ref[Unit]]] = deque(maxlen=_REMEMBERED_CALLS)
+        self._hooks: list[RemovableHandle] = []
         self._is_bare = self._has_gradients = False
         gradients.listeners.append(self._hear)
 
@@ -43,9 +53,31 @@ class ShardedPasses:
     def is_under_way(self) -> bool:
         return bool(self._entered)
 
-    def begin(self) -> None:
-        """A method of the model may itself run the backward pass, and so not have returned yet."""
-        for unit in list(self._units.values()):
+    def note_call(self, unit: Unit, nodes: range) -> None:
+        self._calls.append((nodes, weakref.ref(unit)))
+
+    def _hook_first_nodes(self, loss: Tensor) -> None:
+        """A gradient may enter a unit past its outputs, as that of a loss which it has stored does.
+
+        Autograd runs later nodes first, so the last one that a call made is the first to need its weights.
+        """
+        nodes = {node._sequence_nr(): node for node in graphs.walk([loss.grad_fn])}
+        numbers = sorted(nodes)
+        for made, reference in reversed(self._calls):
+            if not (place := bisect.bisect_left(numbers, made.stop)):
+                break
+            if numbers[place - 1] in made and (unit := reference()) is not None:
+                self._hooks.append(nodes[numbers[place - 1]].register_prehook(unit.state.before_backward))
+
+    def begin(self, loss: Tensor, options: dict[str, Any]) -> None:
+        inputs = options.get("inputs")
+        if any(self.owns(superseded.current(each)) for each in trees.tensors(inputs)):
+            raise ValueError(
+                "backward(inputs=) cannot name sharded weights. Leave it out, and freeze the others with "
+                "requires_grad_(False)."
+            )
+        self._hook_first_nodes(loss)
+        for unit in list(self._units.values()):  # a method that runs the pass itself has not returned yet
             if unit.opener is not None and ddp_reducer.current_pass() == -1:
                 unit.close(None)
                 unit.is_in_backward = True
@@ -69,6 +101,7 @@ class ShardedPasses:
 
     def finish(self, creates_graph: bool = False) -> None:
         """Once autograd is done, and before the call that ends the pass."""
+        self._remove_hooks()
         for unit in list(self._units.values()):
             if unit.is_pinned and not creates_graph:
                 unit.is_pinned, unit.is_in_backward = False, True
@@ -111,7 +144,12 @@ class ShardedPasses:
             self._zeros[place].grad = None
         self._zeros, self._has_gradients = {}, False
 
+    def _remove_hooks(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
     def abandon(self) -> None:
+        self._remove_hooks()
         self._entered, self._zeros, self._is_bare, self._has_gradients = {}, {}, False, False
         for unit in list(self._units.values()):
             unit.abandon()

@@ -1,16 +1,21 @@
-"""Keeps the ranks of one replica alike: the same slice, and the same random numbers."""
+"""Keeps the ranks of one replica alike: the same slice, the same random numbers, the same ties."""
 
+import itertools
 from typing import Any
 
 import torch
 import xxhash
+from torch import nn
 
 from torchdist import randomness, trees
+from torchdist.callsite import warn
 from torchdist.collectives import codec
 from torchdist.collectives.communicator import Communicator
 from torchdist.data import batches
 from torchdist.data.feed import Distributor
 from torchdist.errors import ReplicaMismatchError, dissenters
+from torchdist.raw import is_dtensor
+from torchdist.sharding import sharding_of
 from torchdist.strategies.setup import Setup
 
 
@@ -26,6 +31,22 @@ def share_draws(comm: Communicator, device: torch.device, own: list[Any] | None 
     if not comm.is_alone:
         state = comm.broadcast_value(randomness.capture(own or (), device), "the random generators")
         randomness.restore(state, own or (), device)
+
+
+def warn_of_broken_ties(model: nn.Module) -> None:
+    """`parallelize_module` gives each layer a new weight. Only equal values show that two were one."""
+    modules = dict(model.named_modules())
+    tables = {name: each.weight for name, each in modules.items() if isinstance(each, nn.Embedding)}
+    heads = {name: each.weight for name, each in modules.items() if isinstance(each, nn.Linear)}
+    for (table, first), (head, second) in itertools.product(tables.items(), heads.items()):
+        if first is not second and first.shape == second.shape and (is_dtensor(first) or is_dtensor(second)):
+            wholes = [sharding_of(each).full(each).detach().cpu() for each in (first, second)]
+            if torch.equal(*wholes) and wholes[0].any():
+                warn(
+                    f"{table} and {head} seem to have shared a weight until parallelize_module split them, "
+                    "and now train apart. Split both along the vocabulary, and then tie them again: "
+                    f"model.{head}.weight = model.{table}.weight"
+                )
 
 
 class ReplicaDistributor(Distributor):

@@ -16,7 +16,10 @@ def _refuse_part(module: nn.Module, prefix: str, keep_vars: bool) -> None:
         )
 
 
-def _take_own_part(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+def _take_own_part(
+    module: nn.Module, state: dict[str, Any], prefix: str, facts: dict[str, Any], *_: object
+) -> None:
+    facts["assign_to_params_buffers"] = False  # or the optimizer would be left with other objects
     for name, parameter in module.named_parameters(recurse=False):
         whole = state.get(prefix + name)
         if (

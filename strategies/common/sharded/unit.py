@@ -15,11 +15,19 @@ from torchdist.collectives.mesh import Mesh
 from torchdist.eager import eager
 from torchdist.strategies.common.sharded.fsdp import Slot, State
 
-_MIXED = "mixed torch.Tensor and DTensor"  # from torch's own error
-_OUTSIDE = (
-    "A sharded weight was used outside a call of its unit. Use it inside that module's forward, or make the "
-    "module that uses it the unit, with prepare(shard_units=[...])."
-)
+_next_node: Callable[[], int] = vars(torch.autograd)["_get_sequence_nr"]  # it has no public name
+
+# By some words of torch's own error.
+_ADVICE = {
+    "mixed torch.Tensor and DTensor": (
+        "A sharded weight was used outside a call of its unit. Use it inside that module's forward, or make "
+        "the module that uses it the unit, with prepare(shard_units=[...])."
+    ),
+    "RegisterPostBackwardFunction": (
+        "A unit with sharded weights cannot change its input in place. Begin it with inplace=False, or with "
+        "x = x + y in place of x += y."
+    ),
+}
 
 
 class Passes(Protocol):
@@ -27,6 +35,9 @@ class Passes(Protocol):
 
     def enter(self, unit: "Unit") -> float:
         """Returns what the summed gradients are to be divided by."""
+
+    def note_call(self, unit: "Unit", nodes: range) -> None:
+        """With the sequence numbers of the autograd nodes that the call has made."""
 
     def note_reduction(self, unit: "Unit", slots: list[Slot]) -> None: ...
 
@@ -40,6 +51,8 @@ class Unit:
         self.opener: object = None  # the module or method that is running, and has had it gathered
         self.is_in_backward = False
         self.is_pinned = False  # by a graph of gradients, which uses its weights outside any call
+        self._is_lent = False  # a view of a weight has left the call, so its memory must stay
+        self._first_node = self._borrowers = 0  # as the call began
         self.autocast: torch.dtype | None = None
         self._context, self._widens = contextlib.ExitStack(), False
         state.remove_hooks()
@@ -75,8 +88,11 @@ class Unit:
         self._calls.reduce_scatter(result, source, "sum", f"the sum of the gradients of {self.label}")
 
     def _reshard(self, plain: Callable[[], None]) -> None:
-        if not self.is_pinned:
+        if not (self.is_pinned or self._is_lent):
             plain()
+
+    def _count_borrowers(self) -> int:
+        return sum(slot.borrowers() for slot in self.slots)
 
     def show(self, is_whole: bool) -> None:
         for slot in self.slots if self.state.is_gathered else ():
@@ -96,7 +112,10 @@ class Unit:
             self.abandon()
             raise
         self.show(is_whole=True)
-        self.opener = opener
+        self.opener, self._first_node = opener, _next_node()
+        self._borrowers = 0 if torch.is_grad_enabled() else self._count_borrowers()
+        for slot in self.slots:
+            slot.watch()
         self._widens = self.autocast is not None and not torch.is_autocast_enabled(self._device.type)
         if self._widens:
             self._context.enter_context(torch.autocast(self._device.type, self.autocast))
@@ -107,7 +126,7 @@ class Unit:
             if fault := slot.fault():
                 raise RuntimeError(
                     f"{slot.name} was {fault} after its weights were sharded. Resize, convert or add to the "
-                    "model before prepare."
+                    "model before prepare, and change gradients after strategy.backward."
                 )
 
     @eager
@@ -115,31 +134,41 @@ class Unit:
         """Also after an exception, with no output."""
         self.opener = None
         self._context.close()
-        if output is None and isinstance(error := sys.exc_info()[1], RuntimeError) and _MIXED in str(error):
-            error.args = (f"{str(error).removesuffix(_OUTSIDE).rstrip()} {_OUTSIDE}",)
+        if output is None and isinstance(error := sys.exc_info()[1], RuntimeError):
+            for words, advice in _ADVICE.items():
+                if words in str(error) and advice not in str(error):
+                    error.args = (f"{error} {advice}",)
+        if self.state.is_gathered and sum(slot.keep_edits() for slot in self.slots):
+            self.state.await_edits()
         if self._widens:
             output = trees.map_tensors(
                 lambda each: each.float() if each.dtype == self.autocast else each, output
             )
-        if not self.is_in_backward and torch.is_grad_enabled():
-            output = trees.map_tensors(self._with_own_node, output)
+        if not self.is_in_backward:
+            self._is_lent = not torch.is_grad_enabled() and self._count_borrowers() > self._borrowers
+            output = trees.map_tensors(self._made_safe, output)
+            if torch.is_grad_enabled() and self.slots:
+                self._passes.note_call(self, range(self._first_node, _next_node()))
         output = self.state.after_forward(output)
         if not self.is_in_backward and torch._C._current_graph_task_id() == -1:
             self.show(is_whole=False)
-            if not (torch.is_grad_enabled() or self.is_pinned):
+            if not (torch.is_grad_enabled() or self.is_pinned or self._is_lent):
                 self.state.release()
+        self._is_lent = False
         return output
 
-    def _with_own_node(self, output: Tensor) -> Tensor:
-        """The backward pass finds the unit by a hook on each output, which must stay, and fire only once.
+    def _made_safe(self, output: Tensor) -> Tensor:
+        """A copy, if it is part of a weight, whose memory is about to go, or cannot carry a hook.
 
-        A view loses its hooks when it is changed in place, and a weight keeps them for good.
+        The backward pass finds the unit by a hook on each output. A view loses its hooks when it is changed
+        in place, and a leaf keeps them for good.
         """
-        return (
-            output.clone()
-            if output.requires_grad and (output._base is not None or output.is_leaf)
-            else output
-        )
+        may_be_weight = self._is_lent or output._base is not None or isinstance(output, torch.nn.Parameter)
+        if torch.is_grad_enabled() and output.requires_grad:
+            return output.clone() if may_be_weight or output.is_leaf else output
+        if (may_be_weight or torch.is_grad_enabled()) and any(slot.is_in(output) for slot in self.slots):
+            return output.clone()
+        return output
 
     # The backward pass
 

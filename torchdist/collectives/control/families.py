@@ -17,7 +17,8 @@ _ADVICE = "Every rank must make the same calls in the same order."
 _UNITS_ADVICE = (
     "With sharded weights every rank must run the same units in the same order, in both passes. Put a branch "
     "inside one unit, by naming the module around it in prepare(shard_units=[...]); [] makes the whole model "
-    "one. Run an evaluation or generate() on every rank."
+    "one. Run an evaluation or generate() on every rank. For a loss with nothing to learn from, use "
+    "output.sum() * 0, and not a constant."
 )
 
 
