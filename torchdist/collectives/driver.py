@@ -430,7 +430,8 @@ class CallDriver:
             now = time.monotonic()
             # The monitor wakes this thread. Shared memory and ordering tokens must be polled.
             polling = self._running or self._matched or isinstance(self._log, SharedMemoryLog)
-            if polling and now - start < self._spin_seconds:
+            tree = self._tree if self._tree is not None and self._tree.is_voting else None
+            if (polling or tree) and now - start < self._spin_seconds:
                 waiting.yield_core()
                 continue
             if self._running is not None and now - pumped > _GLANCE_SECONDS:
@@ -443,8 +444,8 @@ class CallDriver:
                 if isinstance(error, CollectiveTimeoutError) or not ready():
                     raise
                 return
-            if self._tree is not None and self._tree.is_voting and not polling:
-                self._tree.await_news(_GLANCE_SECONDS / 2)
+            if tree is not None and tree.is_voting and not polling:
+                tree.await_news(_GLANCE_SECONDS / 2)
             else:
                 self._wakeup.wait(waiting.nap_seconds(now - start) if polling else _GLANCE_SECONDS)
 
