@@ -16,6 +16,7 @@ import torch
 
 from benchmarks.harness import show
 from torchdist import activity
+from torchdist.checkpoint import manifest
 from torchdist.collectives import tree
 from torchdist.collectives.calls import Operation
 from torchdist.collectives.communicator import Communicator
@@ -156,8 +157,20 @@ def step_costs(size: int) -> Iterator[tuple[str, float, int, int]]:
             yield name, max(map(statistics.median, zip(*busiest, strict=True))), max(traffic), max(sockets)
 
 
+def _receipt(rank: int, size: int) -> bytes:
+    """Of a rank that has written its rows of 300 sharded tensors."""
+    file, names = manifest.file_name(rank), [f"model.layers.{number}.weight" for number in range(300)]
+    piece = {"file": file, "rows": [rank, rank + 1, 1]}
+    tensors = {
+        name: {"dtype": "float32", "shape": [size, 8], "pieces": [{"name": name, **piece}]} for name in names
+    }
+    return json.dumps(
+        {"facts": {}, "items": {}, "tensors": tensors, "files": {file: {"bytes": 9600}}}
+    ).encode()
+
+
 def _monitor_costs(size: int) -> Iterator[tuple[str, float, int, int]]:
-    monitor, traffic = Monitor(size), [0]
+    monitor, traffic, receipts = Monitor(size), [0], [_receipt(rank, size) for rank in range(size)]
 
     def count(message: wire.Message) -> None:
         traffic[0] += len(wire.encode(message))
@@ -186,6 +199,10 @@ def _monitor_costs(size: int) -> Iterator[tuple[str, float, int, int]]:
         from_all(lambda _: {"type": "beat", "totals": activity.current.totals()})
         monitor.tick()
 
+    def save() -> None:
+        from_all(lambda rank: {"type": "post", "topic": "save", "blob": receipts[rank]})
+        manifest.compose(list(map(json.loads, monitor.mailbox.collect("save", range(size), 1))))
+
     def lose() -> None:
         monitor.lose(size - 1, KILLED)
         leaving = {"type": "exit", "how": "raised PeerLostError", "finished": False, "completed": {"0": 7}}
@@ -194,6 +211,7 @@ def _monitor_costs(size: int) -> Iterator[tuple[str, float, int, int]]:
     for name, work in {
         "start-up": start,
         "heartbeats, every 2 s": beat,
+        "a save": save,
         "a lost rank, and all leaving": lose,
     }.items():
         traffic[0], began = 0, time.thread_time()

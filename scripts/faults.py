@@ -1,6 +1,7 @@
 """Injects seeded faults into real jobs: no hang, no wrong result, and the right rank named."""
 
 import argparse
+import atexit
 import collections
 import ctypes
 import gc
@@ -81,11 +82,12 @@ def train(strategy: td.Strategy, shard_update: bool, chance: Any) -> Iterator[fl
         yield float(total * ones.min() * ones.max() + model[0].weight.detach().sum())
 
 
-def be_rank(rank: int, fault: Fault, port: int, folder: Path) -> None:
+def be_rank(rank: int, fault: Fault, port: int, folder: Path, hosts: Any) -> None:
     """In a forked child, which then leaves through the interpreter's ordinary exit."""
-    os.environ.update(
-        RANK=str(rank), WORLD_SIZE=str(fault.ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
-    )
+    address = "127.0.0.1" if hosts is None else hosts.addresses[0]
+    if hosts is not None:
+        hosts.enter(rank * len(hosts.addresses) // fault.ranks)
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(fault.ranks), MASTER_ADDR=address, MASTER_PORT=str(port))
     log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -186,19 +188,31 @@ def judge(fault: Fault, codes: dict[int, int], folder: Path, expected: list[floa
     return slowest
 
 
+def open_hosts(count: int) -> Any:
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    from tests.jobs import Hosts
+
+    hosts, owner = Hosts(count), os.getpid()
+    atexit.register(lambda: os.getpid() == owner and hosts.close())
+    hosts.open()
+    return hosts
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--kind", choices=list(EXPECTED), help="inject only this kind")
+    parser.add_argument("--hosts", type=int, default=1, help="network namespaces, which need root")
     args = parser.parse_args()
+    hosts = None if args.hosts == 1 else open_hosts(args.hosts)
     torch.set_num_threads(1)
     draw, delays, failures = random.Random(args.seed), collections.defaultdict(list), 0
     root = Path(tempfile.mkdtemp(prefix="torchdist-faults-"))
     expected = oracle(root)
     gc.freeze()  # the ranks then exit in a fraction of the time
     for number, kind in zip(range(args.faults), itertools.cycle([args.kind] if args.kind else EXPECTED)):
-        ranks, transport = draw.randint(2, 4), draw.choice(["shm", "gloo"])
+        ranks, transport = draw.randint(2, 3 + args.hosts), draw.choice(["auto", "gloo"])
         fault = Fault(
             kind,
             ranks,
@@ -215,7 +229,7 @@ def main() -> None:
             reserved.bind(("127.0.0.1", 0))
             for rank in range(ranks):
                 if (pid := fork()) == 0:
-                    return be_rank(rank, fault, reserved.getsockname()[1], folder)
+                    return be_rank(rank, fault, reserved.getsockname()[1], folder, hosts)
                 pids.append(pid)
             codes = supervise(fault, pids, folder)
         try:

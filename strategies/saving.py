@@ -22,12 +22,10 @@ class StrategyTraining(Training):
         super().__init__(
             setup.mesh.step, parts.device, setup.timeout, setup.mesh.world.rank - setup.mesh.step.rank
         )
-        self._setup, self._replicator, self._step, self._global_step = (
-            setup,
-            parts.replicator,
-            step,
-            global_step,
-        )
+        self._setup = setup
+        self._replicator = parts.replicator
+        self._step = step
+        self._global_step = global_step
         self.replica_size = setup.mesh.replica_size
         setup.before_leaving.insert(0, self._finish)
 

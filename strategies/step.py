@@ -65,10 +65,8 @@ class Step:
         self._passes_to_try += max(1, len(optimizers)) * (self._mesh.grad.size > 1)
         self._has_optimizers |= bool(optimizers)
         if scales_loss and self.scaler is None:
-            self.scaler, self._gradients.is_scaled = (
-                LossScaler(self._parts.device, self._setup.prepared),
-                True,
-            )
+            self.scaler = LossScaler(self._parts.device, self._setup.prepared)
+            self._gradients.is_scaled = True
             self.scaler.resume(**self._restored_scale)
         for optimizer in optimizers:
             if optimizer not in self._setup.prepared.optimizers:

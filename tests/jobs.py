@@ -1,6 +1,7 @@
 """Whole scripts as real jobs: started by hand or by torchrun, on this host or in namespaces."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import socket
@@ -142,6 +143,11 @@ class Hosts:
             self._ip(host, "address", "add", f"{address}/24", "dev", "wire")
             for interface in ("lo", "wire"):
                 self._ip(host, "link", "set", interface, "up")
+
+    def enter(self, host):
+        """Move this process there."""
+        with open(f"/run/netns/{self._names[host]}") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
 
     def cut(self):
         self._ip(1, "link", "set", "wire", "down")

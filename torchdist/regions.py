@@ -98,10 +98,8 @@ class Stored:
                 part = block[:, asked.start : asked.stop]
                 target = out.view(len(rows), *part.shape[1:])[first : first + step]
             else:
-                start, stop = (
-                    max(chunk.start * width, wanted.span.start),
-                    min(chunk.stop * width, wanted.span.stop),
-                )
+                start = max(chunk.start * width, wanted.span.start)
+                stop = min(chunk.stop * width, wanted.span.stop)
                 part = block.view(-1)[
                     (start - chunk.start * width) * size : (stop - chunk.start * width) * size
                 ]

@@ -115,10 +115,8 @@ class Block(Sharding):
     def _region_of(self, rank: int) -> Region:
         if not self._shape:
             return everything(self._shape)
-        spans, cuts = (
-            list(map(range, self._shape[:2])),
-            list(zip(self._axes, self._places[rank], strict=True)),
-        )
+        spans = list(map(range, self._shape[:2]))
+        cuts = list(zip(self._axes, self._places[rank], strict=True))
         # FSDP2 cuts again what tensor parallelism has cut, though its axis is first. It is marked strided.
         for axis, index in sorted(cuts, key=lambda cut: hasattr(self._placements[cut[0]], "split_factor")):
             span = spans[dim := self._placements[axis].dim]

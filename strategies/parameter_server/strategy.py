@@ -108,10 +108,8 @@ class ParameterServerStrategy(Strategy):
     def _build(self, setup: Setup) -> Parts:
         cluster = clusters.with_servers(clusters.resolve(), setup.settings.get("num_ps"))
         relaunch.start_replicas(cluster, setup.settings)
-        replicas, consistency = (
-            _replicas_per_worker(cluster, setup),
-            setup.settings.get("consistency", "sync"),
-        )
+        replicas = _replicas_per_worker(cluster, setup)
+        consistency = setup.settings.get("consistency", "sync")
         role, in_step = Role(cluster, setup.settings, setup.timeout), consistency == "sync"
         if cluster.role == "ps":
             role.serve()

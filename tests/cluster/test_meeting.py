@@ -21,10 +21,8 @@ MEET = "print('sum', td.get_strategy().reduce(1, 'sum'))"
     ],
 )
 def test_a_rank_that_does_not_fit_is_named_to_all_at_once(jobs, others, words):
-    shared, script = (
-        {"WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": jobs.port()},
-        jobs.script(MEET),
-    )
+    shared = {"WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": jobs.port()}
+    script = jobs.script(MEET)
     ranks = [jobs.start(script, **shared | own) for own in [{"RANK": 0}, *others]]
     for process in ranks:
         assert words in finish(process, 1)

@@ -34,11 +34,9 @@ def oracle(name):
 class Block(nn.Module):
     def __init__(self, width=6, hidden=10):
         super().__init__()
-        self.norm, self.up, self.down = (
-            nn.LayerNorm(width),
-            nn.Linear(width, hidden),
-            nn.Linear(hidden, width),
-        )
+        self.norm = nn.LayerNorm(width)
+        self.up = nn.Linear(width, hidden)
+        self.down = nn.Linear(hidden, width)
 
     def forward(self, x):
         return x + self.down(self.up(self.norm(x)).tanh())
@@ -76,10 +74,8 @@ class LowRank(nn.Module):
     def __init__(self, base):
         super().__init__()
         self.base = base
-        self.a, self.b = (
-            nn.Linear(base.in_features, 2, bias=False),
-            nn.Linear(2, base.out_features, bias=False),
-        )
+        self.a = nn.Linear(base.in_features, 2, bias=False)
+        self.b = nn.Linear(2, base.out_features, bias=False)
 
     def forward(self, x):
         return self.base(x) + self.b(self.a(x))

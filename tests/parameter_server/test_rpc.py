@@ -90,10 +90,8 @@ def test_fuzzed_frames_are_refused_or_parsed_and_the_next_message_is_unharmed():
                 for _ in range(draw.randint(1, 4)):
                     body[draw.randrange(len(body))] = draw.randrange(256)
             case 2:
-                head, body = (
-                    head[: draw.choice([len(head), draw.randrange(40)])],
-                    body[: draw.randrange(len(body))],
-                )
+                head = head[: draw.choice([len(head), draw.randrange(40)])]
+                body = body[: draw.randrange(len(body))]
             case 3:
                 head, body = draw.randbytes(draw.randrange(60)), draw.randbytes(draw.randrange(60))
             case 4:

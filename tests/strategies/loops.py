@@ -670,10 +670,8 @@ def looking_ahead(strategy, prepare):
 def zipped_loaders(strategy, prepare):
     model = mlp()
     model, optimizer = prepare(model, sgd(model))
-    first, second = (
-        strategy.distribute(loader(shuffle=True)),
-        strategy.distribute(loader(30, 5, shuffle=True)),
-    )
+    first = strategy.distribute(loader(shuffle=True))
+    second = strategy.distribute(loader(30, 5, shuffle=True))
     for _ in range(EPOCHS):
         for pair in zip(first, second, strict=True):
             optimizer.zero_grad()

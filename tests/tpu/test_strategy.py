@@ -91,10 +91,8 @@ OPTIMIZERS = {
 class WithTable(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table, self.dense = (
-            td.ShardedEmbedding(11, 6),
-            loops.mlp(nn.BatchNorm1d(9, momentum=None), nn.Dropout(0.1)),
-        )
+        self.table = td.ShardedEmbedding(11, 6)
+        self.dense = loops.mlp(nn.BatchNorm1d(9, momentum=None), nn.Dropout(0.1))
 
     def forward(self, x):
         return self.dense(x + self.table((x[:, 0].abs() * 7).long() % 11))
@@ -245,10 +243,8 @@ def resumable(strategy, folder, stop, dropout):
     model = WithTable()
     model.dense[2].p = dropout
     model, optimizer = strategy.prepare(model, td.optim.Adam(model.parameters()), shard_update=True)
-    loader, steps = (
-        strategy.distribute(loops.loader(24, shuffle=True)),
-        td.Variable(0, aggregation="only_first"),
-    )
+    loader = strategy.distribute(loops.loader(24, shuffle=True))
+    steps = td.Variable(0, aggregation="only_first")
     checkpointer = td.Checkpointer(folder, model=model, optimizer=optimizer, loader=loader, steps=steps)
     checkpointer.restore()
 

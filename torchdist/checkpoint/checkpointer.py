@@ -310,10 +310,8 @@ class Checkpointer:
         try:
             saving.finish()
         except BaseException:
-            self._stage, self._frozen = (
-                Stage(),
-                FrozenFiles(),
-            )  # a stalled write may still be reading the old one
+            self._stage = Stage()  # a stalled write may still be reading the old one
+            self._frozen = FrozenFiles()
             raise
         self._frozen.learn(saving.receipt)
 

@@ -38,13 +38,8 @@ class Save:
     def __init__(
         self, folder: Folder, entry: Entry, topic: str, comm: Communicator, committer: Committer
     ) -> None:
-        self._folder, self._entry, self._topic, self._comm, self._committer = (
-            folder,
-            entry,
-            topic,
-            comm,
-            committer,
-        )
+        self._folder, self._entry, self._topic = folder, entry, topic
+        self._comm, self._committer = comm, committer
         self._job = jobs.current() if comm.size > 1 else None
         self._thread: threading.Thread | None = None
         self.fault: str | None = None

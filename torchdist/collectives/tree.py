@@ -102,13 +102,11 @@ class TreeLog:
         children: dict[Connection, list[int]],
     ) -> None:
         """`children` has the ranks that each one speaks for."""
-        self._rank, self._size, self._monitor, self._parent, self._children = (
-            rank,
-            size,
-            monitor,
-            parent,
-            children,
-        )
+        self._rank = rank
+        self._size = size
+        self._monitor = monitor
+        self._parent = parent
+        self._children = children
         self._neighbours = {each.socket.fileno(): each for each in filter(None, (parent, *children))}
         self._poller = select.poll()
         for descriptor in self._neighbours:

@@ -65,10 +65,8 @@ class Feed:
             self._open()
 
     def _open(self) -> sources.Source:
-        self._opened, self._name = (
-            self._distributor.open(self.loader, self._sharded),
-            f"loader {next(self._distributor.numbers)}",
-        )
+        self._opened = self._distributor.open(self.loader, self._sharded)
+        self._name = f"loader {next(self._distributor.numbers)}"
         self._opened.call = f"next(loader) on {self._name}"
         return self._opened
 

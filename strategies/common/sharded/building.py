@@ -82,10 +82,8 @@ class _Spill:
             start, memory = self._room(size)
             mapped = _tensor_in(memory, self._end - start, parameter)
             parameter.data = mapped if self._file is None else mapped.copy_(parameter.detach())
-            self.moved[number], self._end = (
-                (self.moved[number][0], mapped.data_ptr(), self._end),
-                self._end + size,
-            )
+            self.moved[number] = self.moved[number][0], mapped.data_ptr(), self._end
+            self._end += size
 
     def trim(self, is_over: threading.Event) -> None:
         """The file keeps what its pages held. glibc would keep the memory that parameters have left."""

@@ -5,6 +5,7 @@ and fills every shard with the same random numbers. None of that raises.
 """
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,19 +17,8 @@ from torchdist.raw import is_dtensor, local
 
 _READS = ("item", "tolist", "__float__", "__int__", "__bool__")
 _DRAWS = ("normal_", "uniform_", "bernoulli_", "exponential_", "log_normal_", "cauchy_", "random_")
-_EDITS = (
-    *_DRAWS,
-    "zero_",
-    "fill_",
-    "copy_",
-    "add_",
-    "sub_",
-    "mul_",
-    "div_",
-    "clamp_",
-    "lerp_",
-    "masked_fill_",
-)
+_ARITHMETIC = ("add_", "sub_", "mul_", "div_", "clamp_", "lerp_")
+_EDITS = (*_DRAWS, *_ARITHMETIC, "zero_", "fill_", "copy_", "masked_fill_")
 _ORIGIN = "_torchdist_origin"
 _PLAIN_DATA: Any = Tensor.data
 
@@ -96,12 +86,13 @@ def _set_item(plain: Callable[..., Any], tensor: Any, index: Any, value: Any) ->
 
 def _writing_through(part: Tensor, tensor: Any, index: Any) -> Tensor:
     """Its in-place methods then reach the tensor that it was copied from."""
+    reference = weakref.ref(part)
 
     def edit(name: str, *args: Any, **kwargs: Any) -> Any:
         whole = tensor.detach().full_tensor().clone()
         result = getattr(whole[index], name)(*map(_whole, args), **kwargs)
         _fill(tensor, whole)
-        return result
+        return result if (held := reference()) is None else _fill(held, result)
 
     vars(part).update({name: functools.partial(edit, name) for name in _EDITS}, **{_ORIGIN: (tensor, index)})
     return part
@@ -109,9 +100,11 @@ def _writing_through(part: Tensor, tensor: Any, index: Any) -> Tensor:
 
 def _get_item(plain: Callable[..., Any], tensor: Any, index: Any) -> Any:
     part = plain(tensor, index)
-    if _is_recorded(tensor) or torch.compiler.is_compiling() or not is_dtensor(part):
+    steps = index if isinstance(index, tuple) else (index,)
+    should_be_view = all(type(each) in (int, slice) or each is None or each is ... for each in steps)
+    if not should_be_view or _is_recorded(tensor) or torch.compiler.is_compiling() or not is_dtensor(part):
         return part
-    return _writing_through(part, tensor, index) if not part.is_meta and not _is_view(part, tensor) else part
+    return part if _is_view(part, tensor) else _writing_through(part, tensor, index)
 
 
 def _is_view(part: Any, tensor: Any) -> bool:

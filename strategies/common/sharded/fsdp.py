@@ -241,11 +241,8 @@ class State:
 
     def divide_by(self, factor: float) -> None:
         """At the next reduction, which also takes the dtypes of weights that have been unfrozen."""
-        self._group.gradient_divide_factor, self._group.reduce_grads, self._group.all_reduce_grads = (
-            factor,
-            True,
-            True,
-        )
+        self._group.gradient_divide_factor = factor
+        self._group.reduce_grads = self._group.all_reduce_grads = True
         self._group._orig_dtype = next(
             each.sharded.dtype for each in self.slots if each.sharded.requires_grad
         )

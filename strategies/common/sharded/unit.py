@@ -63,13 +63,10 @@ class Unit:
             ):
                 raise ValueError(
                     f"fully_shard was given a mesh of {len(shards) * len(copies)} ranks, but the batch is "
-                    "split "
-                    f'over {mesh.grad.size}. Give it strategy.device_mesh["data"].'
+                    f'split over {mesh.grad.size}. Give it strategy.device_mesh["data"].'
                 )
-            self._calls, self._copies = (
-                mesh.among(shards),
-                process_group.of(copies) if len(copies) > 1 else None,
-            )
+            self._calls = mesh.among(shards)
+            self._copies = process_group.of(copies) if len(copies) > 1 else None
             state.route(self._gather, self._reduce, self._copies or process_group.of(copies))
             for method, around in (
                 ("pre_backward", self._before_backward),

@@ -217,10 +217,8 @@ class Replica:
     def _exchange(self, moment: str, compares: bool, held: set[Tensor] | None = None) -> Difference | None:
         """Alone, write the state down. Among ranks, compare with what was written, and go on from that."""
         assert self._strategy is not None
-        mine, paths = (
-            self._state(held or set()),
-            [self._folder / f"{moment} {field}" for field in Update._fields],
-        )
+        mine = self._state(held or set())
+        paths = [self._folder / f"{moment} {field}" for field in Update._fields]
         if self._is_alone:
             for path, tensors in zip(paths, mine, strict=True):
                 save_file(tensors, path)
