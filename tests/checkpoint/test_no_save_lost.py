@@ -112,7 +112,7 @@ def test_a_successor_clears_away_the_killed_save_that_fills_the_disk(tmp_path, m
         write(self, path, contents, durable)
 
     monkeypatch.setattr(LocalStorage, "write", write_if_there_is_room)
-    save(tmp_path, model=nn.Linear(4, 2))
+    save(tmp_path)
     assert names(tmp_path) == ["000002-step-0"]
 
 
@@ -125,7 +125,7 @@ def test_one_process_may_reach_a_directory_by_two_names_and_again_after_emptying
     shutil.rmtree(run)
     run.mkdir()
     (run / "config.json").touch()
-    save(run, model=nn.Linear(4, 2))
+    save(run)
     assert names(run) == ["000001-step-0", "config.json"]
 
 
