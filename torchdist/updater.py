@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchdist.parameters import parameters_of
+from torchdist.raw import is_dtensor
 from torchdist.regions import Stored
 from torchdist.sharding import Placed, Sharding, sharding_of
 from torchdist.values import read_all
@@ -113,7 +114,7 @@ class Updater:
                     value = read_all(value)
                 elif isinstance(value, Stored):
                     value = value.read(
-                        region if value.shape else None,
+                        None if is_dtensor(parameter) and not value.shape else region,
                         into=live[key] if isinstance(live.get(key), Tensor) else None,
                     )
                     if value.shape == parameter.shape and not parameter.is_contiguous():

@@ -100,6 +100,12 @@ def test_an_owner_that_was_displaced_between_two_saves_leaves_its_successors_alo
     assert names(tmp_path) == ["000001-step-1", "000002-step-2"]
 
 
+def save_once(folder, **objects):
+    checkpointer = td.Checkpointer(folder, **objects)
+    checkpointer.save()
+    checkpointer.wait()
+
+
 def test_a_successor_clears_away_the_killed_save_that_fills_the_disk(tmp_path, monkeypatch):
     (leftover := tmp_path / "000001-step-0").mkdir()
     (tmp_path / ".unfinished-000001").touch()
@@ -112,7 +118,7 @@ def test_a_successor_clears_away_the_killed_save_that_fills_the_disk(tmp_path, m
         write(self, path, contents, durable)
 
     monkeypatch.setattr(LocalStorage, "write", write_if_there_is_room)
-    save(tmp_path)
+    save_once(tmp_path, model=nn.Linear(4, 2))
     assert names(tmp_path) == ["000002-step-0"]
 
 
@@ -125,16 +131,16 @@ def test_one_process_may_reach_a_directory_by_two_names_and_again_after_emptying
     shutil.rmtree(run)
     run.mkdir()
     (run / "config.json").touch()
-    save(run)
+    save_once(run, model=nn.Linear(4, 2))
     assert names(run) == ["000001-step-0", "config.json"]
 
 
 def test_a_renamed_checkpoint_keeps_its_frozen_weights(tmp_path):
     kept, other = (nn.Linear(600, 600).requires_grad_(False) for _ in range(2))
-    save(tmp_path, model=kept)
+    save_once(tmp_path, model=kept)
     (tmp_path / "000001-step-0").rename(tmp_path / "keep-me")
     ownership.release_all()
-    save(tmp_path, model=other)
+    save_once(tmp_path, model=other)
     (tmp_path / "keep-me").rename(tmp_path / "000009-step-0")
     assert td.Checkpointer(tmp_path, model=other).restore()
     assert torch.equal(other.weight, kept.weight)
@@ -155,7 +161,7 @@ def test_the_fallback_from_a_damaged_checkpoint_is_not_an_abandoned_one(tmp_path
 def test_an_optimizer_is_restored_without_the_module_that_first_named_its_parameters(tmp_path):
     model = nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 2))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    save(tmp_path, backbone=model[0], model=model, optimizer=optimizer)
+    save_once(tmp_path, backbone=model[0], model=model, optimizer=optimizer)
     optimizer.param_groups[0]["lr"] = 1
     assert td.Checkpointer(tmp_path, model=model, optimizer=optimizer).restore()
     assert optimizer.param_groups[0]["lr"] == 0.1

@@ -69,8 +69,9 @@ class Share:
         replicated = {}
         for name, leaf in placed.items():
             tensor, sharding = leaf.tensor, leaf.sharding
-            if (ranks := sharding.across) is not None:  # of several copies, the chief's is written
-                pieces = sharding.pieces(tensor) if ranks.members[0] == 0 else []
+            if sharding.is_partial:  # of several copies, the chief's is written
+                is_chiefs = sharding.across is None or sharding.across.members[0] == 0
+                pieces = sharding.pieces(tensor) if is_chiefs else []
                 self._add(name, sharding.global_shape(tensor), tensor.dtype, pieces)
             else:
                 replicated[name] = _fetched(sharding.full(tensor))

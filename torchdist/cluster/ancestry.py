@@ -13,7 +13,7 @@ def _words(pid: int | str, file: str) -> list[str]:
 
 def command_of(pid: int | str) -> list[str]:
     """Empty if it cannot be read."""
-    return _words(pid, "cmdline")
+    return _words(pid, "cmdline") if str(pid).isdigit() else []
 
 
 def started_with(pid: int | str, variable: str) -> bool:
