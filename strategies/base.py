@@ -73,7 +73,7 @@ class Strategy(ABC):
             setup.close(error)
             raise
         self.cluster, self.device, self.local_rank = setup.cluster, parts.device, setup.mesh.local_rank
-        self.group = group_of(setup.mesh.world, setup.tracker.note_combining)
+        self.group = group_of(setup.mesh.world, setup.note_group_call)
         training = StrategyTraining(setup, parts, self._step, self.global_step)
         context.provide(self, setup, setup.mesh, self._step, training, *vars(parts).values())
         if self._becomes_current:
@@ -91,17 +91,19 @@ class Strategy(ABC):
     @property
     def rank(self) -> int:
         """This process's number among the training processes, from 0."""
-        return self._mesh.world.rank
+        return self._mesh.world.rank if self._mesh.guest is None else self._mesh.guest[0]
 
     @property
     def world_size(self) -> int:
         """The number of training processes. Servers are not counted."""
-        return self._mesh.world.size
+        return self._mesh.world.size if self._mesh.guest is None else self._mesh.guest[1]
 
     @property
     def num_replicas(self) -> int:
         """Into how many slices a batch is cut."""
-        return self._parts.spmd_devices or self._mesh.batch.size
+        return self._parts.spmd_devices or (
+            self._mesh.batch.size if self._mesh.guest is None else self.world_size
+        )
 
     @property
     def is_chief(self) -> bool:
@@ -186,6 +188,9 @@ class Strategy(ABC):
         prepared.has_sharded_tables |= tables.adopt(inner, optimizers, self._parts.tables)
         replicator.add(inner, optimizers, choices)
         prepared.add(inner)
+        prepared.calls.append(
+            f"{choices.describe(inner)}, precision={precision}, {hook and hook.name} on {self.device.type}"
+        )
         if dtype is not None:
             precisions.autocast(inner, self.device, dtype, self._setup.patches)
         self._step.add(inner, optimizers, scales_loss=dtype is float16)
@@ -327,7 +332,7 @@ class Strategy(ABC):
     @eager
     def broadcast(self, value: T) -> T:
         """Return the chief's tensor or JSON-like value. Raises TypeError if that cannot be sent."""
-        result: T = combining.broadcast(value, self._mesh.world, self.device)
+        result: T = combining.broadcast(value, self._mesh, self.device, self._setup.elasticity)
         return result
 
     def barrier(self) -> None:

@@ -105,6 +105,9 @@ def get_strategy(name: str | None = None, **options: Any) -> Strategy:
         given = settings.resolve(("tpu", "device"), options)
         if detection.address(given.get("tpu"), by_chips="device" not in given and cluster.launcher == "none"):
             kind = TPUStrategy
+    elastic = settings.resolve(("min_replicas", "join"), options)
+    if name is None and settings.is_elastic(elastic) and cluster.role != "evaluator":
+        kind = _elastic_kind(kind, cluster, is_joiner="join" in elastic)
     if cluster.role == "evaluator" or (kind is None and cluster.world_size == 1):
         kind = OneDeviceStrategy
     elif kind is None and cluster.local_world_size is not None:
@@ -117,6 +120,15 @@ def get_strategy(name: str | None = None, **options: Any) -> Strategy:
         return _make(MultiWorkerMirroredStrategy if any(world.hosts) else MirroredStrategy, options)
     finally:
         world.leave()
+
+
+def _elastic_kind(kind: type[Strategy] | None, cluster: Cluster, is_joiner: bool) -> type[Strategy] | None:
+    if kind is not None and "min_replicas" not in accepted_options(kind):
+        raise ValueError(
+            f"min_replicas needs a mirrored strategy, but this job would use {kind.name}. Leave it out: the "
+            "job then resumes from its newest checkpoint when it is restarted."
+        )
+    return kind or (MultiWorkerMirroredStrategy if is_joiner or cluster.world_size == 1 else None)
 
 
 def _make(kind: type[Strategy], options: dict[str, Any]) -> Strategy:

@@ -47,5 +47,5 @@ class DefaultStrategy(OneDeviceStrategy):
     _becomes_current = False
 
     def _build(self, setup: Setup) -> Parts:
-        setup.connect(clusters.Cluster())
+        setup.connect(clusters.Cluster()).connection.hide()
         return _plain_parts(setup, torch.get_default_device())

@@ -30,7 +30,11 @@ class Parts:
         mesh = setup.mesh
         self.device, self.gradients, self.replicator = device, gradients, replicator
         self.distributor = distributor or Distributor(mesh.batch, device, setup.tracker, setup.seeds)
-        self.tables = setup.prepared.store = tables or PeerStore(device, mesh.grad, gradients.table_factor)
+        self.tables = setup.prepared.store = tables or PeerStore(
+            device, mesh.grad, gradients.table_factor, mesh.guest
+        )
         self.variables = variables or VariableHome(mesh.grad, device, setup.tracker.note_combining)
+        setup.feeds.append(self.distributor.feeds)
+        setup.on_regroup += [self.distributor.regroup, lambda _: self.tables.regroup()]
         self.spmd_devices = spmd_devices
         self.shares_one_program = spmd_devices is not None and mesh.world.size > 1

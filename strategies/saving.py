@@ -1,6 +1,7 @@
 """Answers a checkpointer's questions from a strategy's parts."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,7 +28,10 @@ class StrategyTraining(Training):
         self._step = step
         self._global_step = global_step
         self.replica_size = setup.mesh.replica_size
+        self.keeps_steps = parts.replicator.keeps_steps and self.replica_size == 1
+        self.elasticity, self.writes = setup.elasticity, self.writes and setup.mesh.guest is None
         setup.before_leaving.insert(0, self._finish)
+        setup.on_regroup.append(lambda _: setattr(self, "writes", True))
 
     def _finish(self, error: BaseException | None) -> None:
         with (
@@ -45,7 +49,18 @@ class StrategyTraining(Training):
         return self._setup.prepared.models()
 
     def updates(self) -> tuple[int, bool]:
-        return self._step.calls, self._step.is_unapplied and bool(self._setup.prepared.optimizers)
+        return self._step.calls, self._step.awaits_update
+
+    def undo_point(self) -> Callable[[], bool]:
+        comm = self._setup.mesh.step
+        forget = comm.undo_point()
+
+        def is_sound() -> bool:
+            comm.await_gpu()
+            forget()
+            return not comm.losses
+
+        return is_sound
 
     def state(self) -> dict[str, Any]:
         state: dict[str, Any] = {"global_step": int(self._global_step.read())}

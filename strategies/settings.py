@@ -75,6 +75,8 @@ OPTIONS = {
     "defrag": Option(_switch, "whether run() recovers from fragmented GPU memory"),
     "audit": Option(_switch, "whether the replicas' weights and buffers are compared now and then"),
     "tensor_parallel": Option(_whole(1), "ranks in each replica, which split its layers"),
+    "min_replicas": Option(_whole(1), "train on through lost ranks while this many are left"),
+    "join": Option(os.fspath, "join the live job whose checkpoints are in this directory"),
     "num_ps": Option(_whole(0), "number of parameter servers"),
     "replicas_per_worker": Option(_whole(1), "replicas in each worker, or each TF_CONFIG task"),
     "consistency": Option(_consistency, "sync, async, or the steps that a worker may be ahead"),
@@ -117,3 +119,7 @@ def resolve(accepted: tuple[str, ...], arguments: Mapping[str, Any]) -> dict[str
             except ValueError as error:
                 raise ValueError(f"{variable(option)} is not valid. {error}") from None
     return settings
+
+
+def is_elastic(settings: Mapping[str, Any]) -> bool:
+    return settings.get("min_replicas") is not None or settings.get("join") is not None

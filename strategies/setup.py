@@ -5,15 +5,17 @@ import contextlib
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torchdist import exiting
+from torchdist.checkpoint.training import Elasticity
 from torchdist.cluster import Cluster
 from torchdist.collectives.control.job import DEFAULT_TIMEOUT
 from torchdist.collectives.mesh import Mesh
 from torchdist.collectives.world import World
 from torchdist.data import SliceTracker
+from torchdist.data.feed import Feed
 from torchdist.patches import Patches
 from torchdist.randomness import RankSeeds
 from torchdist.strategies import settings
@@ -39,6 +41,11 @@ class Setup:
         self.before_leaving: list[Closer] = []
         self.on_close: list[Closer] = [lambda error: None if error else self.tracker.judge_evaluation(False)]
         self.after_leaving: list[Callable[[], object]] = [self.patches.undo]
+        # With min_replicas: before the ranks change, and on all the new ones afterwards, given the new term.
+        self.elasticity: Elasticity | None = None
+        self.on_interruption: list[Callable[[], object]] = []
+        self.on_regroup: list[Callable[[int], object]] = []
+        self.feeds: list[Iterable[Feed]] = []
         self.closes_with_uncaught = False  # whether closing at exit is told of an uncaught exception
         self.is_closed, self._pid = False, os.getpid()
 
@@ -54,7 +61,14 @@ class Setup:
         self.mesh = Mesh(world, self.settings.get("transport", "auto"), self.timeout)
         self.soundness = Soundness(self.mesh.step)
         self.on_close.append(self.mesh.close)
+        self.on_regroup.append(lambda _: self.soundness.forget_faults())
         return self.mesh
+
+    def note_group_call(self) -> None:
+        """The loop sends tensors on `strategy.group`."""
+        self.tracker.note_combining()
+        if self.elasticity is not None:
+            self.elasticity.note_group_call()
 
     def finish(self, error: BaseException | None) -> None:
         """Complete what is under way, such as a save."""

@@ -46,6 +46,7 @@ class Step:
         self.counter = StepCounter(parts.device)
         self.calls = 0  # of optimizer.step(), skipped ones included
         self.is_unapplied = False  # whether a backward pass has come since the last of them
+        self._passes = self._applied_passes = 0  # also for optimizers that were never prepared
         self.scaler: LossScaler | None = None
         self._restored_scale: dict[str, Any] = {}
         self._weight: Weight = 1.0  # of the latest loss
@@ -57,12 +58,25 @@ class Step:
         if parts.gradients.sees_any_step:
             setup.patches.hook(Change.ANY_STEP, None, register_optimizer_step_pre_hook(self._before_any_step))
         setup.after_leaving += [undo.uninstall, self._keep_guards]
+        setup.on_interruption.append(self._drop_gradients)
+        setup.on_regroup.append(lambda _: self._counts.regroup())
+
+    @property
+    def awaits_update(self) -> bool:
+        """Whether gradients have been computed that an optimizer is still to use."""
+        is_unused = self.is_unapplied and self._passes != self._applied_passes
+        return is_unused and bool(self._setup.prepared.optimizers or self._adopted)
+
+    def _drop_gradients(self) -> None:
+        self.is_unapplied = False
+        for parameter in self._setup.prepared.parameters():
+            parameter.grad = None
 
     def add(self, model: nn.Module, optimizers: tuple[Optimizer, ...], scales_loss: bool) -> None:
         """Expect a new model's losses, and take charge of its optimizers' `step`."""
         self._counts.expect(max(1, len(optimizers)))
         self._padding.watch(model)
-        self._passes_to_try += max(1, len(optimizers)) * (self._mesh.grad.size > 1)
+        self._passes_to_try += max(1, len(optimizers)) * self._mesh.grad.is_plural
         self._has_optimizers |= bool(optimizers)
         if scales_loss and self.scaler is None:
             self.scaler = LossScaler(self._parts.device, self._setup.prepared)
@@ -99,7 +113,7 @@ class Step:
         self._soundness.poll()
         undo.keep_gradients()
         tracker.note_trained_on(batch)
-        self._counts.factor = 1.0
+        self._counts.factor, self._passes = 1.0, self._passes + 1
         part, weight = self._weigh(loss, count, reduction, batch) if gradients.sums_slices else (None, 1.0)
         gradients.begin_backward(part, self.is_unapplied)
         # Activation checkpointing runs batch norm again, which must know the slice.
@@ -225,9 +239,17 @@ class Step:
         """The point of no return. Inside `run`, no rank passes it until all have come this far."""
         if undo.current() is not None and not self._mesh.step.is_alone:
             self._mesh.step.barrier("optimizer.step() in run()")
+        self._hold_for_transfers()
         undo.forbid("the optimizer had begun its update")
         self.calls += 1
         activity.current.steps += 1
+
+    def _hold_for_transfers(self) -> None:
+        """With `min_replicas` no update may be queued behind a GPU's transfer, which could yet fail."""
+        if (elasticity := self._setup.elasticity) is not None:
+            elasticity.check_may_train("optimizer.step()")
+            if self._parts.device.type != "cpu":
+                self._soundness.confirm()
 
     @eager
     def _before_any_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -248,6 +270,11 @@ class Step:
         activity.current.steps += 1
         if (closure := args[1] if len(args) > 1 else kwargs.get("closure")) is None:
             self._finalize(parameters)
+        self._hold_for_transfers()
+        self.calls += 1
+        if not self._setup.prepared.optimizers:
+            self._applied_passes = self._passes
+        if closure is None:
             return None
         return args[:1], {**kwargs, "closure": functools.partial(self._evaluate, optimizer, closure)}
 

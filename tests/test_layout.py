@@ -24,6 +24,7 @@ LAYERS = [
         "patches",
         "clock",
         "exiting",
+        "version",
     },
     {"context", "callsite", "memory", "regions"},
     {"cluster", "values", "gpu"},

@@ -27,8 +27,9 @@ from torchdist.strategies.one_device import OneDeviceStrategy
 from torchdist.strategies.parameter_server import Coordinator, ParameterServerStrategy
 from torchdist.strategies.tpu import TPUStrategy
 from torchdist.variables import Variable
+from torchdist.version import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "CancelScope",

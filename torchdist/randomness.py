@@ -1,5 +1,7 @@
 """Random generators: saving and restoring them, and making replicas draw different numbers."""
 
+import ctypes
+import pickle
 import random
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,6 +11,7 @@ import torch
 
 _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _CHECK_BITS = 24
+_MT19937_BYTES = 4 * 625  # its words, and its place among them
 
 
 def generators_of(holders: Iterable[object]) -> list[Any]:
@@ -40,14 +43,26 @@ def set_state(generator: Any, state: Any) -> None:
         generator.setstate((state[0], tuple(state[1].tolist()), state[2]))
 
 
-def _usable(generators: Sequence[Any]) -> list[Any]:
+def glimpse(generator: Any) -> Any:
+    """A value that differs once the generator has been drawn from. It is far cheaper than `state_of`."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if generator is random or isinstance(generator, random.Random):
+        return generator.getstate()
+    if generator is np.random and type(bits := np.random.get_bit_generator()) is np.random.MT19937:
+        return ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+    return pickle.dumps(state_of(generator))
+
+
+def usable(generators: Sequence[Any]) -> list[Any]:
+    """The global ones, and those of these that have a state."""
     own = [each for each in generators if not isinstance(each, random.SystemRandom)]
     return [torch.default_generator, np.random, random, *own]
 
 
 def capture(own: Sequence[Any] = (), device: torch.device | None = None) -> dict[str, Any]:
     """The state of torch's, NumPy's and Python's generators, of the device's, and of these others."""
-    state: dict[str, Any] = {"host": [state_of(generator) for generator in _usable(own)]}
+    state: dict[str, Any] = {"host": [state_of(generator) for generator in usable(own)]}
     if device is not None and device.type != "cpu":
         value = getattr(torch, device.type).get_rng_state(device)
         state[device.type] = value.numpy() if isinstance(value, torch.Tensor) else value
@@ -55,7 +70,7 @@ def capture(own: Sequence[Any] = (), device: torch.device | None = None) -> dict
 
 
 def restore(state: dict[str, Any], own: Sequence[Any] = (), device: torch.device | None = None) -> None:
-    for generator, saved in zip(_usable(own), state["host"], strict=False):
+    for generator, saved in zip(usable(own), state["host"], strict=False):
         set_state(generator, saved)
     if device is not None and (value := state.get(device.type)) is not None:
         value = torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
@@ -76,6 +91,11 @@ class RankSeeds:
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._ours: int | None = None
+        self._terms: tuple[int, ...] = ()
+
+    def regroup(self, rank: int, term: int) -> None:
+        """Every rank has just been given the chief's generators, which may not have moved since last time."""
+        self._rank, self._ours, self._terms = rank, None, (term,)
 
     def _signed(self, number: int) -> int:
         body = number >> _CHECK_BITS
@@ -86,8 +106,8 @@ class RankSeeds:
             return
         if seed != self._signed(seed):
             # Each new seed is drawn from the stream that it replaces, so seeded runs stay repeatable.
-            seed = self._signed(mix(int(torch.randint(1 << 62, (), device="cpu")), self._rank))
+            seed = self._signed(mix(int(torch.randint(1 << 62, (), device="cpu")), self._rank, *self._terms))
             torch.manual_seed(seed)
-            np.random.seed(mix(int(np.random.randint(1 << 31)), self._rank) % (1 << 32))
-            random.seed(mix(random.getrandbits(62), self._rank))
+            np.random.seed(mix(int(np.random.randint(1 << 31)), self._rank, *self._terms) % (1 << 32))
+            random.seed(mix(random.getrandbits(62), self._rank, *self._terms))
         self._ours = seed

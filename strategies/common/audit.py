@@ -76,6 +76,9 @@ class Audit:
         self._local.difference_update(model.modules())
         self._local.update(local_layers)
 
+    def regroup(self, term: int) -> None:
+        self._numbers, self._steps = itertools.count(term << 32), 0
+
     def keep_undo_point(self) -> None:
         undo.on_undo(functools.partial(setattr, self, "_steps", self._steps))
 

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from torchdist import gpu, trees
+from torchdist.checkpoint.training import Elasticity
 from torchdist.collectives.communicator import Communicator
+from torchdist.collectives.mesh import Mesh
 from torchdist.data import Slice
 from torchdist.strategies.common.soundness import Soundness
 from torchdist.strategies.common.weighting import Count, Weight, is_stand_in, share
@@ -114,15 +116,16 @@ def gather(value: Any, part: Slice | None, comm: Communicator, pad: float | None
     return tuple(rows) if isinstance(value, tuple) else rows
 
 
-def broadcast(value: Any, comm: Communicator, device: torch.device) -> Any:
+def broadcast(value: Any, mesh: Mesh, device: torch.device, elasticity: Elasticity | None) -> Any:
     """A tensor from the chief's GPU goes to each rank's own, and one from its CPU stays on the CPU."""
     places = [str(tensor.device) for tensor in trees.tensors(value)]
-    result, places = comm.broadcast_value((value, places), "broadcast()")
+    sent = mesh.world.broadcast_value((value, places), "broadcast()")
+    result, places = sent if elasticity is None else elasticity.replay("broadcast()", sent)
     targets = map(torch.device, places)
 
     def place(tensor: Tensor) -> Tensor:
         target = next(targets)
-        if comm.rank != 0 and target.type != "cpu":
+        if (mesh.world.rank != 0 or mesh.guest) and target.type != "cpu":
             target = device if device.type == target.type else torch.device(target.type)
         return gpu.to_device(tensor, target)
 

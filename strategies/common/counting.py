@@ -93,6 +93,7 @@ class CountFinder:
 
     def __init__(self, setup: Setup, gradients: GradientSync, device: torch.device) -> None:
         self._setup, self._gradients, self._device, self._known = setup, gradients, device, _Known()
+        self._losses = 0
         self.hooks: list[RemovableHandle] = []  # on the graph, for the pass that is about to run
         self.factor: Weight = 1.0  # times its seed, the weight of the latest loss as a whole
         gradients.listeners += [self._hear_counts, self._hear_means]
@@ -100,6 +101,11 @@ class CountFinder:
     def expect(self, losses: int) -> None:
         """A new model or optimizer may bring a new kind of loss."""
         self._known.probes += losses
+        self._losses += losses
+
+    def regroup(self) -> None:
+        """A joiner knows nothing of the earlier passes."""
+        self._known = _Known(probes=max(self._setup.mesh.grad.gather_values(self._losses, "re-forming")))
 
     def keep_undo_point(self) -> None:
         undo.on_undo(functools.partial(setattr, self, "_known", dataclasses.replace(self._known)))

@@ -25,6 +25,7 @@ class Prepared:
         # In order. They may outlive their container.
         self._parts: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
+        self.calls: list[str] = []  # the arguments of each prepare
         self.has_sharded_tables = self.has_dtensors = False
         self.store: TableStore | None = None  # of the strategy's tables
 

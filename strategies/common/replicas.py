@@ -19,7 +19,9 @@ def start_replica(setup: Setup) -> torch.device:
     """Choose this rank's device, check it against the others', and start torch's default group."""
     mesh, cluster, transport = setup.mesh, setup.cluster, setup.settings.get("transport", "auto")
     local_size = cluster.local_world_size or mesh.local_size
-    has_host = cluster.world_size == 1 or cluster.launcher == "sagemaker"  # whatever GPUs that has
+    has_host = (
+        cluster.world_size == 1 and mesh.guest is None
+    ) or cluster.launcher == "sagemaker"  # whatever GPUs that has
     device = devices.choose(setup.settings.get("device"), mesh.local_rank, local_size, has_host)
     if device.type not in ("cpu", "cuda") or transport == {"cpu": "nccl", "cuda": "shm"}[device.type]:
         raise ValueError(
@@ -56,20 +58,20 @@ class Replicas(Replicator):
     def add(self, model: nn.Module, optimizers: tuple[Optimizer, ...], choices: Choices) -> None:
         super().add(model, optimizers, choices)
         setup = self.setup
-        if setup.mesh.world.size > 1:
+        if setup.mesh.world.is_plural:
             replication.refuse_divergent_modules(model)
         replication.copy_model_from_chief(model, optimizers, choices.describe(model), self.comm)
         self.gradients.registry.add(model)
         if self.device.type == "cuda":
             setup.soundness.guard(model, optimizers, setup.patches)
-        if choices.sync_batchnorm and setup.mesh.grad.size > 1:
+        if choices.sync_batchnorm and setup.mesh.grad.is_plural:
             self._batch_norm.install(model)
         self.gradients.audit.watch(model, list(self._batch_norm.local_layers(model).values()))
         for optimizer in optimizers:
             if optimizer not in setup.prepared.optimizers and optimizer not in self.stateless:
                 replication.copy_optimizer_from_chief(optimizer, self.comm)
             self.gradients.rates.watch(optimizer)
-        if choices.comm_hook is not None and self.comm.size > 1:
+        if choices.comm_hook is not None and self.comm.is_plural:
             self.comm.barrier(f"prepare(comm_hook={choices.comm_hook.name})")
             self.gradients.use_hook(model, choices.comm_hook)
 

@@ -43,6 +43,7 @@ class Replicator:
 
     precisions: tuple[str, ...] = ("bf16", "fp16")
     takes_comm_hooks = True
+    keeps_steps = False  # whether any rank could save what is replicated without the others
     takes_dtensors = True  # from fully_shard or parallelize_module
 
     def __init__(self, setup: Setup, device: torch.device) -> None:

@@ -144,6 +144,11 @@ class Soundness:
                 loading = optimizer.register_load_state_dict_post_hook(self._note_loaded)
                 patches.hook(Change.SOUND_STATE, optimizer, reading, loading)
 
+    def forget_faults(self) -> None:
+        """Every value is about to be put back, from where no fault has reached."""
+        self._checks.clear()
+        self._comm.losses.clear()
+
     def in_doubt(self) -> list[Any]:
         """The modules and optimizers that must stay guarded after the strategy has closed."""
         return list(self._harmless) if self._checks or self._faults else []

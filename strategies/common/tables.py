@@ -41,7 +41,7 @@ def adopt(model: nn.Module, optimizers: Iterable[Optimizer], store: TableStore) 
     for optimizer in optimizers:
         adopt_optimizer(optimizer)
     is_spread = any(is_partial(table.weight) for table in tables)
-    if is_spread and store.rank >= 0:
+    if is_spread and store.peers.size > 1:
         _compare(tables, optimizers, store)
     return is_spread
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import threading
 import time
@@ -12,18 +11,14 @@ from typing import Any
 import torch.distributed as dist
 
 from torchdist.cluster import tokens
+from torchdist.collectives.control import stores
 from torchdist.strategies.relaunch import python_path
 
 MAX_PROCESSES = 1024
 
 
 def host_store() -> dist.TCPStore:
-    """On loopback alone: left to itself, it would listen on every interface."""
-    listener = socket.create_server(("127.0.0.1", 0), backlog=MAX_PROCESSES)
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    return stores.host(loopback=True)
 
 
 def environment(rank: int, processes: int, port: int) -> dict[str, str]:

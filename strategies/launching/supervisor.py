@@ -18,12 +18,14 @@ from pathlib import Path
 from torchdist import clock
 from torchdist.checkpoint.preemption import EXIT_CODE
 from torchdist.cluster import restarts
+from torchdist.strategies import settings
 from torchdist.strategies.launching import causes, processes, signals
 from torchdist.strategies.launching.causes import Failure
 from torchdist.strategies.launching.output import Relay
 
 _HEARING_SECONDS = 3.0  # after a failure, for the others to hear of it and exit by themselves
 _SINGLE_RESTARTS = 3
+_REPLACEMENTS = 10  # with min_replicas
 _PR_SET_PDEATHSIG = 1
 
 
@@ -48,7 +50,8 @@ class _Task(processes.Process):
             stderr=subprocess.PIPE,
             preexec_fn=die_with_parent,
         )
-        self._label, self._relay, self.was_stopped = label, relay, False
+        self._label, self._relay = label, relay
+        self.was_stopped = self.is_replacement = False
         self._streams = (
             relay.add(self.popen.stdout, label, 1, is_chief),
             relay.add(self.popen.stderr, label, 2),
@@ -82,6 +85,7 @@ class Supervisor:
         self._program, self._replicas, self._servers, self._grace = program, replicas, servers, grace
         self._whole_restarts = restarts or 0
         self._single_restarts = _SINGLE_RESTARTS if restarts is None else restarts
+        self._replacements = _REPLACEMENTS if restarts is None else restarts
         self._restarted = 0
         self._relay = Relay(tags, log_dir)
         self._tasks: dict[int, _Task] = {}
@@ -112,18 +116,24 @@ class Supervisor:
             print(f"torchdist run: {text}", file=sys.stderr, flush=True)
 
     def _verdict(self, first: Failure) -> int:
-        if first.code == EXIT_CODE:
+        if causes_of_losses := [each for each in self._lost if each.code != EXIT_CODE and each is not first]:
+            self._say("\n".join([f"the first loss: {causes_of_losses[0]}", *causes_of_losses[0].excerpt()]))
+        if first.code == EXIT_CODE and causes_of_losses:
+            self._say(f"stopped, with code {EXIT_CODE}. Run it again to resume.")
+        elif first.code == EXIT_CODE:
             self._say(f"stopped by a signal, with code {EXIT_CODE}. Run it again to resume.")
         else:
             self._say("\n".join([f"the first failure: {first}", *first.excerpt()]))
         return first.code if first.code > 0 else 128 - first.code
 
-    def _start(self, rank: int) -> None:
+    def _start(self, rank: int, joins: str = "") -> None:
         variables = processes.environment(rank, self._replicas + self._servers, self._store.port)
         variables |= {**self._variables, "TORCHELASTIC_RESTART_COUNT": str(self._restarted)}
         variables |= {"TORCHDIST_NUM_PS": str(self._servers)} if self._servers else {}
+        variables |= {settings.variable("join"): joins} if joins else {}
         label = f"rank {rank}" if rank < self._replicas else f"ps {rank - self._replicas}"
         self._tasks[rank] = _Task(self._program, variables, label, self._relay, rank == 0)
+        self._tasks[rank].is_replacement = bool(joins)
 
     def _attempt(self) -> list[Failure]:
         """One run of the whole job, and its failures in the order seen."""
@@ -131,6 +141,8 @@ class Supervisor:
         self._term_at = self._kill_at = math.inf
         failures: list[Failure] = []
         self._restarted_after: dict[int, Failure] = {}
+        self._lost: list[Failure] = []  # ranks that the job went on without
+        has_finished = False
         for rank in range(self._replicas + self._servers):
             self._start(rank)
         while self._tasks:
@@ -138,15 +150,45 @@ class Supervisor:
             self._pass_signals_on()
             for rank, task in list(self._tasks.items()):
                 if self._tasks.get(rank) is task and task.has_exited():
-                    failure = self._tasks.pop(rank).collect()
-                    if failure is not None and not self._is_handled(rank, failure):
+                    if (failure := self._tasks.pop(rank).collect()) is None:
+                        has_finished = True
+                    elif not (self._is_survived(rank, task, failure) or self._is_handled(rank, failure)):
                         failures.append(failure)
+            self._end_the_unwanted()
             if all(rank >= self._replicas for rank in self._tasks):
                 self._stop_in(_HEARING_SECONDS)  # only servers are left
             elif all(rank < self._replicas for rank in self._tasks):
                 failures += self._end_the_unserved()
             self._enforce_deadlines()
-        return failures
+        return failures or ([] if has_finished else self._lost[:1])
+
+    def _is_survived(self, rank: int, task: _Task, failure: Failure) -> bool:
+        """Whether the job goes on without it, as it does with min_replicas. It is replaced if it may be."""
+        run, was_admitted = restarts.read_run(self._store), restarts.was_admitted(self._store, failure.pid)
+        if not run.is_on and (was_admitted or not task.is_replacement) and failure.pid not in run.lost:
+            return False
+        if run.is_on or was_admitted:
+            self._lost.append(failure)
+        # One that has been refused would be refused again.
+        is_worth_it = run.location and self._ended_by is None and (was_admitted or failure.code < 0)
+        if is_worth_it and self._restarted < self._replacements and self._tasks:
+            self._restarted += 1
+            self._say(f"{failure}. Replacing it ({self._restarted} of {self._replacements}).")
+            self._start(rank, joins=run.location)
+        elif run.is_on:
+            self._say(f"{failure}. It is not replaced.")
+        return True
+
+    def _end_the_unwanted(self) -> None:
+        """Frozen ranks that the job has gone on without, and replacements that have come too late."""
+        run = restarts.read_run(self._store)
+        for rank, task in list(self._tasks.items()):
+            if task.popen.pid in run.lost and not task.has_exited():
+                task.signal(signal.SIGKILL)
+            elif task.is_replacement and not (
+                run.is_on or restarts.was_admitted(self._store, task.popen.pid)
+            ):
+                self._tasks.pop(rank).collect()
 
     def _end_the_unserved(self) -> list[Failure]:
         """A restarted worker would wait in vain for servers that have left. Returns their failures."""

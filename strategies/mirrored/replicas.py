@@ -23,7 +23,7 @@ from torchdist.updater import Updater
 class MirroredReplicas(Replicas):
     """Every replica applies the updates: all of them, or its own part of whatever is sharded."""
 
-    takes_dtensors = True
+    takes_dtensors = keeps_steps = True
 
     @functools.cached_property
     def _weights(self) -> ShardedWeights:
@@ -42,6 +42,11 @@ class MirroredReplicas(Replicas):
 
     def check(self, model: nn.Module, optimizers: tuple[Optimizer, ...], choices: Choices) -> None:
         super().check(model, optimizers, choices)
+        if (elasticity := self.setup.elasticity) is not None:
+            if choices.shard_weights or any(map(is_dtensor, model.parameters())):
+                elasticity.refuse("A model with sharded weights")
+            if choices.comm_hook is not None and choices.comm_hook.has_state:
+                elasticity.refuse(f"The state of {choices.comm_hook.name}")
         shards = self._to_a_copy(model, choices) > 1
         for optimizer in optimizers if choices.shard_update or shards else ():
             check_shardable(optimizer, "shard_weights" if shards else "shard_update=True")
@@ -98,7 +103,7 @@ class MirroredReplicas(Replicas):
         share_draws(self.setup.mesh.tensor, self.device)
         if self.gradients.has_channel and not any(map(is_dtensor, model.parameters())):
             compiling.cut_graphs(overlap.bucket_bytes(self.device, None), self.setup.patches)
-        for optimizer in filter(takes_hooks, optimizers) if self.comm.size > 1 else ():
+        for optimizer in filter(takes_hooks, optimizers) if self.comm.is_plural else ():
             updater = self.sharded_updater(optimizer)
             if choices.shard_update:
                 updater.shard_update(optimizer)
@@ -115,7 +120,7 @@ class MirroredReplicas(Replicas):
         # An optimizer of tables may be saved or loaded before it is prepared or has stepped.
         if (
             optimizer not in self.updaters
-            and self.comm.size > 1
+            and self.comm.is_plural
             and not holds_dtensors(optimizer)
             and any(map(is_partial, parameters_of(optimizer)))
         ):

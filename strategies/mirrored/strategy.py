@@ -5,6 +5,7 @@ from torchdist.randomness import RankSeeds
 from torchdist.strategies import relaunch, settings
 from torchdist.strategies.base import Strategy
 from torchdist.strategies.common import devices
+from torchdist.strategies.common.elastic import Elastic
 from torchdist.strategies.common.gradients.all_reduce import AllReduceSync
 from torchdist.strategies.common.replicas import start_replica
 from torchdist.strategies.common.sharded.replica import ReplicaDistributor
@@ -17,7 +18,14 @@ class MultiWorkerMirroredStrategy(Strategy):
     """Data parallelism, as with DDP, on any number of hosts. Each rank has one device."""
 
     name = "multi_worker_mirrored"
-    _options = (*settings.COMMON, "transport", "replicas_per_worker", "tensor_parallel")
+    _options = (
+        *settings.COMMON,
+        "transport",
+        "replicas_per_worker",
+        "tensor_parallel",
+        "min_replicas",
+        "join",
+    )
     _spans_hosts = True
 
     def _build(self, setup: Setup) -> Parts:
@@ -35,7 +43,11 @@ class MultiWorkerMirroredStrategy(Strategy):
                 f"tensor_parallel={size} does not divide the {cluster.world_size} ranks. Start a multiple "
                 "of it."
             )
-        mesh, distributor = setup.connect(cluster), None
+        if settings.is_elastic(setup.settings):
+            Elastic(setup, cluster)
+        else:
+            setup.connect(cluster)
+        mesh, distributor = setup.mesh, None
         device = start_replica(setup)
         if size > 1:
             mesh.divide(size)

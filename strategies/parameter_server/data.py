@@ -68,7 +68,7 @@ class Alike(sources.Source):
         self.rank, self.ranks, self._indexed = servers.rank, ranks, is_indexed(loader)
         super().__init__(Reader(loader, lambda sampler: _OwnRows(sampler, self)))
         if self._indexed:
-            self.reader.seed_workers_apart()
+            self.reader.seed_workers_apart(is_chief=False)
         self.reader.mark_rows()
         own = self.reader.sampler_generators() if self._indexed else self.reader.generators()
         mine: dict[str, Any] = {

@@ -23,7 +23,10 @@ class OwnRows(sources.Source):
         self._comm, self._devices = comm, devices
         self._inner = sources.open_source(loader, sharded, comm)
         super().__init__(self._inner.reader)
-        self.reads = self._inner.reads
+
+    @property
+    def reads(self) -> bool:
+        return self._inner.reads
 
     def all_agree(self, can: bool) -> bool:
         return self._inner.all_agree(can)

@@ -234,14 +234,14 @@ def test_a_stalled_disk_ends_in_an_error_on_every_rank(tmp_path, call, stalled):
     def work(strategy):
         checkpointer = td.Checkpointer(tmp_path, model=strategy.prepare(nn.Linear(2, 2)))
         checkpointer.save(), checkpointer.wait()
-        checkpointer._folder.storage.patience, answers = 0.5, threading.Event()
+        checkpointer._archive.folder.storage.patience, answers = 0.5, threading.Event()
         with pytest.MonkeyPatch.context() as patch:
             if strategy.rank == stalled:
                 patch.setattr(os, call, lambda _: answers.wait() and [])
             with pytest.raises(td.CheckpointError, match=rf"{tmp_path}.*no answer for 0.5 s"):
                 (checkpointer.save(), checkpointer.wait()) if call == "fsync" else checkpointer.restore()
         answers.set()
-        checkpointer._folder.storage.patience = 60
+        checkpointer._archive.folder.storage.patience = 60
         checkpointer.save(), checkpointer.wait()
 
     pool.run(work)

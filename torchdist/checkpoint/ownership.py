@@ -15,6 +15,7 @@ import socket
 import threading
 import time
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,16 @@ _PREFIX = ".owner-"
 
 _held: "weakref.WeakValueDictionary[str, Ownership]" = weakref.WeakValueDictionary()
 _renewals: "weakref.WeakSet[_Renewal]" = weakref.WeakSet()
+_superseded: set[tuple[str, int]] = set()
+
+
+class Occupied(CheckpointError):
+    """Another process owns the directory."""
+
+
+def supersede(processes: Iterable[tuple[str, int]]) -> None:
+    """Former ranks of this job, by machine and pid. Even one that lives loses its directories at once."""
+    _superseded.update(processes)
 
 
 def _birth(pid: int) -> str | None:
@@ -127,6 +138,8 @@ class Ownership:
 
     def _is_alive(self, name: str, text: bytes, who: dict[str, Any]) -> bool | None:
         """None until it can be told."""
+        if (who.get("machine"), who.get("pid")) in _superseded:
+            return False
         if who.get("birth") and who["machine"] == this_process(0).machine:
             if who["pid"] == os.getpid():  # under another name for the directory, or just given up
                 return False
@@ -142,7 +155,7 @@ class Ownership:
         return False if is_stale else None
 
     def _refusal(self, who: dict[str, Any]) -> CheckpointError:
-        return CheckpointError(
+        return Occupied(
             f"Another job is writing to {self._folder}: pid {who['pid']} on {who['host']}. Give each job its "
             "own directory, or end that one first. Any number of jobs may restore from it."
         )

@@ -42,6 +42,7 @@ class Save:
         self._comm, self._committer = comm, committer
         self._job = jobs.current() if comm.size > 1 else None
         self._thread: threading.Thread | None = None
+        self.name = entry.name
         self.fault: str | None = None
         self.receipt: dict[str, Any] = {}
 
@@ -99,6 +100,10 @@ class Save:
         elif "TimeoutError" not in self.fault:
             with contextlib.suppress(OSError):
                 self._committer.abandon(self._entry)
+
+    @property
+    def is_under_way(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
 
     def join(self) -> None:
         assert self._thread is not None

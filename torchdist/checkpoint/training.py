@@ -2,16 +2,22 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from torchdist.checkpoint.storage import Storage
+from torchdist.cluster.restarts import LauncherNotes
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.control.job import DEFAULT_TIMEOUT
+from torchdist.collectives.membership.membership import Membership
 from torchdist.collectives.peers import check_timeout
+from torchdist.data.feed import Feed
 from torchdist.updater import Updater
 
 
@@ -24,14 +30,92 @@ def default_timeout() -> float:
         raise ValueError(f"TORCHDIST_TIMEOUT={text!r:.40} must be a number of seconds.") from None
 
 
+class Elasticity(ABC):
+    """What a strategy with `min_replicas` adds."""
+
+    membership: Membership
+    launcher: LauncherNotes
+    min_replicas: int
+    first_size: int
+
+    @property
+    @abstractmethod
+    def is_guest(self) -> bool:
+        """Whether this is a joiner that is still setting up."""
+
+    @property
+    @abstractmethod
+    def takes_joiners(self) -> bool: ...
+
+    @abstractmethod
+    def refuse(self, what: str) -> None:
+        """Raise for something that cannot follow a change of ranks."""
+
+    @abstractmethod
+    def check_may_train(self, call: str) -> None: ...
+
+    @abstractmethod
+    def replay(self, call: str, result: Any) -> Any:
+        """Log what a call in the set-up has brought from the chief. A joiner gets the logged result."""
+
+    @abstractmethod
+    def note_group_call(self) -> None: ...
+
+    @abstractmethod
+    def optimizers(self) -> list[Optimizer]: ...
+
+    @abstractmethod
+    def feeds(self) -> list[Feed]: ...
+
+    @abstractmethod
+    def facts(self) -> dict[str, str]:
+        """The settings that a joiner must share."""
+
+    @abstractmethod
+    def check_belongs(self, description: dict[str, Any], storage: Storage) -> None: ...
+
+    @abstractmethod
+    def running(self, description: dict[str, Any]) -> contextlib.AbstractContextManager[None]: ...
+
+    @abstractmethod
+    def note_running(self, location: str) -> None:
+        """Tell the launcher, in each group."""
+
+    @abstractmethod
+    def let_go(self) -> None:
+        """Drop the interrupted step, and whatever holds the old group's connections."""
+
+    @abstractmethod
+    def regroup(self) -> None:
+        """On all ranks of the new group."""
+
+    @abstractmethod
+    def among(self, ranks: Sequence[int]) -> Communicator: ...
+
+
 class Training:
     """The run that is being saved. This base class is that of a process with no strategy."""
+
+    keeps_steps = False  # whether each rank has the weights, and so could save them without the others
+    elasticity: Elasticity | None = None
 
     def __init__(self, comm: Communicator, device: torch.device, timeout: float, first_rank: int = 0) -> None:
         """`comm` has the ranks that save together. They write only if they start at the job's rank 0."""
         self.comm, self.device, self.first_rank, self.writes = comm, device, first_rank, first_rank == 0
         self.timeout, self.replica_size = timeout, 1
         self.before_closing: list[Callable[[], None]] = []
+        self._archives: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+
+    def register(self, archive: Any) -> None:
+        self._archives[archive] = None
+
+    def archives(self) -> list[Any]:
+        """Those of the checkpointers that have been used."""
+        return list(self._archives)
+
+    def undo_point(self) -> Callable[[], bool]:
+        """Returns how to forget a GPU's later faults, which says whether none is left."""
+        return lambda: True
 
     def updater(self, optimizer: Optimizer) -> Updater:
         return Updater()

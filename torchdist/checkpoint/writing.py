@@ -20,6 +20,7 @@ class Writer:
         self._ownership: Ownership | None = None
         self._claiming: Ownership | None = None
         self._strangers: list[Entry] = []
+        self.chiefs: set[Entry] = set()  # on another rank: those that this run has begun
 
     def claim(self) -> bool:
         """Become the directory's owner. False while that is still being settled: ask again."""
@@ -32,8 +33,16 @@ class Writer:
         if not self._claiming.claim():
             return False
         self._ownership, self._claiming = self._claiming, None
-        self._strangers = [entry for entry in self._folder.entries() if entry not in (self.seen or ())]
+        found = self._folder.entries()
+        if self.chiefs:  # this rank is the chief's successor
+            self._rotation.own = (self._rotation.own | self.chiefs) & set(found)
+            self.seen, self.chiefs = {*(self.seen or ()), *self.chiefs}, set()
+        self._strangers = [entry for entry in found if entry not in (self.seen or ())]
         return True
+
+    @property
+    def is_owner(self) -> bool:
+        return self._ownership is not None and not self._ownership.is_over
 
     def release(self) -> None:
         if self._ownership is not None:

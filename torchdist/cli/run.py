@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from torchdist.cli import command
+from torchdist.cluster import tokens
+from torchdist.strategies import settings
+from torchdist.strategies.launching import processes
 from torchdist.strategies.launching.processes import MAX_PROCESSES
 from torchdist.strategies.launching.supervisor import Supervisor
 
@@ -21,10 +24,18 @@ def add_to(commands: Any) -> None:
     )
     add("--ps", type=command.whole(0, MAX_PROCESSES), default=0, help="parameter servers, besides those")
     add(
+        "--min-replicas",
+        type=command.whole(1, MAX_PROCESSES),
+        metavar="M",
+        help="train on through lost ranks while this many are left, and replace them",
+    )
+    add("--join", metavar="DIR", help="add these ranks to the live job whose checkpoints are in DIR")
+    add(
         "--max-restarts",
         type=command.whole(0, 10**6),
         metavar="K",
-        help="restarts after failures (default: none of the whole job, and 3 of single tasks with --ps)",
+        help="restarts after failures (default: none of the whole job, 3 of single tasks with --ps, and 10 "
+        "replacements with min_replicas)",
     )
     add(
         "--grace",
@@ -61,5 +72,15 @@ def _run(args: argparse.Namespace) -> int:
             raise OSError(
                 f"--log-dir cannot be made ({error}). Name a directory that can be written."
             ) from None
+    if args.min_replicas and args.min_replicas > args.replicas and not args.join:
+        raise ValueError(f"--min-replicas {args.min_replicas} is more than -n {args.replicas}. Lower it.")
+    if args.ps and (args.min_replicas or args.join):
+        raise ValueError("--min-replicas and --join are for the mirrored strategies. Leave out --ps.")
+    if args.join and not tokens.users():
+        raise ValueError(f"--join needs the job's secret. Set {tokens.VARIABLE} to one value, for both.")
+    options = {"min_replicas": args.min_replicas, "join": args.join}
+    variables = processes.secret() | {
+        settings.variable(name): str(each) for name, each in options.items() if each
+    }
     limits = args.replicas, args.ps, args.max_restarts, args.grace
-    return Supervisor(program, *limits, tags=args.tag, log_dir=log_dir).run()
+    return Supervisor(program, *limits, tags=args.tag, log_dir=log_dir, variables=variables).run()

@@ -1,5 +1,10 @@
 """How a job tells its launcher, through their store, which of its tasks can be restarted alone."""
 
+import json
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch.distributed as dist
 
 _KEYS = {False: "torchdist/restart/worker", True: "torchdist/restart/server"}
@@ -29,3 +34,44 @@ def note_served(store: dist.Store, rank: int, is_served: bool) -> None:
 def is_served(store: dist.Store, rank: int) -> bool:
     """Of a worker that was noted."""
     return bool(store.get(f"torchdist/served/{rank}"))
+
+
+# With min_replicas
+
+_RUN = "torchdist/run"
+
+
+class Run(NamedTuple):
+    """What the ranks on the launcher's host have said of their `checkpointer.run`."""
+
+    is_on: bool = False  # if so, the job can do without any one of them
+    location: str = ""  # at which a replacement can join
+    lost: Sequence[int] = ()  # pids that the job has gone on without
+
+
+def read_run(store: dist.Store) -> Run:
+    return Run(*json.loads(store.get(_RUN))) if store.check([_RUN]) else Run()
+
+
+def was_admitted(store: dist.Store, pid: int) -> bool:
+    return store.check([f"{_RUN}/{pid}"])
+
+
+class LauncherNotes:
+    """A rank's end of that. Under any other launcher than ours it has no store, and does nothing."""
+
+    def __init__(self, store: dist.Store | None) -> None:
+        self._store, self._lost = store, list[int]()
+
+    def _write(self, run: Run) -> None:
+        if self._store is not None:
+            self._store.set(f"{_RUN}/{os.getpid()}", "")
+            self._store.set(_RUN, json.dumps(run))
+            self._store.check([_RUN])  # `set` does not wait for the store
+
+    def note_running(self, location: str, lost: list[int]) -> None:
+        self._lost = lost
+        self._write(Run(True, location, lost))
+
+    def note_over(self) -> None:
+        self._write(Run(lost=self._lost))

@@ -1,5 +1,6 @@
 """The secret that `torchdist run` and `td.launch` make for a job, unless the user has set one."""
 
+import os
 import secrets
 from collections.abc import Mapping
 
@@ -19,3 +20,13 @@ def is_launchers(token: str) -> bool:
 def launchers(environ: Mapping[str, str]) -> str:
     """The one that this process was given, or nothing."""
     return token if is_launchers(token := environ.get(VARIABLE, "")) else ""
+
+
+def given() -> str:
+    """This process's, whoever made it."""
+    return os.environ.get(VARIABLE, "").strip()
+
+
+def users() -> str:
+    """This process's, if the user has set it."""
+    return "" if is_launchers(given()) else given()

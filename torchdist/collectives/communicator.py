@@ -38,6 +38,7 @@ class Communicator(ABC):
     """Some ranks that make the same calls in the same order. A subclass supplies `call`."""
 
     transport = "auto"
+    is_elastic = False  # whether `size` and `rank` may change
 
     def __init__(self, key: Key, size: int, rank: int) -> None:
         self.key, self.size, self.rank = key, size, rank
@@ -47,6 +48,11 @@ class Communicator(ABC):
     @abstractmethod
     def call(self, operation: Operation, async_op: bool = False, **options: Unpack[Options]) -> Any:
         """Run it once every rank has made the same call. With `async_op` it returns a `Handle`."""
+
+    @property
+    def is_plural(self) -> bool:
+        """Whether there are other ranks, or may be later. What is set up once goes by this, not by `size`."""
+        return self.size > 1 or self.is_elastic
 
     @property
     def is_alone(self) -> bool:

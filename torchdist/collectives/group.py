@@ -58,12 +58,22 @@ class Group:
         self._wrap(PeerCommunicator(key, int(size), int(rank), check_transport(transport), seconds), None)
 
     def _wrap(self, communicator: Communicator, on_tensor_call: Callable[[], None] | None) -> None:
-        self.key, self.size, self.rank = communicator.key, communicator.size, communicator.rank
+        self.key, self._communicator = communicator.key, communicator
         self._call, self._transport, self._on_tensor_call = (
             communicator.call,
             communicator.transport,
             on_tensor_call,
         )
+
+    @property
+    def size(self) -> int:
+        """The number of members."""
+        return self._communicator.size
+
+    @property
+    def rank(self) -> int:
+        """Which of them this is."""
+        return self._communicator.rank
 
     def __repr__(self) -> str:
         return f"Group({key_text(self.key)}, size={self.size}, rank={self.rank})"

@@ -30,7 +30,7 @@ class Mesh:
     """
 
     def __init__(self, connection: World, transport: str, timeout: float) -> None:
-        self._connection, self._timeout = connection, timeout
+        self.connection, self._timeout = connection, timeout
         self.step = connection.communicator(transport, timeout)
         self.grad: Communicator = self.step
         self.world: Communicator = self.step
@@ -40,6 +40,10 @@ class Mesh:
         self._own = [self.step]
         self._subgroups: dict[tuple[int, ...], FlatCalls] = {}
         self.local_rank, self.is_closed = connection.local_rank, False
+        self.guest: tuple[int, int] | None = (
+            None  # the rank and size that a joiner shows until it is admitted
+        )
+        self._backend = "gloo"  # of the default group
 
     @property
     def generation(self) -> int:
@@ -49,18 +53,18 @@ class Mesh:
     @property
     def local_size(self) -> int:
         """How many of the connected ranks are on this host."""
-        return self._connection.hosts.count(self._connection.hosts[self.step.rank])
+        return self.connection.hosts.count(self.connection.hosts[self.step.rank])
 
     @property
     def step_hosts(self) -> list[int]:
         """For each rank of `step`, a number that is equal for those on one host."""
-        return self._connection.hosts
+        return self.connection.hosts
 
     def hosts(self) -> list[Any]:
         """For each rank of `world`, a value that is equal for those on one host. All must call it."""
         if self.world is self.step:
-            return self._connection.hosts
-        machine = this_process(0, self._connection.cluster.node_rank).machine
+            return self.connection.hosts
+        machine = this_process(0, self.connection.cluster.node_rank).machine
         return self.world.gather_values(machine, "chief_first(local=True)")
 
     def among(self, ranks: Sequence[int]) -> FlatCalls:
@@ -91,9 +95,18 @@ class Mesh:
         self.batch = self.grad = self.among(range(rank % replica_size, size, replica_size)).comm
 
     def start_default_group(self, name: str, backend: str) -> None:
-        self._connection.start_default_group(self.step, name, backend, self._timeout)
+        self._backend = backend
+        self.connection.start_default_group(self.step, name, backend, self._timeout)
 
-    def _refuse(self, why: str | None) -> None:
+    def reseat(self) -> None:
+        """Follow the connection to its new ranks, which all call this. No role may have been split off."""
+        self.step.reseat(*self.connection.seat())
+        self._own, self._subgroups, self.guest = [self.step], {}, None
+        self.refuse(None)
+        self.connection.survey(self.step, "re-forming")
+        self.start_default_group("re-forming", self._backend)
+
+    def refuse(self, why: str | None) -> None:
         for communicator in (self.world, self.batch, self.grad, *self._own):
             communicator.refusal = _CLOSED if self.is_closed else why
 
@@ -101,16 +114,16 @@ class Mesh:
     def alone(self) -> Iterator[None]:
         """Inside, every call raises."""
         before = self.step.refusal
-        self._refuse(_IN_LOCAL)
+        self.refuse(_IN_LOCAL)
         try:
             yield
         finally:
-            self._refuse(before)
+            self.refuse(before)
 
     def close(self, error: BaseException | None) -> None:
         """Leave the job, and tell the other ranks of the error if there is one."""
-        self._connection.leave(error)
+        self.connection.leave(error)
         self.is_closed = True
-        self._refuse(_CLOSED)
+        self.refuse(_CLOSED)
         for communicator in self._own:
             communicator.close()

@@ -65,6 +65,12 @@ class PeerCommunicator(Communicator):
         if not self._replaces_another():
             self._current_driver()
 
+    def reseat(self, key: str, size: int, rank: int, kinship: Kinship) -> None:
+        """Become a member of another group."""
+        self.key, self._key, self.kinship = key, key_text(key), kinship
+        self.size, self.rank, self.members = size, rank, range(size)
+        self.relatives, self.background = [], None
+
     def _replaces_another(self) -> bool:
         holder = _holders.get((self._key, self.rank), self)
         driver = holder._driver

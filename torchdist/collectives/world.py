@@ -1,14 +1,9 @@
 """All the processes of the job, connected once and shared by the strategies that are open."""
 
-import contextlib
-import fcntl
-import ipaddress
 import itertools
 import os
-import socket
-import struct
+import sys
 from datetime import timedelta
-from pathlib import Path
 
 import torch.distributed as dist
 
@@ -16,6 +11,7 @@ from torchdist.cluster import Cluster
 from torchdist.collectives.calls import Operation
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.control import job as jobs
+from torchdist.collectives.control.interfaces import interface_of
 from torchdist.collectives.control.session import Session
 from torchdist.collectives.control.window import Window
 from torchdist.collectives.peers import PeerCommunicator
@@ -23,30 +19,14 @@ from torchdist.collectives.places import Kinship
 from torchdist.collectives.transports.base import off_thread, settings_for_torch
 from torchdist.collectives.transports.selection import Transports
 
-_SIOCGIFADDR = 0x8915
 _lone_numbers = itertools.count()
-
-
-def _interface_of(address: str) -> str | None:
-    if ":" in address:
-        with contextlib.suppress(OSError):
-            digits = ipaddress.ip_address(address).packed.hex()
-            rows = map(str.split, Path("/proc/net/if_inet6").read_text().splitlines())
-            return next((row[-1] for row in rows if row[0] == digits), None)
-    with socket.socket() as probe:
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
-                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
-                if socket.inet_ntoa(reply[20:24]) == address:
-                    return name
-    return None
 
 
 def _default_groups_settings(address: str) -> dict[str, str]:
     """Those that the user has not chosen."""
     settings = {
         # Left alone, gloo binds to what the host name resolves to, which is often loopback or nothing.
-        "GLOO_SOCKET_IFNAME": _interface_of(address),
+        "GLOO_SOCKET_IFNAME": interface_of(address),
         # Or an NCCL error in one of our groups has this one's monitor abort the process, minutes later.
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     }
@@ -59,7 +39,7 @@ class World:
     _open: "World | None" = None
 
     def __init__(self, cluster: Cluster, timeout: float, store: dist.Store | None = None) -> None:
-        self.cluster = cluster
+        self.cluster, self._timeout = cluster, timeout
         self._users = 0
         self._pid = os.getpid()
         self._owns_default_group = False
@@ -67,10 +47,10 @@ class World:
         self._window = Window(jobs.current())
         self._numbers = itertools.count() if self._session else _lone_numbers
         self.hosts = [0]  # by rank; equal for ranks that share a host
+        self.address = "127.0.0.1"  # where the other ranks reach this one
         if self._session is not None:
             try:
-                operation = Operation("get_strategy()", b"", lambda _, transports: transports.hosts)
-                self.hosts = self.communicator("gloo", timeout).call(operation)
+                self.survey(self.communicator("gloo", timeout), "get_strategy()")
             except BaseException as error:
                 self._window.close()
                 self._session.close(error)
@@ -86,6 +66,51 @@ class World:
         world._users += 1
         return world
 
+    def survey(self, ranks: Communicator, name: str) -> None:
+        """Find out where the ranks are."""
+        operation = Operation(name, b"", lambda _, transports: (transports.hosts, transports.address))
+        self.hosts, self.address = ranks.call(operation)
+
+    @property
+    def is_shared(self) -> bool:
+        return self._users > 1
+
+    @property
+    def job(self) -> jobs.Job | None:
+        return None if self._session is None else self._session.job
+
+    @property
+    def has_lapsed(self) -> bool:
+        return self._session is not None and self._session.link.has_lapsed
+
+    def hide(self) -> None:
+        """From `torchdist status`."""
+        self._window.close()
+
+    def limit_silence(self, seconds: float) -> None:
+        if self._session is not None:
+            self._session.link.limit_silence(seconds)
+
+    def disconnect(self, how: str) -> None:
+        """Leave these ranks, but not the job. The default group goes too, whoever made it."""
+        self._window.close()
+        session, self._session = self._session, None
+        if session is not None:
+            session.close(how=how)
+        if dist.is_initialized() and dist.get_backend() == "gloo":
+            dist.destroy_process_group()
+        elif dist.is_initialized():  # NCCL would wait for the peers, and has no public way not to
+            dist.distributed_c10d._abort_process_group()
+        dist.distributed_c10d._world.group_count = 0  # it names groups, and a start that failed has counted
+
+    def reconnect(self, cluster: Cluster, store: dist.Store, term: int, patience: float) -> None:
+        self._session = Session(cluster, self._timeout, store, patience)
+        self.cluster, self._numbers, self._window = (
+            cluster,
+            itertools.count(term << 32),
+            Window(self._session.job),
+        )
+
     @property
     def local_rank(self) -> int:
         cluster = self.cluster
@@ -93,11 +118,14 @@ class World:
             return cluster.local_rank
         return self.hosts[: cluster.rank].count(self.hosts[cluster.rank])
 
-    def communicator(self, transport: str, timeout: float) -> PeerCommunicator:
-        """Of all ranks. It is the first of a new family."""
+    def seat(self) -> tuple[str, int, int, Kinship]:
+        """The key, size, rank and kinship of a new communicator of all ranks, the first of its family."""
         key = f"world {next(self._numbers)}" if self._session else f"alone {self._pid} {next(self._numbers)}"
-        size, rank = self.cluster.world_size, self.cluster.rank
-        return PeerCommunicator(f"torchdist {key}", size, rank, transport, timeout, Kinship(key, None, {}))
+        return f"torchdist {key}", self.cluster.world_size, self.cluster.rank, Kinship(key, None, {})
+
+    def communicator(self, transport: str, timeout: float) -> PeerCommunicator:
+        key, size, rank, kinship = self.seat()
+        return PeerCommunicator(key, size, rank, transport, timeout, kinship)
 
     def start_default_group(self, ranks: Communicator, signature: str, backend: str, timeout: float) -> None:
         """Make torch.distributed's default group, for other libraries, unless the user has."""
@@ -106,7 +134,7 @@ class World:
             if dist.is_initialized():
                 return
             store = dist.PrefixStore("default", transports.store) if self._session else dist.HashStore()
-            patience = timedelta(seconds=max(timeout, 60))
+            patience, hook = timedelta(seconds=max(timeout, 60)), sys.excepthook
             with settings_for_torch(_default_groups_settings(transports.address)):
                 off_thread(
                     lambda: dist.init_process_group(
@@ -114,6 +142,8 @@ class World:
                     ),
                     transports.watchdog,
                 )
+            if self._owns_default_group:  # or tracebacks would gain another "[rank0]:" each time
+                sys.excepthook = hook
             self._owns_default_group = True
 
         ranks.call(Operation(signature, b"", start))

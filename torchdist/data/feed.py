@@ -3,7 +3,8 @@
 import copy
 import functools
 import itertools
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torchdist import activity, randomness
 from torchdist.callsite import user_line, warn
 from torchdist.collectives.communicator import Communicator
 from torchdist.data import agreement, batches, sources, states
-from torchdist.data.position import Position, Progress
+from torchdist.data.position import Place, Position, Progress
 from torchdist.data.reader import Reader
 from torchdist.data.slices import Pass, Slice, SliceTracker
 from torchdist.errors import CheckpointMismatchError
@@ -29,6 +30,13 @@ class Distributor:
     ) -> None:
         self.comm, self.device, self.tracker, self.seeds = comm, device, tracker, seeds
         self.numbers = itertools.count()  # of the loaders, which all ranks open in one order
+        self.feeds: weakref.WeakKeyDictionary[Feed, None] = weakref.WeakKeyDictionary()  # in that order
+
+    def regroup(self, term: int) -> None:
+        """The ranks have changed, and the loop is to be entered again."""
+        self.numbers = itertools.count(1000 * term)  # a joiner has not opened those that the loop did
+        self.tracker.abandon()
+        self.seeds.regroup(self.comm.rank, term)
 
     def open(self, loader: Any, sharded: bool) -> sources.Source:
         return sources.open_source(loader, sharded, self.comm)
@@ -46,7 +54,7 @@ class Feed:
 
     def __init__(self, loader: Any, sharded: bool, distributor: Distributor) -> None:
         self.loader, self.position = loader, Position()
-        self._sharded, self._distributor, self._device = sharded, distributor, distributor.device
+        self.sharded, self._distributor, self._device = sharded, distributor, distributor.device
         self._comm, self._tracker, self._seed_ranks = distributor.comm, distributor.tracker, distributor.seeds
         # A DataLoader pins each batch anew.
         self._send = functools.partial(
@@ -61,11 +69,15 @@ class Feed:
         self._name, self._knows_position = "", False
         self._ran_out = False  # whether the latest pass reached its end
         self._may_be_spent = False  # whether the stream has been given a state from between two passes
+        self._origin: states.Origin | None = None
+        self.on_milestone: Callable[[Feed], None] | None = None  # after a pass's first batch, and at its end
+        self.passes = 0  # begun
         if not self._comm.refusal:
             self._open()
 
     def _open(self) -> sources.Source:
-        self._opened = self._distributor.open(self.loader, self._sharded)
+        self._opened = self._distributor.open(self.loader, self.sharded)
+        self._distributor.feeds[self] = None
         self._name = f"loader {next(self._distributor.numbers)}"
         self._opened.call = f"next(loader) on {self._name}"
         return self._opened
@@ -74,6 +86,8 @@ class Feed:
         """From now on, keep what a checkpoint needs."""
         self.position.tracked = True
         self._samplers = self._samplers or states.SamplerStates(Reader(self.loader).samplers())
+        if self._comm.is_elastic and self._origin is None:
+            self._origin = states.Origin(self._samplers, Reader(self.loader).stateful())
 
     def _sampler_states(self) -> list[dict[str, Any]]:
         return [] if self._samplers is None else self._samplers.capture()
@@ -122,7 +136,7 @@ class Feed:
     def start(self) -> Iterator[Any]:
         if self._comm.refusal:
             return self._alone(iter(self.loader))
-        current = None if self._comm.size == 1 else self._tracker.begin(self, user_line())
+        current = self._tracker.begin(self, user_line()) if self._comm.is_plural else None
         return self._run(current, *self._begin())
 
     def _alone(self, loaded: Iterator[Any]) -> Iterator[Any]:
@@ -150,6 +164,7 @@ class Feed:
             )
             stream = self._start_source()
         position.begin(progress)
+        self.passes += 1
         return stream, progress, position.bookmark
 
     def _start_source(self) -> Iterator[Any]:
@@ -188,6 +203,8 @@ class Feed:
             position.end(progress, exhausted)
             if current is not None:
                 self._tracker.end(current, exhausted)
+        if self.on_milestone is not None:
+            self.on_milestone(self)
 
     @activity.shown_as("next(loader)", activity.LOADING)
     def _next(self, stream: Iterator[Any], current: Pass | None, progress: Progress) -> list[Any]:
@@ -212,6 +229,8 @@ class Feed:
         self._drawn += 1
         if self.position.tracked:
             progress.remember(batch)
+            if self.on_milestone is not None and progress.batches == progress.resumed_at + 1:
+                self.on_milestone(self)
         return [batch]
 
     # For the checkpointer
@@ -221,46 +240,72 @@ class Feed:
         return {
             "length": agreement.length_of(self),
             "batch_size": getattr(self.loader, "batch_size", None),
-            "streams": self._comm.size if self._sharded else 1,
+            "streams": self._comm.size if self.sharded else 1,
         }
 
-    def bookmark(self) -> dict[str, Any]:
-        position, reader = self.position, self._source.reader
-        if position.bookmark is not None:  # the loop has not moved since it was restored
-            return position.bookmark
+    def generators(self) -> list[Any]:
+        return self._source.generators()
+
+    @property
+    def has_stateful_stream(self) -> bool:
+        return self._source.reader.stateful() is not None
+
+    def place(self) -> Place:
+        """The part of a bookmark that is the same on every rank. It is cheap enough for every step."""
+        position = self.position
         progress = position.under_way[-1] if position.under_way else None
         named = None if self._tracker.named is None else self._tracker.named()
         if progress is None and position.ended is not None and position.ended.up_to(named):
             progress = position.ended  # a loop that looks ahead is still at work on its last batches
-        now = self._draws()
-        epoch = position.epoch + (progress is None and position.passed)
-        progress = progress or Progress(
-            now,
-            reader.workers,
-            reader.launched,
-            in_epochs=position.in_epochs,
-            samplers=self._sampler_states(),
+        if progress is None:
+            return Place(None, position.epoch + position.passed, 0, self._drawn, position.in_epochs)
+        used = (named is not None and progress.up_to(named)) or progress.batches
+        return Place(
+            progress, position.epoch, used, self._drawn - (progress.batches - used), progress.in_epochs
         )
-        used = progress.up_to(named) or progress.batches
+
+    def bookmark(self) -> dict[str, Any]:
+        """Until the loop has moved, it is the one that was restored."""
+        return self.position.bookmark or self.mark_here()
+
+    def mark_here(self) -> dict[str, Any]:
+        reader, place, now = self._source.reader, self.place(), self._draws()
+        progress = place.progress or Progress(
+            now, reader.workers, reader.launched, samplers=self._sampler_states()
+        )
+        used = place.batches
         # A stream's own state would also count the batches that a loop has fetched ahead.
         is_in_step = used == progress.batches and (used > 0 or self._ran_out)
         stream = reader.stateful() if self._source.reads and is_in_step else None
         return {
             **self._describe(),
             "stream": None if stream is None else states.stream_state(stream, between_passes=not used),
-            **{
-                key: getattr(progress, key)
-                for key in ("samplers", "at_start", "launched", "in_epochs", "peeks")
-            },
-            "epoch": epoch,
-            "batches": used,
-            "drawn": self._drawn - (progress.batches - used),
+            **{key: getattr(progress, key) for key in ("samplers", "at_start", "launched", "peeks")},
+            **place.fields(),
             "at_first": progress.at_first,
             "now": now,
             "workers_at_start": progress.workers,
             "workers_now": reader.workers,
             "workers": [self._comm.size, reader.num_workers],
         }
+
+    def moved_on(self, chiefs: dict[str, Any], place: Place | None, heard_at: int) -> dict[str, Any]:
+        """The chief's earlier bookmark, brought up to a place. The generators are its own at `heard_at`."""
+        mark = {**chiefs, "stream": None} if self.sharded else chiefs
+        if place is None:
+            return mark
+        mark = {**mark, **place.fields(), "now": self._draws()}
+        if place.progress is None:
+            return {**mark, "at_start": mark["now"], "at_first": None}
+        stream_at = chiefs.get("stream_at", chiefs["batches"])
+        return {**mark, "stream_at": stream_at, "now_at": max(heard_at, stream_at)}
+
+    def abandon(self) -> None:
+        """Before going back to a bookmark in a process that has read beyond it."""
+        self.position.abandon()
+        self._ran_out = False
+        if self._origin is not None:
+            self._origin.go_back()
 
     def go_to(self, mark: dict[str, Any]) -> None:
         changed = [key for key, value in self._describe().items() if mark[key] != value]
@@ -310,8 +355,9 @@ class Feed:
         if batches and stream is not None and self._source.all_agree(state is not None):
             if self._source.reads:
                 stream.load_state_dict(copy.deepcopy(state))
-            self._drawn = mark["drawn"]
-            return batches
+            held_at: int = mark.get("stream_at", batches)
+            self._drawn = mark["drawn"] - (mark["batches"] - held_at)
+            return held_at
         return self._source.reader.wind_to(
             batches, mark["launched"], mark["workers_at_start"], mark["workers_now"]
         )
@@ -324,24 +370,31 @@ class Feed:
             self._set_draws(mark["now"])
             self.position.bookmark = None
 
-    def _resume(self, mark: dict[str, Any]) -> tuple[Iterator[Any], Progress]:
-        """Start the pass as it was started, bring it to where it was, and only then restore the draws."""
-        self._set_draws(mark["at_start"])
-        skipped = self._wind_reader(mark, mark["batches"])
-        stream = self._start_source()
-        if mark["at_first"] is not None:
-            self._set_draws(mark["at_first"])
-            self._source.reader.catch_up()
-        once = isinstance(self.loader, Iterator)
-        for _ in range(mark["drawn"] - self._drawn if once else mark["batches"] - skipped):
+    def _pass_over(self, stream: Iterator[Any], count: int, mark: dict[str, Any]) -> None:
+        for _ in range(count):
             if next(stream, _END) is _END:
                 raise CheckpointMismatchError(
                     f"The checkpoint was made after {mark['batches']} batches of a pass, but the loader now "
                     "has fewer. Give it the same data, or restore without it."
                 )
             self._drawn += 1
+
+    def _resume(self, mark: dict[str, Any]) -> tuple[Iterator[Any], Progress]:
+        """Start the pass as it was started, bring it to where it was, and only then restore the draws."""
+        self._set_draws(mark["at_start"])
+        now_at = min(mark.get("now_at", mark["batches"]), mark["batches"])
+        skipped = self._wind_reader(mark, now_at)
+        stream = self._start_source()
+        if mark["at_first"] is not None:
+            self._set_draws(mark["at_first"])
+            self._source.reader.catch_up()
+        once = isinstance(self.loader, Iterator)
+        behind = mark["drawn"] - self._drawn if once else mark["batches"] - skipped
+        since_now = min(mark["batches"] - now_at, behind)
+        self._pass_over(stream, behind - since_now, mark)
         if mark["at_first"] is not None:
             self._set_draws(mark["now"])
+        self._pass_over(stream, since_now, mark)
         return stream, Progress(
             mark["at_start"],
             mark["workers_at_start"],

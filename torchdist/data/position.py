@@ -4,7 +4,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -27,6 +27,8 @@ class Progress:
     samplers: Any = ()  # what they had changed in themselves by `iter`
     resumed_at: int = 0  # batches
     peeks: int = 0  # passes that were begun just before it, and dropped
+    chiefs: dict[str, Any] | None = None  # its latest bookmark in this pass, where the ranks keep a copy
+    heard_at: int = 0  # batches, when the chief's generators were last heard of
     recent: deque[tuple[int, list["weakref.ref[Tensor]"]]] = field(default_factory=deque)
 
     def remember(self, batch: Any) -> None:
@@ -43,6 +45,20 @@ class Progress:
         return None
 
 
+class Place(NamedTuple):
+    """How far the loop has trained. Between passes it has no `progress`."""
+
+    progress: Progress | None
+    epoch: int
+    batches: int
+    drawn: int
+    in_epochs: bool
+
+    def fields(self) -> dict[str, Any]:
+        """As a bookmark has them."""
+        return dict(zip(self._fields[1:], self[1:], strict=True))
+
+
 class Position:
     """A loader's epoch, its passes under way, and where it is to resume."""
 
@@ -54,7 +70,12 @@ class Position:
         self.under_way: list[Progress] = []
         self.ended: Progress | None = None
         self.bookmark: dict[str, Any] | None = None  # where to resume, until the loop has trained again
-        self.peeks = 0
+        self.peeks = self.loops = 0
+
+    def abandon(self) -> None:
+        """Forget the loop that was under way. Its generators may be collected at any later time."""
+        self.under_way, self.ended, self.in_epochs, self.passed = [], None, False, False
+        self.loops += 1
 
     def begin(self, progress: Progress) -> None:
         progress.in_epochs, progress.peeks = self.in_epochs, self.peeks
@@ -100,7 +121,7 @@ class Epochs(Sequence[int]):
         return self._epochs[index]
 
     def __iter__(self) -> Iterator[int]:
-        position = self._position
+        position, loop = self._position, self._position.loops
         try:
             for epoch in self._epochs:
                 position.epoch, position.in_epochs, position.passed, position.peeks = epoch, True, False, 0
@@ -109,4 +130,4 @@ class Epochs(Sequence[int]):
                 yield epoch
                 position.passed = True
         finally:
-            position.in_epochs = False
+            position.in_epochs &= position.loops != loop

@@ -140,9 +140,9 @@ class Reader:
         holder = self.loader.dataset if is_stream else self.loader
         return holder if states.has_methods(holder) and not _is_plain(holder) else None
 
-    def seed_workers_apart(self) -> None:
+    def seed_workers_apart(self, is_chief: bool) -> None:
         """A generator that is seeded like the chief's would repeat its workers' augmentations."""
-        self._copy.generator = None
+        self._copy.generator = self.loader.generator if is_chief else None
 
     def samplers(self) -> list[Any]:
         sampler = getattr(self.loader, "batch_sampler", None)

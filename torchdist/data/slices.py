@@ -84,6 +84,11 @@ class SliceTracker:
         self.known: Slice | None = None  # the slice that is being computed on, where that is certain
         self.named: weakref.ref[Tensor] | None = None  # from the latest backward's `batch=`
 
+    def abandon(self) -> None:
+        """Forget the passes of a loop that was interrupted."""
+        self._under_way, self._fresh = [], []
+        self._last = self._unjudged = self.known = self.named = None
+
     def note_trained_on(self, batch: Any) -> None:
         self.named = None if batch is None else next(map(weakref.ref, trees.tensors(batch)), None)
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -27,12 +28,16 @@ class Source:
     """Whole batches, for a lone replica."""
 
     call = "next(loader)"  # the feed adds which loader, so that ranks in different ones are not paired
-    reads = True  # whether this rank iterates over the loader itself
 
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
         self._was_full = False  # whether a batch has shown that collate_fn puts its rows along dimension 0
         self.collated = getattr(reader.loader, "collate_fn", None) is default_collate
+
+    @property
+    def reads(self) -> bool:
+        """Whether this rank iterates over the loader itself."""
+        return True
 
     def generators(self) -> list[Any]:
         return self.reader.generators()
@@ -68,7 +73,7 @@ class Source:
 
 def open_source(loader: Any, sharded: bool, comm: Communicator) -> Source:
     """For replicas that fetch each batch together."""
-    if comm.size == 1:
+    if not comm.is_plural:
         return Source(Reader(loader))
     if sharded:
         return Sharded(loader, comm)
@@ -87,16 +92,18 @@ class Indexed(Source):
     """Each replica loads and collates its own rows."""
 
     def __init__(self, loader: Any, comm: Communicator) -> None:
+        # No cycle: the garbage collector takes 5 s to end each persistent worker of a loader that is in one.
+        source = weakref.ref(self)
+
         def wrap(sampler: Iterable[Any]) -> SliceSampler:
-            return SliceSampler(sampler, loader.batch_sampler, comm, lambda: self.call)
+            return SliceSampler(sampler, loader.batch_sampler, comm, lambda: (source() or Source).call)
 
         super().__init__(Reader(loader, wrap))
         self._comm = comm
-        if comm.rank != 0:
-            self.reader.seed_workers_apart()
 
     def start(self) -> Slices:
         comm = self._comm
+        self.reader.seed_workers_apart(comm.rank == 0)
         check_same_length(self.reader.loader.dataset, comm)
         # With workers, batches are requested ahead; the sampler queues their sizes in the same order.
         loaded, sizes = self.reader.start(), self.reader.sampler.sizes
@@ -108,8 +115,12 @@ class Cut(Source):
 
     def __init__(self, loader: Iterable[Any], comm: Communicator) -> None:
         super().__init__(Reader(loader))
-        self._comm, self.reads = comm, comm.rank == 0
+        self._comm = comm
         self.reader.mark_rows()
+
+    @property
+    def reads(self) -> bool:
+        return self._comm.rank == 0
 
     def all_agree(self, can: bool) -> bool:
         return bool(self._comm.broadcast_value(can, "resuming a stream"))

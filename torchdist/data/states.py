@@ -71,6 +71,19 @@ def forget_loaded_state(stream: Any) -> None:
             link._starting_state_dict = None
 
 
+class Origin:
+    """A loader's samplers and stream as a new process would find them, since a bookmark has only changes."""
+
+    def __init__(self, samplers: "SamplerStates", stream: Any) -> None:
+        self._samplers, self._first = samplers, samplers.capture(everything=True)
+        self._stream, self._state = stream, None if stream is None else stream_state(stream, True)
+
+    def go_back(self) -> None:
+        self._samplers.restore(self._first)
+        if self._state is not None:
+            self._stream.load_state_dict(copy.deepcopy(self._state))
+
+
 class SamplerStates:
     """A sampler may count its epochs, or shuffle its own list in place. This keeps whatever it changes."""
 
@@ -86,13 +99,13 @@ class SamplerStates:
             return {_OWN: state}
         return {name: value for name, value in vars(sampler).items() if name not in _DATA}
 
-    def capture(self) -> list[dict[str, Any]]:
+    def capture(self, everything: bool = False) -> list[dict[str, Any]]:
         """What has changed since the loader was distributed. The rest is the script's own to set."""
         return [
             {
                 name: copy.deepcopy(value)
                 for name, value in self._read(each).items()
-                if _digest(value) not in (None, first.get(name))
+                if _digest(value) not in (None, None if everything else first.get(name))
             }
             for each, first in zip(self._samplers, self._first, strict=True)
         ]

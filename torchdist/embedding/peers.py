@@ -1,5 +1,6 @@
 """The store in which the training ranks hold the rows themselves."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -11,7 +12,7 @@ from torchdist.collectives.relayed import Alone
 from torchdist.embedding.layout import Layout
 from torchdist.embedding.lookup import Lookup, LookupFunction, raise_complaints
 from torchdist.embedding.packing import SendBuffer
-from torchdist.embedding.shards import FirstRows, Query, Shard, TableStore
+from torchdist.embedding.shards import FirstRows, Query, Shard, TableStore, table_shard
 
 
 class PeerStore(TableStore):
@@ -22,12 +23,40 @@ class PeerStore(TableStore):
         device: torch.device,
         comm: Communicator | None = None,
         gradient_factor: Callable[[], float] = lambda: 1.0,
+        seat: tuple[int, int] | None = None,
     ) -> None:
-        """The ranks' gradients are summed, and then multiplied by `gradient_factor()`."""
+        """The ranks' gradients are summed, and then multiplied by `gradient_factor()`.
+
+        A joiner gives the rank and size to assume until it is admitted, so that it never holds a whole table.
+        """
         self.device, self._gradient_factor = device, gradient_factor
-        self._comm = comm if comm is not None and comm.size > 1 else Alone()
+        self._comm = comm if comm is not None and comm.is_plural else Alone()
         self.rank, self.shards = self._comm.rank, self._comm.size
-        self.across = self._comm if self.shards > 1 else None
+        if seat is not None:
+            self.rank, self.shards = min(seat[0], seat[1] - 1), seat[1]
+        self.across = self._comm if self._comm.is_plural else None
+        self._tables = weakref.WeakSet[Any]()
+
+    def note_table(self, table: Any) -> None:
+        self._tables.add(table)
+
+    def regroup(self) -> None:
+        self.rank, self.shards = self._comm.rank, self._comm.size
+        for table in self._tables:
+            weight, shard = table.weight, table_shard(table.weight)
+            target = shard.layout.target
+            layout = Layout(shard.layout.rows, self.shards, target if target < 0 else target % self.shards)
+            weight.data = weight.new_empty(0, shard.width)  # first, or both would be in memory
+            # Not zeros: a table that no checkpoint restores must not pass for one that has values.
+            rows = weight.new_full((self.rows_held(layout), shard.width), torch.nan)
+            shard.hold(weight, rows, layout, table.padding_idx)
+
+    def _check_admitted(self) -> None:
+        if self.shards != self._comm.size:
+            raise RuntimeError(
+                "A process that joins a job cannot read a table in its set-up, since the other ranks hold "
+                "the rows. Move that into the function that checkpointer.run calls."
+            )
 
     def __reduce__(self) -> Any:
         if self.shards > 1:
@@ -52,6 +81,7 @@ class PeerStore(TableStore):
         raise error
 
     def look_up(self, queries: Sequence[Query], signature: str) -> Sequence[Tensor]:
+        self._check_admitted()
         inputs = [query.weight for query in queries] + [query.scales for query in queries]
         outputs: Sequence[Tensor] = LookupFunction.apply(
             Lookup(queries, self._comm, signature), self._gradient_factor, *inputs
@@ -59,6 +89,7 @@ class PeerStore(TableStore):
         return outputs
 
     def gather(self, rows: Tensor, layout: Layout, to: int | None = None) -> Tensor:
+        self._check_admitted()
         rows = rows.detach()
         if self.shards == 1:
             return rows.clone()

@@ -81,6 +81,12 @@ class TableStore(ABC):
         """Load a table from a checkpoint, and return this rank's rows."""
         return Sharding.load(shard, weight, source)
 
+    def note_table(self, table: Any) -> None:  # noqa: B027 - optional
+        """A new one, or a copy."""
+
+    def regroup(self) -> None:  # noqa: B027 - optional
+        """The ranks have changed. Tables get their new shapes, and a restore must give them values."""
+
     def separate_gradients(self, parameters: Iterable[Tensor]) -> None:  # noqa: B027 - optional
         """Before clipping: have each row's whole gradient on one rank, so that the ranks' norms add up."""
 

@@ -109,6 +109,7 @@ class Table(nn.Module):
 
     def _adopt_weight(self) -> None:
         sharding.mark(self.weight, self._shard)
+        self._shard.store.note_table(self)
         trainable = self.weight.requires_grad
         self.weight.requires_grad_().register_post_accumulate_grad_hook(gradients.guard)
         self.weight.requires_grad_(trainable)

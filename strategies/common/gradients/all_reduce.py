@@ -63,13 +63,12 @@ class AllReduceSync(GradientSync):
         super().__init__()
         comm, self.audit = setup.mesh.grad, Audit(setup, device)
         self.comm, self._setup, self._tracker = comm, setup, setup.tracker
-        self.sees_any_step = setup.cluster.world_size > 1
+        self.sees_any_step = setup.cluster.world_size > 1 or comm.is_elastic
         self.rates, self.buckets = LearningRates(setup.soundness), BucketQueue(comm.rank)
         self.registry = Registry(self._on_gradient, self.buckets, setup.patches)
-        self.has_channel = comm.transfer("get_strategy()", lambda transfers, _: transfers.has_channel(device))
-        self._may_overlap = setup.mesh.replica_size == 1
+        self._device, self._may_overlap = device, setup.mesh.replica_size == 1
         self._sharded: Sharded | None = None
-        setup.mesh.step.background = self.buckets if self.has_channel and self._may_overlap else None
+        self._find_channel("get_strategy()")
         self.stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # since the last backward pass
         self._pending = False  # a pass has run since the last sum, even if it left no gradient here
         self._ever_bucketed: set[int] = set()  # models' numbers; the same on every rank
@@ -79,6 +78,25 @@ class AllReduceSync(GradientSync):
         self._versions: int | None = None  # of the local gradients, as a pass inside no_sync left them
         self._reported: _Report = {}, {}, {}
         self._encoded = json.dumps(self._reported).encode()
+        setup.on_interruption.append(self._forget)
+        setup.on_regroup += [self._regroup, self.registry.regroup, self.rates.regroup, self.audit.regroup]
+
+    def _find_channel(self, call: str) -> None:
+        self.has_channel = self.comm.transfer(call, lambda transfers, _: transfers.has_channel(self._device))
+        self._setup.mesh.step.background = self.buckets if self.has_channel and self._may_overlap else None
+
+    def _forget(self) -> None:
+        self.buckets.clear()
+        for gradients in self.registry.all():
+            gradients.forget()
+        self._pending, self._bare_task, self._versions, self.notes = False, None, None, {}
+        self._ever_bucketed.clear()
+        self.stepped.clear()
+
+    def _regroup(self, term: int) -> None:
+        self._forget()
+        self.buckets.regroup(self.comm.rank)
+        self._find_channel("re-forming")
 
     def is_syncing(self) -> bool:
         return not self.in_no_sync or self._sharded is not None  # or each rank would hold whole gradients
@@ -338,7 +356,7 @@ class AllReduceSync(GradientSync):
         for parameter in parameters:
             if (owner := self.registry.owners.get(id(parameter))) is not None:
                 owned.append((parameter, *owner))
-            elif self._setup.mesh.step.size > 1 and not (
+            elif self._setup.mesh.step.is_plural and not (
                 self.registry.is_sharded(parameter) or (shard_of(parameter) and is_partial(parameter))
             ):
                 models.refuse_dtensor(parameter)

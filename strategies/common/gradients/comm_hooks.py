@@ -51,6 +51,10 @@ class CommHook:
                 f"{self.name} needs its state. Pass comm_hook=(PowerSGDState(None), {self.name})."
             )
 
+    @property
+    def has_state(self) -> bool:
+        return self._state is not None
+
     def refuse_loss_scaling(self) -> None:
         if hasattr(self._state, "error_dict"):
             raise ValueError(

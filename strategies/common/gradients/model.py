@@ -96,6 +96,7 @@ class ModelGradients:
             for index, parameter in enumerate(self.parameters)
             if id(parameter) in sparse or parameter.is_complex() or is_dtensor(parameter)
         }
+        self._never_bucketed = frozenset(self._unbucketed)
         self._split = list(filter(is_dtensor, self.parameters))
         self._hooks: list[tuple[Any, Any]] = []
         self._storages: list[weakref.ref[Any]] = []
@@ -167,6 +168,13 @@ class ModelGradients:
         if self._overlap is not None:
             self._overlap.close()
             self._overlap = None
+
+    def forget(self) -> None:
+        """All that passes have left or shown."""
+        self._close_overlap()
+        self.swap([None] * len(self.parameters))
+        self.partial = self._reentrant = False
+        self._unbucketed = set(self._never_bucketed)
 
     def version(self) -> int:
         """Grows when a local gradient is changed in place."""

@@ -58,6 +58,9 @@ class LearningRates:
         if optimizer not in self._optimizers.values():
             self._optimizers[next(self._numbers)] = optimizer
 
+    def regroup(self, term: int) -> None:
+        self._numbers = itertools.count(term << 32)
+
     def report(self) -> Rates:
         self._reported = {
             number: [

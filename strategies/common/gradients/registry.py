@@ -48,6 +48,10 @@ class Registry:
             self.owners.update({id(parameter): (gradients, index) for index, parameter in enumerate(new)})
             gradients.when_dropped(functools.partial(self._drop, number))
 
+    def regroup(self, term: int) -> None:
+        """A joiner has not prepared the models that the loop did, so numbers start from one that all know."""
+        self._numbers = itertools.count(term << 32)
+
     def _drop(self, *numbers: int) -> None:
         for number in numbers:
             if (gradients := self.models.pop(number, None)) is not None:

@@ -41,6 +41,9 @@ class BucketQueue:
     """
 
     def __init__(self, rank: int) -> None:
+        self.regroup(rank)
+
+    def regroup(self, rank: int) -> None:
         self._rank = rank
         self._passes_make_calls = False  # then hooks wait for the calls, since they cannot be run twice
         self.clear()

@@ -16,8 +16,9 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from torchdist.checkpoint import Checkpointer, access
+from torchdist.checkpoint import Checkpointer, access, rescue
 from torchdist.checkpoint.writing import Writer
+from torchdist.strategies import settings
 
 _CHECKPOINT = re.compile(r"\.(pth?|pkl|pickle|safetensors)\b|ckpt|checkpoint", re.IGNORECASE)
 _LOOKED_AT = 1000  # of a folder's entries
@@ -91,6 +92,8 @@ def spare_checkpoints(folder: Path) -> None:
     scratch = _Scratch(folder)
     for name in ("restore", "save"):
         _intercept(Checkpointer, name, lambda *args, **kwargs: False)
+    _intercept(rescue, "save_last_step", lambda *args: None)
+    _intercept(settings, "is_elastic", lambda *args: False)
     _intercept(Writer, "claim", lambda *args: True)
     _intercept(access, "probe", lambda *args: None)
     for owner, saves, loads in ((torch, "save", "load"), (safetensors.torch, "save_file", "load_file")):

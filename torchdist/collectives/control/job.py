@@ -64,6 +64,7 @@ class Job:
         self.aborts: dict[int, CollectiveAbortedError] = {}
         self.silent: dict[int, tuple[Process, str]] = {}
         self.troubled = False  # whether anything has failed in this generation
+        self.has_lost_chief = False  # for certain, and not only to silence
         self.alone = False  # whether this is the only process
         self.turns: dict[int, int] = {}  # by member: its call's place in the monitor's order of launches
         self.mailbox: Mailbox | None = None  # rank 0's
@@ -114,6 +115,7 @@ class Job:
             self.silent.pop(message["process"]["rank"], None)
         else:
             self.silent[message["process"]["rank"]] = Process(**message["process"]), message["how"]
+            self.has_lost_chief |= message.get("has_gone", False)
         for member in list(self._members.values()):
             member.wake()
 

@@ -22,16 +22,44 @@ _GREETING_SECONDS = 60.0
 _FAREWELL_SECONDS = 5.0  # for what is still unsent on leaving
 
 
+def listening_socket(loopback: bool) -> socket.socket:
+    """On a free port."""
+    if not loopback and socket.has_dualstack_ipv6():
+        return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
+    return socket.create_server(("127.0.0.1" if loopback else "", 0), backlog=4096)
+
+
 class Link(ABC):
     """A thread that serves connections, apart from the training thread."""
 
     def __init__(self, token: str, timeout: float) -> None:
-        self._token, self._silence_limit = token, liveness.silence_limit()
-        self._beat_seconds = min(2.0, max(1.0, min(self._silence_limit, timeout)) / 8)
+        self._token, self._timeout = token, timeout
+        self.limit_silence(liveness.silence_limit())
+        self._heard: dict[Connection, float] = {}  # in real time, which counts suspensions too
+        self._lapsed_at: float | None = None
         self._selector = selectors.DefaultSelector()
         self._connections: set[Connection] = set()
         self._stopping = False
         self._thread = threading.Thread(target=self._serve, name="torchdist-link", daemon=True)
+
+    def limit_silence(self, seconds: float) -> None:
+        self._silence_limit = seconds
+        self._beat_seconds = min(2.0, max(1.0, min(seconds, self._timeout)) / 8)
+
+    @property
+    def has_lapsed(self) -> bool:
+        """Whether some peer has lately gone unheard for so long that it may have given this process up."""
+        oldest = min(self._heard.copy().values(), default=time.monotonic())
+        return self._lapsed_at is not None or time.monotonic() - oldest > self._silence_limit
+
+    def _note_heard(self, connection: Connection) -> None:
+        """A lapse is over only once the peer has kept talking, since old beats may have been on their way."""
+        now = time.monotonic()
+        if now - self._heard.get(connection, now) > self._silence_limit:
+            self._lapsed_at = now
+        elif self._lapsed_at is not None and now - self._lapsed_at > self._silence_limit:
+            self._lapsed_at = None
+        self._heard[connection] = now
 
     def start(self) -> None:
         self._thread.start()
@@ -60,11 +88,13 @@ class Link(ABC):
 
     def _drop(self, connection: Connection, how: str = KILLED) -> None:
         self._connections.discard(connection)
+        self._heard.pop(connection, None)
         self._selector.unregister(connection.socket)
         connection.close()
         self._closed(connection, how)
 
     def _read(self, connection: Connection) -> None:
+        self._note_heard(connection)
         try:
             for message in connection.receive():
                 self._received(connection, message)
@@ -124,12 +154,7 @@ class MonitorLink(Link):
 
     def listen(self, loopback: bool) -> int:
         """On one more port, which it returns."""
-        if not loopback and socket.has_dualstack_ipv6():
-            listener = socket.create_server(
-                ("", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096
-            )
-        else:
-            listener = socket.create_server(("127.0.0.1" if loopback else "", 0), backlog=4096)
+        listener = listening_socket(loopback)
         listener.setblocking(False)
         self._selector.register(listener, selectors.EVENT_READ, lambda: self._accept(listener))
         port: int = listener.getsockname()[1]
@@ -219,7 +244,8 @@ class RankLink(Link):
             self._deliver(message)
 
     def _closed(self, connection: Connection, how: str) -> None:
-        self._deliver({"type": "silent", "process": vars(self._chief), "how": self._how_it_left or how})
+        news = {"type": "silent", "process": vars(self._chief), "how": self._how_it_left or how}
+        self._deliver({**news, "has_gone": news["how"] != CUT_OFF})
 
     def _check(self, connection: Connection, silent_for: float) -> None:
         if silent_for > 2 * self._beat_seconds and self._knocked_after != connection.last_heard:

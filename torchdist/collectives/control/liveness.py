@@ -14,9 +14,9 @@ _LONGEST_BACKOFF = 120.0  # seconds between TCP's retransmissions, on Linux
 _KNOCK_SECONDS = 0.5
 
 
-def silence_limit() -> float:
+def silence_limit(default: float = math.inf) -> float:
     """Seconds of silence after which a peer counts as lost. By default only `timeout` ends the wait."""
-    text = os.environ.get("TORCHDIST_SILENCE_LIMIT", "").strip() or "inf"
+    text = os.environ.get("TORCHDIST_SILENCE_LIMIT", "").strip() or str(default)
     try:
         seconds = float(text)
     except ValueError:

@@ -30,7 +30,7 @@ CUT_OFF = "was cut off for so long that the kernel gave up its connection"
 def silence(seconds: float) -> str:
     return (
         f"has been silent for {seconds:g} s: it is frozen, or its host is cut off. "
-        "To wait for it until `timeout`, unset TORCHDIST_SILENCE_LIMIT"
+        "To wait longer for it, raise TORCHDIST_SILENCE_LIMIT"
     )
 
 

@@ -87,8 +87,8 @@ class Rendezvous:
 
     # The other ranks
 
-    def call(self) -> tuple[Connection, Process, list[Message]]:
-        """The connection, the chief, and its first messages."""
+    def call(self, is_announced: bool) -> tuple[Connection, Process, list[Message]]:
+        """The connection, the chief, and its first messages. A chief that `is_announced` is tried once."""
         trouble = "it never announced itself"
         while time.monotonic() < self._deadline:  # the store may still name an earlier attempt's monitor
             try:
@@ -101,6 +101,8 @@ class Rendezvous:
                     return connection, Process(**notice["process"]), early
             except (OSError, dist.DistError) as error:
                 trouble = quote(error)
+            if is_announced:
+                break
             time.sleep(0.02)
         raise stores.no_chief(self._timeout, f"({trouble})")
 

@@ -4,6 +4,7 @@ import os
 import resource
 import sys
 import time
+import weakref
 from types import TracebackType
 
 import torch.distributed as dist
@@ -30,26 +31,32 @@ def _allow_descriptors(more: int) -> None:
 class Session:
     """This process's membership of the job. While it is open, it is the current job."""
 
-    def __init__(self, cluster: Cluster, timeout: float, store: dist.Store | None = None) -> None:
+    def __init__(
+        self, cluster: Cluster, timeout: float, store: dist.Store | None = None, patience: float | None = None
+    ) -> None:
+        """With `patience`, the chief is known to be listening, and has that long to answer."""
         liveness.silence_limit()  # a bad one is refused before any wait
-        self._timeout, deadline = timeout, time.monotonic() + timeout
+        self._timeout, deadline = timeout, time.monotonic() + (patience or timeout)
         self._monitor: Monitor | None = None
-        self._link: Link
+        self.link: Link
         self.closed = False
         _allow_descriptors(_DESCRIPTORS_A_RANK * cluster.world_size)
         store = store or stores.open_store(cluster, timeout)
         self._rendezvous = Rendezvous(cluster, store, timeout, deadline)
-        self.job = self._host(cluster.world_size, store) if cluster.rank == 0 else self._call(store)
+        if cluster.rank == 0:
+            self.job = self._host(cluster.world_size, store)
+        else:
+            self.job = self._call(store, is_announced=patience is not None)
         jobs.switch(self.job)
-        self._link.start()
-        os.register_at_fork(after_in_child=self._disown)
+        self.link.start()
+        _open.add(self)
         self._next_hook = sys.excepthook
         sys.excepthook = self._on_uncaught
 
     def _host(self, world_size: int, store: dist.Store) -> jobs.Job:
         self._monitor = Monitor(world_size)
         job = jobs.Job.hosting(self._monitor, self._rendezvous.process, store, self._timeout)
-        self._link = link = MonitorLink(self._monitor, self._rendezvous.token, self._timeout)
+        self.link = link = MonitorLink(self._monitor, self._rendezvous.token, self._timeout)
         try:
             self._rendezvous.announce(link, self._monitor)
         except BaseException:
@@ -57,20 +64,20 @@ class Session:
             raise
         return job
 
-    def _call(self, store: dist.Store) -> jobs.Job:
+    def _call(self, store: dist.Store, is_announced: bool) -> jobs.Job:
         rendezvous = self._rendezvous
-        connection, chief, early = rendezvous.call()
+        connection, chief, early = rendezvous.call(is_announced)
         job = jobs.Job(rendezvous.process, chief, store, self._timeout, connection.send)
-        self._link = RankLink(connection, chief, job.receive, rendezvous.token, self._timeout)
+        self.link = RankLink(connection, chief, job.receive, rendezvous.token, self._timeout)
         for message in early:
             if message["type"] == "abort":
                 job.receive(message)
         return job
 
-    def _disown(self) -> None:
+    def disown(self) -> None:
         if not self.closed:
             self.closed = True
-            self._link.drop_sockets()
+            self.link.drop_sockets()
 
     def _on_uncaught(
         self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
@@ -79,21 +86,24 @@ class Session:
         if not hasattr(sys, "ps1") and not sys.flags.interactive:  # at a prompt the process lives on
             self.close(error)
 
-    def close(self, error: BaseException | None = None) -> None:
+    def close(self, error: BaseException | None = None, how: str | None = None) -> None:
+        """`how` gives the peers another reason than an error, and ends their waits as one does."""
         if self.closed:
             return
         self.closed = True
         if isinstance(error, SystemExit) and not error.code:
             error = None
-        healthy = error is None and not self.job.troubled
-        how = f"raised {quote(error)}" if error else "finished without making this call"
-        self.job.leave(how, finished=error is None)
+        finished = error is None and how is None
+        healthy = finished and not self.job.troubled
+        self.job.leave(
+            how or (f"raised {quote(error)}" if error else "finished without making this call"), finished
+        )
         try:
             if self._monitor is not None:
                 self._linger(self._monitor, _LINGER_SECONDS if healthy else 0.0)
         finally:
             self._rendezvous.close()
-            self._link.stop()
+            self.link.stop()
             jobs.switch(None)
             if sys.excepthook == self._on_uncaught:
                 sys.excepthook = self._next_hook
@@ -107,3 +117,14 @@ class Session:
             ):
                 return
             time.sleep(0.01)
+
+
+_open: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for session in list(_open):
+        session.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

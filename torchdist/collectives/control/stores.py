@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from torchdist import clock
 from torchdist.cluster import Cluster
+from torchdist.collectives.control.links import listening_socket
 from torchdist.errors import CollectiveTimeoutError
 
 _NAME_SECONDS = 10.0
@@ -31,6 +32,15 @@ def no_chief(timeout: float, where: str) -> CollectiveTimeoutError:
 def is_the_chiefs(cluster: Cluster) -> bool:
     """Whether the chief hosts it, and not the launcher."""
     return not (cluster.launcher == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True")
+
+
+def host(loopback: bool) -> dist.TCPStore:
+    """A new store on a free port. Left to itself, it would always listen on every interface."""
+    listener = listening_socket(loopback)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
 
 
 def _await_name(host: str, deadline: float) -> None:

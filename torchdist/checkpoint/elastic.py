@@ -1,0 +1,387 @@
+"""`checkpointer.run` with `min_replicas`: calls the function again each time that the ranks change."""
+
+import contextlib
+import logging
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, Protocol, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from torchdist import activity, trees
+from torchdist.checkpoint import handover, joining, ownership
+from torchdist.checkpoint.archive import Archive
+from torchdist.checkpoint.keeping import Keeper, spread_item
+from torchdist.checkpoint.preemption import EXIT_CODE, Watch
+from torchdist.checkpoint.training import Elasticity
+from torchdist.collectives.membership.membership import NoJob
+from torchdist.collectives.membership.roster import Excluded, Failed, Finished, Outvoted
+from torchdist.errors import (
+    CheckpointError,
+    CollectiveAbortedError,
+    CollectiveTimeoutError,
+    Dismissed,
+    PeerLostError,
+    name_ranks,
+    quote,
+)
+from torchdist.sharding import is_partial
+
+T = TypeVar("T")
+
+_MOST_LOSSES = 10  # in a row, with no new step between them
+_MOST_FALSE_ALARMS = 2  # likewise, of errors after which every rank is still there
+_BROKEN_CONNECTION = re.compile(r"Connection (closed|reset) by|[gG]loo/transport|Broken pipe")  # gloo's words
+
+logger = logging.getLogger("torchdist")
+
+
+class Regroup(BaseException):
+    """Takes every rank out of the function at one step, to let ranks join or leave. Let it pass."""
+
+    def __init__(self, leavers: list[int]) -> None:
+        self.leavers = leavers
+
+
+class Stepper(Protocol):
+    """The checkpointer."""
+
+    steps: int
+
+    def restore(self) -> bool: ...
+    def save(self) -> None: ...
+    def wait(self) -> None: ...
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """It, and what it was raised from."""
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _is_sign_of_loss(error: BaseException) -> bool:
+    return isinstance(
+        error, PeerLostError | CollectiveTimeoutError | CollectiveAbortedError | dist.DistError
+    ) or (type(error) is RuntimeError and _BROKEN_CONNECTION.search(str(error)) is not None)
+
+
+class ElasticRun:
+    """One call of `run`, in one process."""
+
+    def __init__(
+        self, stepper: Stepper, archive: Archive, keeper: Keeper, watch: Watch, every: int | None
+    ) -> None:
+        self._stepper, self._archive, self._keeper, self._watch, self._every = (
+            stepper,
+            archive,
+            keeper,
+            watch,
+            every,
+        )
+        self._training, self._items = archive.training, archive.items
+        assert self._training.elasticity is not None
+        self._elasticity: Elasticity = self._training.elasticity
+        self._membership, self._comm = self._elasticity.membership, self._training.comm
+        self._roster = self._membership.roster
+        self._is_member = not self._elasticity.is_guest  # and has had the job's state
+        self._has_trained = stepper.steps > 0
+        self._has_left = False
+        self._description: dict[str, Any] = {}  # what a joiner must share
+        self._trained_in = self._membership.view
+        self._cause: BaseException | None = None  # of the re-forming under way
+        self._first_cause: BaseException | None = None  # since the last new step
+        self._furthest = self._losses = self._false_alarms = 0
+        self._objection: str | None = None  # to going on
+
+    # Before the first call
+
+    def _check_objects(self) -> None:
+        held = [item.held for item in self._items]
+        for optimizer in self._elasticity.optimizers():
+            if not any(each is optimizer for each in held):
+                raise ValueError(
+                    f"With min_replicas, the Checkpointer must hold every prepared optimizer, but lacks a "
+                    f"{type(optimizer).__name__}. Pass it too, or a rank that joins would not get its state."
+                )
+        covered = {
+            id(each) for item in self._items if item.kind == "module" for each in item.held.parameters()
+        }
+        others = [item.held.state_dict() for item in self._items if item.kind == "object"]
+        addresses = {each.data_ptr() for each in trees.tensors(others) if each.layout == torch.strided}
+        for name, each in (pair for model in self._training.models() for pair in model.named_parameters()):
+            if (
+                (each.requires_grad or is_partial(each))
+                and id(each) not in covered
+                and each.data_ptr() not in addresses
+            ):
+                raise ValueError(
+                    "With min_replicas, the Checkpointer must hold every model that is trained or sharded, "
+                    f"but lacks the one with {name}. Pass it too, or freeze it with requires_grad_(False)."
+                )
+        for item in self._items:
+            if item.kind == "loader" and (
+                isinstance(item.held.loader, Iterator) or item.held.position.under_way
+            ):
+                raise ValueError(
+                    f"With min_replicas, {item.name} must be able to start a pass again. Distribute a "
+                    "DataLoader or another iterable, not an iterator, and call iter() on it only inside "
+                    "the function."
+                )
+
+    def _start(self, restores: bool) -> None:
+        if restores:
+            self._stepper.restore()
+        self._archive.claim("checkpointer.run()")
+        if self._archive.newest_steps() != self._stepper.steps:  # so that there is always one to go back to
+            self._stepper.save()
+            self._stepper.wait()
+        self._announce()
+
+    def _join(self) -> None:
+        self._elasticity.check_belongs(self._description, self._archive.folder.storage)
+        if not self._membership.apply(lambda: self._watch.signalled):
+            self._leave()
+
+    # The loop
+
+    def run(self, fn: Callable[[], T], restores: bool, settle: Callable[[], None]) -> T:
+        """`settle` is the last call that the ranks make together."""
+        try:
+            self._check_objects()
+            self._description = joining.describe(
+                self._items, self._elasticity.feeds(), self._elasticity.facts()
+            )
+            with self._elasticity.running(self._description):
+                result = self._repeat(fn, restores, settle)
+        except NoJob as error:
+            print(f"torchdist: {error} before this process could join it.", file=sys.stderr)
+            raise Dismissed from None
+        except BaseException as error:
+            self._end_badly(error)
+            raise
+        finally:
+            self._keeper.end()
+            self._keeper.forget()
+        self._end()
+        self._roster.runs += 1
+        return result
+
+    def _repeat(self, fn: Callable[[], T], restores: bool, settle: Callable[[], None]) -> T:
+        results: list[T] = []
+        is_first = True
+        while True:
+            try:
+                was_first, is_first = is_first, False
+                if was_first and self._is_member:
+                    self._start(restores)
+                else:
+                    self._recover(self._join if was_first else self._membership.reform)
+                self._keeper.begin(self._stepper.steps)
+                self._trained_in, self._has_trained, self._cause = self._membership.view, True, None
+                results[:] = [fn()]
+                settle()
+                return results[0]
+            except Finished:
+                if not results:
+                    raise NoJob("The job has ended") from None
+                return results[0]
+            except Regroup as regroup:
+                if self._comm.rank in regroup.leavers:
+                    self._leave()
+                self._interrupt(None, regroup.leavers)
+            except (Excluded, Outvoted, Failed, NoJob):
+                raise
+            except Exception as error:
+                if not self._is_survivable(error):
+                    raise
+                self._interrupt(error, [])
+
+    def _is_survivable(self, error: Exception) -> bool:
+        if error is self._cause or self._roster.is_excluded or self._membership.was_aborted_by_user():
+            return False
+        if isinstance(error, torch.OutOfMemoryError) and self._comm.size < self._elasticity.first_size:
+            self._objection = (
+                f"with {self._comm.size} of {self._elasticity.first_size} ranks left, the larger slices do "
+                f"not fit in memory ({quote(error):.200}). Raise min_replicas to {self._comm.size + 1}, or "
+                "accumulate gradients over smaller batches"
+            )
+            return True
+        return any(map(_is_sign_of_loss, _chain(error)))
+
+    def _interrupt(self, error: BaseException | None, leavers: list[int]) -> None:
+        self._keeper.end()
+        self._membership.interrupt(error, leavers)
+        self._cause = self._cause or error
+        for each in _chain(error):
+            traceback.clear_frames(each.__traceback__)  # they hold the step's activations, and its loaders
+        for archive in self._training.archives():
+            archive.abandon_save()
+        self._elasticity.let_go()
+
+    def _leave(self) -> NoReturn:
+        self._has_left = True
+        ownership.release_all()
+        self._roster.close()
+        print(f"torchdist: signalled, so left the job at step {self._stepper.steps}", file=sys.stderr)
+        raise SystemExit(EXIT_CODE)
+
+    def _end(self) -> None:
+        self._elasticity.launcher.note_over()
+        if self._comm.rank == 0 and self._elasticity.takes_joiners and self._archive.has_claimed:
+            joining.withdraw(self._archive.folder.storage)
+
+    def _end_badly(self, error: BaseException) -> None:
+        """A process that was never admitted, or has been left behind, fails alone."""
+        if self._is_member and not self._has_left and not isinstance(error, Outvoted):
+            self._roster.fail(f"rank {self._comm.rank} ({self._roster.me}) raised {quote(error)}.")
+            if not self._roster.is_excluded:
+                self._end()
+        elif isinstance(error, Outvoted):
+            self._elasticity.launcher.note_over()
+        if not self._is_member or isinstance(error, Excluded | Outvoted):
+            self._roster.close()
+
+    # At each step
+
+    def has_applicants(self) -> bool:
+        """On the chief. They wait for a save to end, or else all would."""
+        return self._roster.has_knocks and not self._archive.is_saving and bool(self._roster.applicants())
+
+    def plan(self) -> Regroup | None:
+        """Once ranks are to join or leave. None if too few would stay, so that all save and exit instead."""
+        whole = self._keeper.whole()
+        mine = [self._watch.signalled, whole is not None and whole[0] == self._stepper.steps]
+        reports = self._comm.gather_values(mine, "checkpointer.step()")
+        leavers = [rank for rank, (is_leaving, _) in enumerate(reports) if is_leaving]
+        if leavers and self._comm.size - len(leavers) < self._elasticity.min_replicas:
+            return None
+        if not all(is_whole for _, is_whole in reports):
+            self._keeper.forget()
+            if self._archive.saved_steps != self._stepper.steps:
+                self._stepper.save()
+        self._stepper.wait()
+        return Regroup(leavers)
+
+    # Re-forming
+
+    @activity.shown_as("re-forming", activity.WAITING)
+    def _recover(self, meet: Callable[[], None]) -> None:
+        meet()
+        view, whole, comm = self._membership.view, self._keeper.whole(), self._comm
+        lost = [each for each in self._trained_in.members if each not in view.members]
+        self._elasticity.regroup()
+        ownership.supersede(self._membership.departed())
+        for archive in self._training.archives():
+            archive.regroup(is_runs=archive is self._archive)
+        mine: dict[str, Any] = {"whole": whole, "is_member": self._is_member, "objection": self._objection}
+        mine |= {"has_trained": self._has_trained, "steps": self._stepper.steps}
+        reports = comm.gather_values(mine, "re-forming")
+        self._count_loss(bool(lost) or any(each["objection"] for each in reports))
+        is_from_memory = self._take_state(reports)
+        self._is_member = True
+        self._archive.claim("re-forming")
+        self._announce()
+        if comm.rank == 0:
+            self._report(reports, lost, is_from_memory)
+        self._stop_if_need_be(reports, is_from_memory)
+        newest, steps = self._archive.newest_steps() or 0, self._stepper.steps
+        if (
+            self._every is not None and steps // self._every > newest // self._every
+        ):  # the loss cut a save short
+            self._stepper.save()
+
+    def _count_loss(self, is_real: bool) -> None:
+        if self._stepper.steps > self._furthest:
+            self._furthest, self._losses, self._false_alarms, self._first_cause = (
+                self._stepper.steps,
+                0,
+                0,
+                None,
+            )
+        if (cause := self._cause) is None:
+            return
+        self._first_cause, self._losses = self._first_cause or cause, self._losses + 1
+        self._false_alarms += not is_real
+        is_ours = isinstance(cause, PeerLostError | CollectiveTimeoutError) or self._membership.is_echo(cause)
+        if not is_real and (not is_ours or self._false_alarms > _MOST_FALSE_ALARMS):
+            raise cause
+
+    def _take_state(self, reports: list[dict[str, Any]]) -> bool:
+        """False if it had to come from a checkpoint."""
+        comm, wholes = self._comm, [each["whole"] for each in reports]
+        best = max(filter(None, wholes), default=None)
+        needy = [
+            rank for rank, whole in enumerate(wholes) if best is None or whole is None or whole[0] != best[0]
+        ]
+        for item in self._items:
+            if item.kind == "loader":
+                item.held.abandon()
+        if comm.rank in needy:
+            self._keeper.forget()
+        if best is None:
+            if not self._stepper.restore() and any(each["has_trained"] for each in reports):
+                raise CheckpointError(
+                    f"No survivor holds a whole step, and {self._archive.folder} has lost its checkpoints."
+                )
+            if self._archive.newest_steps() is None:
+                self._stepper.save()
+                self._stepper.wait()
+            return False
+        source = wholes.index(best)
+        if comm.rank not in needy:
+            self._keeper.put_back(as_chief=comm.rank == source)
+        if needy and comm.rank in (source, *needy):
+            handover.to_needy(self._items, self._training, self._elasticity.among([source, *needy]))
+        handover.to_all(self._items, self._training, source)
+        self._stepper.steps = best[0]
+        return True
+
+    def _announce(self) -> None:
+        elasticity, archive = self._elasticity, self._archive
+        if self._comm.rank == 0 and elasticity.takes_joiners:
+            joining.announce(archive.folder.storage, self._membership.view)
+        self._comm.barrier("checkpointer.run()")
+        elasticity.note_running(archive.location)
+
+    def _report(self, reports: list[dict[str, Any]], lost: list[Any], is_from_memory: bool) -> None:
+        ranks = [self._trained_in.members.index(each) for each in lost]
+        joined = sum(not each["is_member"] for each in reports)
+        how = "left" if self._cause is None else "lost"
+        news = [f"{how} {name_ranks(ranks)} ({', '.join(map(str, lost[:8]))})"] if lost else []
+        news += [f"{joined} joined"] * bool(joined)
+        words = f"{'; '.join(news) or quote(self._cause or Exception('nobody has come'))}. "
+        words += f"Going on with {self._comm.size} ranks from step {self._stepper.steps}"
+        if not is_from_memory:
+            spread = spread_item(self._items, self._training)
+            why = f"{spread} is spread over the ranks" if spread else "no survivor held a whole step"
+            repeated = max(each["steps"] for each in reports) - self._stepper.steps
+            words += f", the newest checkpoint, since {why}. That repeats {repeated} steps"
+        logger.log(logging.INFO if self._cause is None else logging.WARNING, "torchdist: %s.", words)
+
+    def _stop_if_need_be(self, reports: list[dict[str, Any]], is_from_memory: bool) -> None:
+        size, least = self._comm.size, self._elasticity.min_replicas
+        why = next(filter(None, (each["objection"] for each in reports)), None)
+        if why is None and size < least:
+            why = f"only {size} ranks are left, and min_replicas is {least}"
+        is_hopeless = self._comm.agree("re-forming", self._losses >= _MOST_LOSSES)
+        if why is None and not is_hopeless:
+            return
+        if is_from_memory and self._archive.newest_steps() != self._stepper.steps:
+            self._stepper.save()
+            self._stepper.wait()
+        if why is None:
+            raise Failed(
+                f"Ranks were lost {_MOST_LOSSES} times with no new step between. The first cause: "
+                f"{quote(self._first_cause or Exception())}"
+            )
+        if self._comm.rank == 0:
+            with contextlib.suppress(OSError):
+                print(
+                    f"torchdist: {why}. Saved step {self._stepper.steps} in {self._archive.folder}",
+                    file=sys.stderr,
+                )
+        raise SystemExit(EXIT_CODE)

@@ -1,0 +1,141 @@
+"""The state of the last `checkpointer.step()`, in memory, for when a rank is lost.
+
+Weights and moments are not copied: they are still that step's until the next update begins.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from torchdist.checkpoint import copies, items
+from torchdist.checkpoint.deputy import Deputy, Standing
+from torchdist.checkpoint.training import Training
+from torchdist.errors import quote
+from torchdist.sharding import is_partial
+
+# Without min_replicas the copies are a courtesy, which ends if they keep taking this long, and this share.
+_SLOW_SECONDS, _SLOW_SHARE, _SLOW_STEPS = 0.002, 0.02, 8
+
+logger = logging.getLogger("torchdist")
+
+
+def spread_item(held: list[items.Item], training: Training) -> str | None:
+    """The name of an object whose state no single rank has, if there is one."""
+    for item in held:
+        if (
+            (item.kind == "module" and any(map(is_partial, item.held.parameters())))
+            or (item.kind == "optimizer" and training.updater(item.held).owns_state(item.held))
+            or (item.kind == "variable" and item.held.synchronization == "on_read")
+            or (item.kind == "loader" and item.held.sharded and item.held.has_stateful_stream)
+        ):
+            return item.name
+    return None
+
+
+@dataclass
+class _Kept:
+    """One step's state."""
+
+    steps: int
+    updates: int
+    put_backs: list[copies.PutBack]
+    checks: list[Callable[[], bool]]  # emptied once they have passed, since putting back would fail them
+    standing: Standing
+
+
+class Keeper:
+    """Keeps one checkpointer's objects, between `begin` and `end`."""
+
+    def __init__(self, held: list[items.Item], training: Training) -> None:
+        self._items, self._training = held, training
+        self._feeds = [item.held for item in held if isinstance(item, items.LoaderItem)]
+        self._deputy: Deputy | None = None
+        self._copiers: list[copies.Copier] | None = None
+        self._kept: _Kept | None = None
+        self._seals, self._slow_steps, self._latest = copies.Seals(), 0, 0.0
+        self.is_active = False
+
+    def begin(self, steps: int) -> None:
+        """On all ranks together."""
+        self.end()
+        if spread_item(self._items, self._training) is None:
+            self._deputy, self.is_active = Deputy(self._feeds, self._training.comm), True
+            self._copiers, self._kept = copies.copiers_for(self._items), None
+            if not self._training.updates()[1]:
+                self._keep(steps, self._deputy.standing(is_current=True))
+
+    def end(self) -> None:
+        """What it has kept stays."""
+        self.is_active = False
+        if self._deputy is not None:
+            self._deputy.close()
+
+    def forget(self) -> None:
+        self._kept = None
+
+    def _keep(self, steps: int, standing: Standing) -> None:
+        if self._copiers is None:
+            return
+        start, uncopied, training = time.perf_counter(), list[Tensor](), self._training
+        try:
+            put_backs = [take(uncopied) for take in self._copiers]
+            checks = [self._seals.seal(uncopied), training.undo_point()]
+        except Exception as error:
+            if training.elasticity is not None:
+                raise
+            return self._give_up(quote(error))
+        self._kept = _Kept(steps, training.updates()[0], put_backs, checks, standing)
+        now = time.perf_counter()
+        is_slow = now - start > _SLOW_SECONDS and now - start > _SLOW_SHARE * (now - self._latest)
+        self._slow_steps, self._latest = (self._slow_steps + 1) * is_slow, now
+        if self._slow_steps == _SLOW_STEPS and training.elasticity is None:
+            self._give_up("it takes too long")
+
+    def _give_up(self, why: str) -> None:
+        self._copiers = self._kept = None
+        logger.info(
+            "No longer copying the small state at each step (%s). A loss goes back to a checkpoint", why
+        )
+
+    # At each step
+
+    def keep(self, steps: int) -> bool:
+        """Before the ranks meet. True on a chief that has news for them."""
+        assert self._deputy is not None
+        has_news = self._deputy.look()
+        self._keep(steps, self._deputy.standing(is_current=self._training.comm.rank == 0))
+        return has_news
+
+    def hear(self, has_news: bool) -> None:
+        """After they have."""
+        assert self._deputy is not None
+        self._deputy.hear(has_news)
+        if self._kept is not None and not self._kept.standing.is_current:
+            self._kept.standing = self._deputy.standing(is_current=True)
+
+    # After a loss
+
+    def whole(self) -> tuple[int, bool] | None:
+        """The step that this rank can go back to, and whether it had heard the chief's part of that."""
+        kept, training = self._kept, self._training
+        if (
+            kept is None
+            or kept.updates != training.updates()[0]
+            or not kept.standing.is_complete
+            or spread_item(self._items, training) is not None
+            or not all(check() for check in kept.checks)
+        ):
+            return None
+        return kept.steps, kept.standing.is_current
+
+    def put_back(self, as_chief: bool) -> None:
+        """Only once `whole` has said that it can. `as_chief` also sets the loaders and the generators."""
+        assert self._kept is not None and self._deputy is not None
+        self._kept.checks = []
+        for put_back in self._kept.put_backs:
+            put_back()
+        if as_chief:
+            self._deputy.stand_in(self._kept.standing)
