@@ -157,11 +157,11 @@ class Hosts:
             self._ip(host, "address", "add", f"fd00::{host + 1}/64", "dev", "wire", "nodad")
 
     @contextlib.contextmanager
-    def outage(self):
-        """Packets to and from the second host are dropped without a word, as by a switch."""
-        self._ip(0, "link", "set", "port1", "nomaster")
+    def outage(self, host=1):
+        """Packets to and from that host, not the first, are dropped without a word, as by a switch."""
+        self._ip(0, "link", "set", f"port{host}", "nomaster")
         yield
-        self._ip(0, "link", "set", "port1", "master", "wire")
+        self._ip(0, "link", "set", f"port{host}", "master", "wire")
 
     def close(self):
         for name in self._names:

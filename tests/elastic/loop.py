@@ -21,6 +21,7 @@ import torchdist as td
 from torchdist.checkpoint import handover
 from torchdist.collectives.membership.roster import Roster
 from torchdist.collectives.world import World
+from torchdist.strategies.common import elastic
 
 ROWS, BATCH = 45, 8  # six batches, the last ragged, and three updates an epoch
 
@@ -76,9 +77,13 @@ class DrawingSampler:
 
 LOADERS = {
     "shuffled": lambda rows: data.DataLoader(rows, BATCH, shuffle=True),
-    "own generator": lambda rows: data.DataLoader(rows, BATCH, True, generator=torch.Generator().manual_seed(1)),
+    "own generator": lambda rows: data.DataLoader(
+        rows, BATCH, True, generator=torch.Generator().manual_seed(1)
+    ),
     "drawing sampler": lambda rows: data.DataLoader(rows, batch_sampler=DrawingSampler()),
-    "workers": lambda rows: data.DataLoader(rows, BATCH, shuffle=True, num_workers=1, persistent_workers=True),
+    "workers": lambda rows: data.DataLoader(
+        rows, BATCH, shuffle=True, num_workers=1, persistent_workers=True
+    ),
     "stream": lambda rows: data.DataLoader(Stream(rows), BATCH),
 }
 
@@ -87,7 +92,11 @@ class Model(nn.Module):
     def __init__(self, at, table=None, width=9):
         super().__init__()
         self.at, self.table = at, table
-        self.first, self.norm, self.last = nn.Linear(6, width, bias=False), nn.BatchNorm1d(width), nn.Linear(width, 3)
+        self.first, self.norm, self.last = (
+            nn.Linear(6, width, bias=False),
+            nn.BatchNorm1d(width),
+            nn.Linear(width, 3),
+        )
 
     def forward(self, x, ids):
         hidden = self.norm(self.first(x if self.table is None else x + self.table(ids % 7)))
@@ -123,7 +132,9 @@ class Training:
         if not is_plain:
             strategy.prepare(self.model, self.optimizer, **plan.get("prepare", {}))
         self.scale = strategy.broadcast(1.5 if is_plain or strategy.is_chief else 0.0)
-        self.loader = strategy.distribute(LOADERS[plan.get("loader", "shuffled")](Rows(at, plan.get("data", 0))))
+        self.loader = strategy.distribute(
+            LOADERS[plan.get("loader", "shuffled")](Rows(at, plan.get("data", 0)))
+        )
         self.held_out = strategy.distribute(data.DataLoader(Rows(lambda _: None, 1), 23))
         self.log = {"rows": [], "scores": []}
 
@@ -175,6 +186,11 @@ def plain(plan):
         torch.set_rng_state(generator)
 
 
+def wait_for(condition):
+    while not condition():
+        time.sleep(0.01)
+
+
 class Saboteur:
     """Does each of the plan's `[name, steps, point, action]` once, when that process gets there."""
 
@@ -214,19 +230,24 @@ class Saboteur:
         elif action == "use the default group":
             dist.all_reduce(torch.ones(1))
         elif action == "await a joiner":
+            if td.current_strategy().is_chief:
+                (self.folder / "wanted").touch()
             roster = td.current_strategy()._setup.elasticity.membership.roster
             self.checkpointer._archive._saving and self.checkpointer._archive._saving.join()
-            while td.current_strategy().is_chief and not roster.applicants():
-                time.sleep(0.01)
+            wait_for(lambda: not td.current_strategy().is_chief or roster.applicants())
         else:
-            while not (self.folder / action).exists():
-                time.sleep(0.01)
+            wait_for((self.folder / action).exists)
 
 
 def main(folder):
     name = os.environ.get("NAME") or os.environ["RANK"] + "+" * ("TORCHDIST_JOIN" in os.environ)
     plan = json.loads((folder / "plan.json").read_text())
+    is_awaited = any(each[-1] == "await a joiner" for each in plan.get("faults", []))
     plan |= plan.get(name, {})
+    if "release" in plan:
+        elastic.VERSION = plan["release"]
+    if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) and "TORCHELASTIC_RUN_ID" in os.environ:
+        plan["faults"] = []
     saboteur, calls = Saboteur(folder, name, plan), []
     strategy = td.get_strategy(**{"device": "cpu", "timeout": 60, **plan.get("options", {})})
     training = Training(strategy, plan, saboteur.at)
@@ -239,6 +260,9 @@ def main(folder):
         print(f"rank {strategy.rank} of {strategy.world_size} from step {checkpointer.steps}", flush=True)
         return training.train(checkpointer), training.result()
 
+    if "TORCHDIST_JOIN" in os.environ and is_awaited:  # so that it is admitted at a known step
+        wait_for((folder / "wanted").exists)
+        (folder / "wanted").unlink()
     saboteur.checkpointer = checkpointer
     word, result = checkpointer.run(train)
     assert word == "trained"

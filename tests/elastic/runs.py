@@ -11,6 +11,17 @@ from tests.strategies.test_same_answer import assert_same
 SECRET = {"TORCHDIST_TOKEN": "a secret"}
 
 
+def as_local_rank(rank):
+    """A launcher's variables, which only choose a joiner's GPU."""
+    return {
+        "RANK": rank,
+        "LOCAL_RANK": rank,
+        "WORLD_SIZE": rank + 1,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": 1,
+    }
+
+
 class Run:
     """With no launcher, so that nothing ends the others when one dies."""
 
@@ -29,7 +40,9 @@ class Run:
 
     def _start(self, name, host, **variables):
         prefix = () if host is None else self._hosts[0].prefixes[host]
-        self.processes[name] = self.jobs.start(loop.__file__, self.folder, prefix=prefix, **self._variables | variables)
+        self.processes[name] = self.jobs.start(
+            loop.__file__, self.folder, prefix=prefix, **self._variables | variables
+        )
         return self.processes[name]
 
     def start(self):
@@ -42,6 +55,10 @@ class Run:
     def join(self, name, host=None, **variables):
         return self._start(name, host, NAME=name, TORCHDIST_JOIN=self.folder / "run", **variables)
 
+    def release(self, word="go on"):
+        """Ends the wait of every process whose action is that word."""
+        (self.folder / word).touch()
+
     def __getitem__(self, name):
         return self.processes[str(name)]
 
@@ -53,7 +70,10 @@ class Run:
         found = torch.load(self.folder / f"{name}.pt", map_location="cpu")
         assert_same(found["result"], loop.plain(self.plan), tolerance)
         rows = found["result"]["log"]["rows"]
-        assert all(sorted(rows[start : start + loop.ROWS]) == list(range(loop.ROWS)) for start in range(0, len(rows), loop.ROWS))
+        assert all(
+            sorted(rows[start : start + loop.ROWS]) == list(range(loop.ROWS))
+            for start in range(0, len(rows), loop.ROWS)
+        )
         return found["calls"]
 
     def survive(self, *names):
@@ -64,4 +84,5 @@ class Run:
         except BaseException:
             print(self.output())
             raise
-        return [self.calls(name) for name in names][0]
+        first, *_ = map(self.calls, names)
+        return first

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.elastic.runs import Run
+from tests.elastic.runs import Run, as_local_rank
 from tests.gpu.marks import NCCL, gpus
 from tests.jobs import finish
 
@@ -45,7 +45,9 @@ def test_with_no_whole_step_left_it_goes_back_to_a_checkpoint_and_says_so(jobs):
     faults = [["2", 3, "update", KILL], ["0", 11, "update", KILL]]
     run = Run(jobs, 3, faults=faults, **{"reduces late": True})
     assert run.survive(1) == [[3, 0], [2, 0], [1, 8]]
-    assert "the newest checkpoint, since no survivor held a whole step. That repeats 3 steps" in run[1].output()
+    assert (
+        "the newest checkpoint, since no survivor held a whole step. That repeats 3 steps" in run[1].output()
+    )
 
 
 @pytest.mark.parametrize(
@@ -59,11 +61,15 @@ def test_with_no_whole_step_left_it_goes_back_to_a_checkpoint_and_says_so(jobs):
     ids=str,
 )
 def test_sharded_state_goes_back_to_a_checkpoint_in_the_same_processes(jobs, plan):
-    faults = [["all", 10, "forward", "await a joiner"], ["0", 17, "before update", KILL], ["2", 21, "update", KILL]]
+    faults = [
+        ["all", 10, "forward", "await a joiner"],
+        ["0", 17, "before update", KILL],
+        ["2", 21, "update", KILL],
+    ]
     run = Run(jobs, 3, faults=[["1", 3, "forward", KILL], *faults], **plan, every=14, joiner={"faults": []})
-    run.join("joiner", **{"RANK": 1, "WORLD_SIZE": 2, "LOCAL_RANK": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1})
+    run.join("joiner", **as_local_rank(1))
     calls = run.survive("joiner")
-    assert [size for size, _ in calls] == [3, 2, 1] and calls[0][1] <= 12
+    assert calls == [[3, 12], [2, 14], [1, 14]], run.output()
     assert "is spread over the ranks" in run["joiner"].output()
 
 
@@ -95,9 +101,15 @@ def test_an_exception_in_the_loop_fails_the_job_and_is_not_retried(jobs, action)
 
 
 def test_without_min_replicas_a_survivor_saves_the_last_step(jobs):
-    for victim, steps, point, resumes_at in (("0", 5, "update", 6), ("2", 11, "forward", 10), (None, 0, "", 0)):
+    for victim, steps, point, resumes_at in (
+        ("0", 5, "update", 6),
+        ("2", 11, "forward", 10),
+        (None, 0, "", 0),
+    ):
         run = Run(jobs, 3, None, faults=[[victim, steps, point, KILL]])
         for rank in {"0", "1", "2"} - {victim} if victim else ():
             assert "PeerLostError" in finish(run[rank], 1)
-        assert not victim or run.output().count(f"lost a rank, so saved step {resumes_at} ") == 1, run.output()
+        assert not victim or run.output().count(f"lost a rank, so saved step {resumes_at} ") == 1, (
+            run.output()
+        )
     assert run.survive(0, 1, 2) == [[3, 10]]

@@ -49,6 +49,7 @@ def test_too_few_gpus_are_refused_before_any_peer_is_awaited(jobs, visible, word
         "LOCAL_WORLD_SIZE": 2,
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": jobs.port(),
+        "TORCHELASTIC_USE_AGENT_STORE": True,  # another launcher might show each rank a GPU of its own
     }
     script = jobs.script("td.get_strategy(device='cuda')")
     assert words in finish(

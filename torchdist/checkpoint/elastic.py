@@ -198,10 +198,11 @@ class ElasticRun:
             except Exception as error:
                 if not self._is_survivable(error):
                     raise
+                self._roster.check_is_wanted()
                 self._interrupt(error, [])
 
     def _is_survivable(self, error: Exception) -> bool:
-        if error is self._cause or self._roster.is_excluded or self._membership.was_aborted_by_user():
+        if error is self._cause or self._membership.was_aborted_by_user():
             return False
         if isinstance(error, torch.OutOfMemoryError) and self._comm.size < self._elasticity.first_size:
             self._objection = (

@@ -79,9 +79,7 @@ def check_belongs(own: dict[str, Any], jobs: dict[str, Any]) -> None:
             f"{theirs.get(what, 'missing'):.200} in the job. {advice}"
         )
     for number, pair in enumerate(zip(jobs["data"], own["data"], strict=True)):
-        try:
-            agreement.compare(list(enumerate(pair)))
-        except ReplicaMismatchError:
+        if not agreement.is_same(*pair):
             raise ReplicaMismatchError(
                 f"This process cannot join: loader {number}'s dataset has other rows than the job's. {advice}"
-            ) from None
+            )

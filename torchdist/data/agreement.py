@@ -119,5 +119,10 @@ def compare(summaries: list[tuple[int, list[Any]]]) -> None:
         )
 
 
+def is_same(first: list[Any], second: list[Any]) -> bool:
+    """Of two summaries. Unlike `compare`, it gives the attributes no benefit of the doubt."""
+    return first[:2] == second[:2] and all(map(_close, first[2:], second[2:]))
+
+
 def check_same_data(loader: Any, indexed: bool, comm: Communicator) -> None:
     compare(list(enumerate(comm.gather_values(summarise(loader, indexed), "distribute()"))))

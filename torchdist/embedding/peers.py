@@ -35,16 +35,16 @@ class PeerStore(TableStore):
         if seat is not None:
             self.rank, self.shards = min(seat[0], seat[1] - 1), seat[1]
         self.across = self._comm if self._comm.is_plural else None
-        self._tables = weakref.WeakSet[Any]()
+        self._tables = weakref.WeakKeyDictionary[Any, int | None]()  # each one's target in the first group
 
     def note_table(self, table: Any) -> None:
-        self._tables.add(table)
+        self._tables[table] = None
 
     def regroup(self) -> None:
         self.rank, self.shards = self._comm.rank, self._comm.size
-        for table in self._tables:
+        for table, first in list(self._tables.items()):
             weight, shard = table.weight, table_shard(table.weight)
-            target = shard.layout.target
+            target = self._tables[table] = shard.layout.target if first is None else first
             layout = Layout(shard.layout.rows, self.shards, target if target < 0 else target % self.shards)
             weight.data = weight.new_empty(0, shard.width)  # first, or both would be in memory
             # Not zeros: a table that no checkpoint restores must not pass for one that has values.

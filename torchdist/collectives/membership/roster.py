@@ -131,7 +131,7 @@ class Roster:
     def _call_roll(self, members: Sequence[Member], roll: Roll) -> list[Member]:
         """Those that are waiting for the next group."""
         waiting, answers = [], self.ask(members, "ask")
-        self._check_is_wanted()
+        self.check_is_wanted()
         for member, answer in answers.items():
             if answer is None:
                 roll.note_silent(member)
@@ -150,7 +150,7 @@ class Roster:
     def is_excluded(self) -> bool:
         return self.me not in self.history.members()
 
-    def _check_is_wanted(self) -> None:
+    def check_is_wanted(self) -> None:
         if self.is_excluded:
             raise Excluded(
                 "The other ranks have declared this process lost, and gone on without it. It was frozen, "
@@ -187,7 +187,7 @@ class Roster:
         pause = 0.002
         while (invitation := self.await_invitation(pause * _jitter())) is None:
             pause = min(1.5 * pause, 0.05)
-            self._check_is_wanted()
+            self.check_is_wanted()
             others = [each for each in self.history.members() if each != self.me and each not in roll.absent]
             if seniors := [each for each in others if each < self.me]:
                 self._call_roll(seniors if seniors[0] in roll.quiet else seniors[:1], roll)
