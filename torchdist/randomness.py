@@ -60,13 +60,17 @@ def usable(generators: Sequence[Any]) -> list[Any]:
     return [torch.default_generator, np.random, random, *own]
 
 
+def of_device(device: torch.device | None) -> dict[str, Any]:
+    """The state of an accelerator's generator, by the device's type. The host does not wait for it."""
+    if device is None or device.type == "cpu":
+        return {}
+    value = getattr(torch, device.type).get_rng_state(device)
+    return {device.type: value.numpy() if isinstance(value, torch.Tensor) else value}
+
+
 def capture(own: Sequence[Any] = (), device: torch.device | None = None) -> dict[str, Any]:
     """The state of torch's, NumPy's and Python's generators, of the device's, and of these others."""
-    state: dict[str, Any] = {"host": [state_of(generator) for generator in usable(own)]}
-    if device is not None and device.type != "cpu":
-        value = getattr(torch, device.type).get_rng_state(device)
-        state[device.type] = value.numpy() if isinstance(value, torch.Tensor) else value
-    return state
+    return {"host": [state_of(generator) for generator in usable(own)], **of_device(device)}
 
 
 def restore(state: dict[str, Any], own: Sequence[Any] = (), device: torch.device | None = None) -> None:

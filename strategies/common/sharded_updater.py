@@ -42,9 +42,10 @@ def holds_dtensors(optimizer: Optimizer) -> bool:
 
 def check_shardable(optimizer: Optimizer, what: str = "shard_update=True") -> None:
     if not is_elementwise(optimizer):
+        advice = "Pass shard_update=False" if what == "shard_update=True" else "Leave the sharding out"
         raise ValueError(
             f"{what} cannot shard {type(optimizer).__name__}: its update may need whole tensors. "
-            "Leave the sharding out, or use one of: "
+            f"{advice}, or use one of: "
             f"{', '.join(kind.__name__ for kind in _ELEMENTWISE[:-1])}, or td.optim's."
         )
 

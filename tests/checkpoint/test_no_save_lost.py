@@ -132,7 +132,7 @@ def test_one_process_may_reach_a_directory_by_two_names_and_again_after_emptying
     run.mkdir()
     (run / "config.json").touch()
     save_once(run, model=nn.Linear(4, 2))
-    assert names(run) == ["000001-step-0", "config.json"]
+    assert names(run) == ["000001-step-0"] and (run / "config.json").exists()
 
 
 def test_a_renamed_checkpoint_keeps_its_frozen_weights(tmp_path):

@@ -2,9 +2,11 @@
 
 import pytest
 
+import torchdist as td
 from tests.elastic.runs import Run, as_local_rank
 from tests.gpu.marks import NCCL, gpus
 from tests.jobs import finish
+from tests.strategies.test_same_answer import assert_same
 
 KILL = "SIGKILL"
 TRANSPORTS = [{}, {"transport": "gloo"}, pytest.param(NCCL, marks=gpus(4))]
@@ -113,3 +115,53 @@ def test_without_min_replicas_a_survivor_saves_the_last_step(jobs):
             run.output()
         )
     assert run.survive(0, 1, 2) == [[3, 10]]
+
+
+RESCUED = """
+    strategy = td.get_strategy(device=os.environ["DEVICE"])
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
+    model, optimizer = strategy.prepare(model, torch.optim.Adam(model.parameters()))
+    loader = strategy.distribute(torch.utils.data.DataLoader(torch.randn(20, 1), 4, shuffle=True))
+    folder, victim, own = os.environ["PLAN"].split()
+    counts = {"rank": strategy.rank * int(own)}
+    checkpointer = td.Checkpointer(
+        folder, model=model, optimizer=optimizer, loader=loader, counts=counts, every=5
+    )
+
+    def train():
+        for epoch in loader.epochs(2):
+            for x in loader:
+                optimizer.zero_grad()
+                loss = (model(x) - x).square().mean()
+                if (str(strategy.rank), checkpointer.steps) == (victim, 7):
+                    checkpointer._archive._saving.join()
+                    os.kill(os.getpid(), signal.SIGKILL)
+                strategy.backward(loss)
+                optimizer.step()
+                checkpointer.step()
+
+    checkpointer.run(train)
+"""
+
+
+def rescued(jobs, device, folder, victim=None, own=0):
+    gpus = {"CUDA_VISIBLE_DEVICES": "0,1"} if device == "cuda" else {}
+    ranks = jobs.ranks(RESCUED, **gpus, DEVICE=device, PLAN=f"{folder} {victim} {own}")
+    return "".join(
+        finish(each, 0 if victim is None else -9 if n == victim else 1) for n, each in enumerate(ranks)
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpus(2))])
+def test_a_survivors_save_has_every_ranks_generators(jobs, device):
+    rescued(jobs, device, "calm")
+    output = rescued(jobs, device, "killed", victim=0)
+    assert "so saved step 7 " in output and "Random draws" not in output
+    rescued(jobs, device, "killed")
+    assert_same(*(td.load_weights(jobs.folder / each) for each in ("killed", "calm")), 0)
+
+
+def test_a_survivor_does_not_pass_its_own_state_off_as_everyones(jobs):
+    assert "since counts differs between ranks" in rescued(jobs, "cpu", "run", victim=1, own=1)
+    assert [each.name for each in (jobs.folder / "run").glob("0*")] == ["000001-step-5"]

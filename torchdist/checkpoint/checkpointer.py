@@ -22,7 +22,7 @@ from torchdist.errors import CollectiveTimeoutError, PeerLostError
 T = TypeVar("T")
 
 _LONGEST_ACCUMULATION = 1024  # calls of step()
-_SIGNALLED, _FAILED, _CHIEFS_NEWS, _APPLICANTS = 1, 2, 4, 8  # flags
+_SIGNALLED, _FAILED, _APPLICANTS = 1, 2, 4  # flags
 
 
 def _count(value: Any, name: str) -> int | None:
@@ -117,11 +117,11 @@ class Checkpointer:
         self.steps, self._has_begun = self.steps + 1, True
         self._due |= self._every is not None and self.steps % self._every == 0
         keeps = keeper.is_active and not training.updates()[1]
-        flags = _CHIEFS_NEWS * (keeps and keeper.keep(self.steps))
+        flags = keeper.keep(self.steps) if keeps else 0
         flags |= _APPLICANTS * (self._run is not None and self._run.has_applicants())
         news = self._hear_news("checkpointer.step()", flags)
         if keeps:
-            keeper.hear(bool(news & _CHIEFS_NEWS))
+            keeper.hear(news)
         if not archive.has_claimed and training.writes and (self._every or self._watch.depth):
             archive.claim("checkpointer.step()")  # now, so that a second job is refused before it has trained
         if (self._due or self._stopping or self._admitting) and not self._is_accumulating():

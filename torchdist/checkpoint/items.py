@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ from torchdist.sharding import Placed, global_shape, sharding_of, state_dicts_ho
 from torchdist.updater import has_usual_form
 from torchdist.variables import Variable, store_of
 
+_RUN = ".run"
 _LEAST_FROZEN_BUFFER = 1 << 16  # bytes. Smaller ones are mostly running statistics
 
 
@@ -274,6 +275,15 @@ class LoaderItem(Item):
     def state(self, training: Training) -> Any:
         return self.held.bookmark()
 
+    def fetch(self, checkpoint: Checkpoint, seat: Seat) -> Any:
+        """One survivor's save has the chief's bookmark alone, so this rank's generators are put into it."""
+        mark = super().fetch(checkpoint, seat)
+        if (own := RunItem.rescued_draws(checkpoint.state(_RUN), seat.rank)) is not None:
+            mark["now"] = {**own, "host": [*own["host"], *mark["now"]["host"][len(own["host"]) :]]}
+            if mark["at_first"] is None:
+                mark["at_start"] = mark["now"]
+        return mark
+
     def load(self, training: Training, stored: Any) -> None:
         self.held.go_to(values.read_all(stored))
 
@@ -282,13 +292,20 @@ class RunItem(Item):
     """What every checkpoint holds: the generators, and the strategy's own step count and loss scale."""
 
     kind = "run"
+    others: Sequence[Any] = ()  # the generators of ranks 1 and up, while one survivor saves for all
 
     def state(self, training: Training) -> Any:
-        return {"random": randomness.capture(device=training.device), "strategy": training.state()}
+        state = {"random": randomness.capture(device=training.device), "strategy": training.state()}
+        return {**state, "others": list(self.others)} if self.others else state
 
     def load(self, training: Training, stored: Any) -> None:
         training.load(values.read_all(stored["strategy"]))
-        randomness.restore(stored["random"], device=training.device)
+        own = self.rescued_draws(stored, training.first_rank + training.comm.rank)
+        randomness.restore(own or stored["random"], device=training.device)
+
+    @staticmethod
+    def rescued_draws(stored: Any, rank: int) -> Any:
+        return dict(enumerate(stored.get("others", ()), 1)).get(rank)
 
 
 _BY_CLASS: dict[type, type[Item]] = {
@@ -322,7 +339,7 @@ def items_for(objects: dict[str, Any]) -> list[Item]:
     for item in found:
         if isinstance(item, OptimizerItem):
             item.modules = modules
-    return [*found, RunItem(".run", None)]
+    return [*found, RunItem(_RUN, None)]
 
 
 def frozen_paths(found: list[Item]) -> set[str]:

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from torchdist.checkpoint import copies, items
 from torchdist.checkpoint.deputy import Deputy, Standing
+from torchdist.checkpoint.draws import MOST_RANKS, Draws
 from torchdist.checkpoint.training import Training
 from torchdist.errors import quote
 from torchdist.sharding import is_partial
 
 # Without min_replicas the copies are a courtesy, which ends if they keep taking this long, and this share.
 _SLOW_SECONDS, _SLOW_SHARE, _SLOW_STEPS = 0.002, 0.02, 8
+_CHIEFS_NEWS, _DREW = 64, 128  # flags, which share a byte with the checkpointer's
 
 logger = logging.getLogger("torchdist")
 
@@ -56,6 +58,7 @@ class Keeper:
         self._copiers: list[copies.Copier] | None = None
         self._kept: _Kept | None = None
         self._seals, self._slow_steps, self._latest = copies.Seals(), 0, 0.0
+        self.draws: Draws | None = None  # only without min_replicas, where the same ranks will resume
         self.is_active = False
 
     def begin(self, steps: int) -> None:
@@ -64,6 +67,8 @@ class Keeper:
         if spread_item(self._items, self._training) is None:
             self._deputy, self.is_active = Deputy(self._feeds, self._training.comm), True
             self._copiers, self._kept = copies.copiers_for(self._items), None
+            if self._training.elasticity is None and self._training.comm.size <= MOST_RANKS:
+                self.draws = Draws(self._training.comm, self._training.device)
             if not self._training.updates()[1]:
                 self._keep(steps, self._deputy.standing(is_current=True))
 
@@ -102,19 +107,21 @@ class Keeper:
 
     # At each step
 
-    def keep(self, steps: int) -> bool:
-        """Before the ranks meet. True on a chief that has news for them."""
+    def keep(self, steps: int) -> int:
+        """Before the ranks meet. Returns the flags for the news that this rank has for them."""
         assert self._deputy is not None
         has_news = self._deputy.look()
         self._keep(steps, self._deputy.standing(is_current=self._training.comm.rank == 0))
-        return has_news
+        return _CHIEFS_NEWS * has_news | _DREW * (self.draws is not None and self.draws.look())
 
-    def hear(self, has_news: bool) -> None:
+    def hear(self, flags: int) -> None:
         """After they have."""
         assert self._deputy is not None
-        self._deputy.hear(has_news)
+        self._deputy.hear(bool(flags & _CHIEFS_NEWS))
         if self._kept is not None and not self._kept.standing.is_current:
             self._kept.standing = self._deputy.standing(is_current=True)
+        if self.draws is not None:
+            self.draws.hear(bool(flags & _DREW))
 
     # After a loss
 

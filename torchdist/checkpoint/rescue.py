@@ -3,6 +3,8 @@
 import logging
 import sys
 
+from torchdist import randomness
+from torchdist.checkpoint import items
 from torchdist.checkpoint.archive import Archive
 from torchdist.checkpoint.keeping import Keeper
 from torchdist.checkpoint.ownership import Occupied, supersede
@@ -19,6 +21,32 @@ def _may_write(job: jobs.Job) -> bool:
     return job.process.rank == 0 or job.has_lost_chief
 
 
+def _differing_item(archive: Archive) -> str | None:
+    """An object that the newest checkpoint holds once for each rank. A survivor has only its own."""
+    for entry in archive.folder.entries()[:1]:
+        differing = {name for own in archive.folder.open(entry).manifest["ranks"].values() for name in own}
+        for item in archive.items:
+            if item.name in differing and not isinstance(item, items.LoaderItem | items.RunItem):
+                return item.name
+    return None
+
+
+def _save(archive: Archive, keeper: Keeper, steps: int) -> None:
+    run, draws = archive.items[-1], keeper.draws
+    assert isinstance(run, items.RunItem)
+    if draws is not None:
+        chiefs, *run.others = draws.states()
+        randomness.restore({**chiefs, "host": []}, device=archive.training.device)
+    try:
+        keeper.put_back(as_chief=True)
+        archive.save(None, steps)
+    finally:
+        run.others = ()
+    archive.wait()
+    caveat = ". Random draws will not be those of an undisturbed run" * (draws is None or draws.may_be_stale)
+    print(f"torchdist: lost a rank, so saved step {steps} in {archive.folder}{caveat}", file=sys.stderr)
+
+
 def save_last_step(archive: Archive, keeper: Keeper) -> int | None:
     """Returns the step that this process's objects have been put back to, if any. It never raises."""
     steps = None
@@ -28,11 +56,10 @@ def save_last_step(archive: Archive, keeper: Keeper) -> int | None:
         archive.abandon_save()
         with archive.alone():
             archive.claim("saving the last step")
-            if archive.newest_steps() not in (whole[0], whole[0] + 1):  # another survivor may have been ahead
-                keeper.put_back(as_chief=True)
-                archive.save(None, steps := whole[0])
-                archive.wait()
-                print(f"torchdist: lost a rank, so saved step {steps} in {archive.folder}", file=sys.stderr)
+            if (name := _differing_item(archive)) is not None:
+                logger.warning("torchdist: the last step is not saved, since %s differs between ranks", name)
+            elif archive.newest_steps() not in (whole[0], whole[0] + 1):  # another may have been ahead
+                _save(archive, keeper, steps := whole[0])
     except Occupied:
         pass
     except Exception as error:

@@ -145,6 +145,9 @@ class Communicator(ABC):
         """Every rank's value, by rank."""
         return [codec.decode(data) for data in self._share(codec.encode(value), name, self.size)]
 
+    def gather_bytes(self, data: bytes, name: str) -> list[bytes]:
+        return [bytes(each) for each in self._share(data, name, self.size)]
+
     def broadcast_value(self, value: Any, name: str, source: int = 0) -> Any:
         """The source's value. If that cannot be sent, every rank raises the TypeError."""
         data = b""
