@@ -45,6 +45,7 @@ class Setup:
         self.elasticity: Elasticity | None = None
         self.on_interruption: list[Callable[[], object]] = []
         self.on_regroup: list[Callable[[int], object]] = []
+        self.on_resharding: list[Callable[[int], object]] = []  # later, once the old shards are set aside
         self.feeds: list[Iterable[Feed]] = []
         self.closes_with_uncaught = False  # whether closing at exit is told of an uncaught exception
         self.is_closed, self._pid = False, os.getpid()

@@ -145,6 +145,8 @@ class Block(Sharding):
 
     def load(self, tensor: Tensor, source: Stored) -> Tensor:
         own = local(tensor).detach()
+        if own.is_meta:  # a joiner's, until it is admitted
+            return tensor
         if (found := source.read(self._region, into=own)).data_ptr() != own.data_ptr():
             own.copy_(found.view_as(own))
         return tensor

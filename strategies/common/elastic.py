@@ -79,7 +79,7 @@ class Elastic(Elasticity):
     """Connects a strategy in place of `setup.connect`. A joiner sets up alone, until `checkpointer.run`."""
 
     def __init__(self, setup: Setup, cluster: Cluster) -> None:
-        self._setup, self._has_run, self._is_running = setup, False, False
+        self._setup, self._has_run, self.is_running = setup, False, False
         self._broadcasts: list[str] = []  # of the set-up, which a joiner's repeats
         self._unread: Iterator[str] = iter(())
         self._refusal: str | None = None  # of joiners
@@ -191,7 +191,7 @@ class Elastic(Elasticity):
 
     @contextlib.contextmanager
     def running(self, description: dict[str, Any]) -> Iterator[None]:
-        if self._is_running or self._setup.mesh.connection.is_shared:
+        if self.is_running or self._setup.mesh.connection.is_shared:
             raise RuntimeError(
                 "With min_replicas, only one checkpointer.run() may be under way, and only one strategy open."
             )
@@ -207,11 +207,11 @@ class Elastic(Elasticity):
             "refusal": self._refusal,
         }
         self.membership.roster.welcome = welcome if self.takes_joiners else None
-        self._has_run = self._is_running = True
+        self._has_run = self.is_running = True
         try:
             yield
         finally:
-            self.membership.roster.welcome, self._is_running = None, False
+            self.membership.roster.welcome, self.is_running = None, False
 
     def note_running(self, location: str) -> None:
         me = self.membership.roster.me
@@ -231,6 +231,10 @@ class Elastic(Elasticity):
                 "A loader with sharded=True cannot be divided anew, so a lost rank's rows are no longer "
                 "read. To use them all, leave sharded=True out, or restart the job.",
             )
+
+    def reshard(self) -> None:
+        for callback in self._setup.on_resharding:
+            callback(self.membership.view.term)
 
     def among(self, ranks: Sequence[int]) -> Communicator:
         mesh = self._setup.mesh

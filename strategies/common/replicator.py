@@ -49,6 +49,7 @@ class Replicator:
     def __init__(self, setup: Setup, device: torch.device) -> None:
         self.setup, self.device = setup, device
         self.updaters: weakref.WeakKeyDictionary[Optimizer, Updater] = weakref.WeakKeyDictionary()
+        setup.on_regroup.append(lambda _: vars(self).pop("device_mesh", None))
 
     def add(self, model: nn.Module, optimizers: tuple[Optimizer, ...], choices: Choices) -> None:
         """Prepare them, perhaps not for the first time. `setup.prepared` has what earlier calls did."""

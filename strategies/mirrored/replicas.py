@@ -27,27 +27,28 @@ class MirroredReplicas(Replicas):
 
     @functools.cached_property
     def _weights(self) -> ShardedWeights:
-        return ShardedWeights(self.setup.mesh, self.device, self.gradients)
+        return ShardedWeights(self.setup, self.device, self.gradients)
 
-    def _to_a_copy(self, model: nn.Module, choices: Choices) -> int:
-        """The replicas over which this call is to shard the weights."""
-        replicas = self.setup.mesh.grad.size
-        count = choosing.replicas_to_a_copy(choices.shard_weights, replicas if replicas > 1 else None)
-        return (
-            1
-            if any(map(fsdp.is_unit, model.modules()))
-            or any(map(self.gradients.registry.is_sharded, model.parameters()))
-            else count
+    def _to_a_copy(self, model: nn.Module, choices: Choices) -> int | None:
+        """The replicas over which this call is to shard the weights, if it is to."""
+        replicas, asked = self.setup.mesh.grad.size, choices.shard_weights
+        count = choosing.replicas_to_a_copy(asked, replicas if replicas > 1 else None)
+        is_done = any(map(fsdp.is_unit, model.modules())) or any(
+            map(self.gradients.registry.is_sharded, model.parameters())
         )
+        will_grow = self.comm.is_elastic and (asked is True or (asked or 1) > 1)
+        return count if (count > 1 or will_grow) and not is_done else None
 
     def check(self, model: nn.Module, optimizers: tuple[Optimizer, ...], choices: Choices) -> None:
         super().check(model, optimizers, choices)
+        shards, is_ours = self._to_a_copy(model, choices) is not None, self.gradients.registry.is_sharded
         if (elasticity := self.setup.elasticity) is not None:
-            if choices.shard_weights or any(map(is_dtensor, model.parameters())):
-                elasticity.refuse("A model with sharded weights")
+            if any(is_dtensor(each) and not is_ours(each) for each in model.parameters()):
+                elasticity.refuse("A model that was not sharded by prepare(shard_weights=...)")
+            if shards and elasticity.is_running:
+                elasticity.refuse("A model that is sharded inside checkpointer.run's function")
             if choices.comm_hook is not None and choices.comm_hook.has_state:
                 elasticity.refuse(f"The state of {choices.comm_hook.name}")
-        shards = self._to_a_copy(model, choices) > 1
         for optimizer in optimizers if choices.shard_update or shards else ():
             check_shardable(optimizer, "shard_weights" if shards else "shard_update=True")
         if choices.comm_hook is not None and (shards or any(map(is_dtensor, model.parameters()))):
@@ -71,22 +72,21 @@ class MirroredReplicas(Replicas):
                     )
 
     def _shard(self, model: nn.Module, optimizers: tuple[Optimizer, ...], choices: Choices) -> None:
-        mesh, root, parameters = self.setup.mesh, None, list(model.parameters())
+        mesh, parameters = self.setup.mesh, list(model.parameters())
         made = set(filter(self.gradients.registry.is_sharded, parameters))
         if mesh.replica_size > 1 and model not in self.setup.prepared:
             warn_of_broken_ties(model)
-        if (replicas := self._to_a_copy(model, choices)) > 1:
+        if (replicas := self._to_a_copy(model, choices)) is not None:
             replication.compare(model, optimizers, choices.describe(model), self.comm)
             for optimizer in optimizers:
                 replication.copy_optimizer_from_chief(optimizer, self.comm)
-            root = self._weights.shard(model, choices.shard_units, replicas, self.device_mesh)
+            self._weights.shard(model, choices, replicas, self.device_mesh)
             parameters = list(model.parameters())
             for optimizer in (*optimizers, *self.setup.prepared.optimizers):
                 superseded.repoint(optimizer)
-        if root is not None or any(map(fsdp.is_unit, model.modules())):
-            self._weights.adopt(model, root)
-        if replicas > 1:
             made = set(filter(self.gradients.registry.is_sharded, parameters))
+        elif any(map(fsdp.is_unit, model.modules())):
+            self._weights.adopt(model)
         if choices.autocast is not None and any(map(self.gradients.registry.is_sharded, parameters)):
             self._weights.use_precision(model, choices.autocast)
         if any(is_partial(each) and each not in made for each in parameters) and (

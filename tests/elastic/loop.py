@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils import data
 
 import torchdist as td
-from torchdist.checkpoint import handover
+from torchdist.checkpoint import handover, shards
 from torchdist.collectives.membership.roster import Roster
 from torchdist.collectives.world import World
 from torchdist.strategies.common import elastic
@@ -130,7 +130,10 @@ class Training:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.02)
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.97)
         if not is_plain:
-            strategy.prepare(self.model, self.optimizer, **plan.get("prepare", {}))
+            choices = dict(plan.get("prepare", {}))
+            if "shard_weights" in choices:
+                choices["shard_units"] = [nn.Linear]
+            strategy.prepare(self.model, self.optimizer, **choices)
         self.scale = strategy.broadcast(1.5 if is_plain or strategy.is_chief else 0.0)
         self.loader = strategy.distribute(
             LOADERS[plan.get("loader", "shuffled")](Rows(at, plan.get("data", 0)))
@@ -202,12 +205,13 @@ class Saboteur:
             (World, "reconnect", "connecting"),
             (World, "start_default_group", "default group"),
             (handover, "to_needy", "handing over"),
+            (shards.Scattered, "read", "moving shards"),
             (handover, "to_all", "resuming"),
         ):
             setattr(owner, method, self._before(getattr(owner, method), point))
 
     def _before(self, function, point):
-        return lambda *args: (self.at(point), function(*args))[1]
+        return lambda *args, **options: (self.at(point), function(*args, **options))[1]
 
     def at(self, point):
         if self.checkpointer is None or os.getpid() != self.pid:
@@ -263,6 +267,8 @@ def main(folder):
     if "TORCHDIST_JOIN" in os.environ and is_awaited:  # so that it is admitted at a known step
         wait_for((folder / "wanted").exists)
         (folder / "wanted").unlink()
+    if plan.get("restores"):
+        checkpointer.restore()
     saboteur.checkpointer = checkpointer
     word, result = checkpointer.run(train)
     assert word == "trained"

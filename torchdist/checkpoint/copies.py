@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchdist.checkpoint import items
+from torchdist.raw import local
 from torchdist.variables import store_of
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
@@ -72,7 +73,7 @@ class Seals:
         if (given := list(map(id, tensors))) != self._given:
             self._given, self._ordinary = (
                 given,
-                [each for each in tensors if _is_ordinary(each) and each.numel()],
+                [each for each in map(local, tensors) if _is_ordinary(each) and each.numel()],
             )
         if (addresses := [each.data_ptr() for each in self._ordinary]) != self._addresses:
             by_device: dict[torch.device, list[Tensor]] = {}

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from torchdist import activity, trees
-from torchdist.checkpoint import handover, joining, ownership
+from torchdist.checkpoint import handover, joining, ownership, shards
 from torchdist.checkpoint.archive import Archive
 from torchdist.checkpoint.keeping import Keeper, spread_item
 from torchdist.checkpoint.preemption import EXIT_CODE, Watch
@@ -28,6 +28,7 @@ from torchdist.errors import (
     name_ranks,
     quote,
 )
+from torchdist.raw import is_dtensor
 from torchdist.sharding import is_partial
 
 T = TypeVar("T")
@@ -111,6 +112,13 @@ class ElasticRun:
             id(each) for item in self._items if item.kind == "module" for each in item.held.parameters()
         }
         others = [item.held.state_dict() for item in self._items if item.kind == "object"]
+        if any(
+            map(
+                is_dtensor,
+                trees.tensors([others, [item.held for item in self._items if item.kind == "dict"]]),
+            )
+        ):
+            self._elasticity.refuse("A copy of sharded weights outside a prepared model, such as an average,")
         addresses = {each.data_ptr() for each in trees.tensors(others) if each.layout == torch.strided}
         for name, each in (pair for model in self._training.models() for pair in model.named_parameters()):
             if (
@@ -255,12 +263,15 @@ class ElasticRun:
     def plan(self) -> Regroup | None:
         """Once ranks are to join or leave. None if too few would stay, so that all save and exit instead."""
         whole = self._keeper.whole()
-        mine = [self._watch.signalled, whole is not None and whole[0] == self._stepper.steps]
-        reports = self._comm.gather_values(mine, "checkpointer.step()")
-        leavers = [rank for rank, (is_leaving, _) in enumerate(reports) if is_leaving]
+        is_whole = whole is not None and whole[0] == self._stepper.steps
+        mine = [self._watch.signalled, is_whole, shards.held_here(self._items)]
+        leaving, wholes, holdings = zip(*self._comm.gather_values(mine, "checkpointer.step()"), strict=True)
+        leavers = [rank for rank, is_leaving in enumerate(leaving) if is_leaving]
         if leavers and self._comm.size - len(leavers) < self._elasticity.min_replicas:
             return None
-        if not all(is_whole for _, is_whole in reports):
+        if not all(wholes) or not shards.make_a_copy(
+            each for rank, each in enumerate(holdings) if rank not in leavers
+        ):
             self._keeper.forget()
             if self._archive.saved_steps != self._stepper.steps:
                 self._stepper.save()
@@ -273,13 +284,14 @@ class ElasticRun:
     def _recover(self, meet: Callable[[], None]) -> None:
         meet()
         view, whole, comm = self._membership.view, self._keeper.whole(), self._comm
+        holding = shards.held_here(self._items)
         lost = [each for each in self._trained_in.members if each not in view.members]
         self._elasticity.regroup()
         ownership.supersede(self._membership.departed())
         for archive in self._training.archives():
             archive.regroup(is_runs=archive is self._archive)
         mine: dict[str, Any] = {"whole": whole, "is_member": self._is_member, "objection": self._objection}
-        mine |= {"has_trained": self._has_trained, "steps": self._stepper.steps}
+        mine |= {"has_trained": self._has_trained, "steps": self._stepper.steps, "shards": holding}
         reports = comm.gather_values(mine, "re-forming")
         self._count_loss(bool(lost) or any(each["objection"] for each in reports))
         is_from_memory = self._take_state(reports)
@@ -314,7 +326,12 @@ class ElasticRun:
     def _take_state(self, reports: list[dict[str, Any]]) -> bool:
         """False if it had to come from a checkpoint."""
         comm, wholes = self._comm, [each["whole"] for each in reports]
-        best = max(filter(None, wholes), default=None)
+        holdings: dict[int, list[Any]] = {}  # by step
+        for each in reports:
+            if each["whole"] is not None:
+                holdings.setdefault(each["whole"][0], []).append(each["shards"])
+        complete = {steps for steps, each in holdings.items() if shards.make_a_copy(each)}
+        best = max((each for each in wholes if each is not None and each[0] in complete), default=None)
         needy = [
             rank for rank, whole in enumerate(wholes) if best is None or whole is None or whole[0] != best[0]
         ]
@@ -324,9 +341,14 @@ class ElasticRun:
         if comm.rank in needy:
             self._keeper.forget()
         if best is None:
-            if not self._stepper.restore() and any(each["has_trained"] for each in reports):
+            self._elasticity.reshard()
+            if not self._stepper.restore() and (
+                any(each["has_trained"] for each in reports)
+                or any(is_partial(each) for model in self._training.models() for each in model.parameters())
+            ):
                 raise CheckpointError(
-                    f"No survivor holds a whole step, and {self._archive.folder} has lost its checkpoints."
+                    f"No survivor holds a whole step, and {self._archive.folder} has no checkpoint. Start "
+                    "the job again."
                 )
             if self._archive.newest_steps() is None:
                 self._stepper.save()
@@ -337,6 +359,9 @@ class ElasticRun:
             self._keeper.put_back(as_chief=comm.rank == source)
         if needy and comm.rank in (source, *needy):
             handover.to_needy(self._items, self._training, self._elasticity.among([source, *needy]))
+        if any(each["shards"] for each in reports):
+            self._keeper.forget()  # a loss in the middle leaves only a checkpoint
+            handover.to_new_shards(self._items, self._training, source, comm.rank not in needy)
         handover.to_all(self._items, self._training, source)
         self._stepper.steps = best[0]
         return True

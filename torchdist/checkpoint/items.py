@@ -18,6 +18,7 @@ from torchdist.data import DistributedLoader
 from torchdist.data.loader import feed_of
 from torchdist.errors import CheckpointMismatchError
 from torchdist.parameters import parameters_of, uncompiled
+from torchdist.raw import local
 from torchdist.regions import Stored
 from torchdist.sharding import Placed, global_shape, sharding_of, state_dicts_hold
 from torchdist.updater import has_usual_form
@@ -97,7 +98,9 @@ class ModelItem(Item):
     def state(self, training: Training) -> Any:
         with state_dicts_hold("own"):
             state = dict(self.held.state_dict(keep_vars=True))
-        place = functools.cache(lambda weight: Placed(weight.detach(), sharding_of(weight)))  # keeps ties
+        place = functools.cache(
+            lambda weight: Placed(local(weight).detach(), sharding_of(weight))
+        )  # keeps ties
         return {
             name: place(value) if isinstance(value, nn.Parameter) and value.layout == torch.strided else value
             for name, value in state.items()
@@ -232,7 +235,8 @@ class OptimizerItem(Item):
         return None
 
     def load(self, training: Training, stored: Any) -> None:
-        training.updater(self.held).load(self.held, stored["state_dict"])
+        if not any(local(each).is_meta for each in parameters_of(self.held)):  # as a joiner's shards are
+            training.updater(self.held).load(self.held, stored["state_dict"])
 
 
 class VariableItem(Item):

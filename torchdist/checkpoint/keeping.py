@@ -5,17 +5,18 @@ Weights and moments are not copied: they are still that step's until the next up
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from torchdist.checkpoint import copies, items
 from torchdist.checkpoint.deputy import Deputy, Standing
 from torchdist.checkpoint.draws import MOST_RANKS, Draws
 from torchdist.checkpoint.training import Training
 from torchdist.errors import quote
-from torchdist.sharding import is_partial
+from torchdist.sharding import Block, Sharding, sharding_of
 
 # Without min_replicas the copies are a courtesy, which ends if they keep taking this long, and this share.
 _SLOW_SECONDS, _SLOW_SHARE, _SLOW_STEPS = 0.002, 0.02, 8
@@ -24,12 +25,22 @@ _CHIEFS_NEWS, _DREW = 64, 128  # flags, which share a byte with the checkpointer
 logger = logging.getLogger("torchdist")
 
 
-def spread_item(held: list[items.Item], training: Training) -> str | None:
-    """The name of an object whose state no single rank has, if there is one."""
+def spread_item(held: list[items.Item], training: Training, moves_shards: bool = False) -> str | None:
+    """The name of an object whose state no single rank has. With `moves_shards`, sharded weights pass."""
+
+    def is_spread(shardings: Iterable[Sharding]) -> bool:
+        return any(each.is_partial and not (moves_shards and isinstance(each, Block)) for each in shardings)
+
+    def owns_state(optimizer: Optimizer) -> bool:
+        updater = training.updater(optimizer)
+        return updater.owns_state(optimizer) and (
+            not moves_shards or is_spread(updater.state_shardings(optimizer).values())
+        )
+
     for item in held:
         if (
-            (item.kind == "module" and any(map(is_partial, item.held.parameters())))
-            or (item.kind == "optimizer" and training.updater(item.held).owns_state(item.held))
+            (item.kind == "module" and is_spread(map(sharding_of, item.held.parameters())))
+            or (item.kind == "optimizer" and owns_state(item.held))
             or (item.kind == "variable" and item.held.synchronization == "on_read")
             or (item.kind == "loader" and item.held.sharded and item.held.has_stateful_stream)
         ):
@@ -61,10 +72,14 @@ class Keeper:
         self.draws: Draws | None = None  # only without min_replicas, where the same ranks will resume
         self.is_active = False
 
+    def _can_keep(self) -> bool:
+        return spread_item(self._items, self._training, self._training.elasticity is not None) is None
+
     def begin(self, steps: int) -> None:
         """On all ranks together."""
         self.end()
-        if spread_item(self._items, self._training) is None:
+        if self._can_keep():
+            self._seals = copies.Seals()
             self._deputy, self.is_active = Deputy(self._feeds, self._training.comm), True
             self._copiers, self._kept = copies.copiers_for(self._items), None
             if self._training.elasticity is None and self._training.comm.size <= MOST_RANKS:
@@ -132,7 +147,7 @@ class Keeper:
             kept is None
             or kept.updates != training.updates()[0]
             or not kept.standing.is_complete
-            or spread_item(self._items, training) is not None
+            or not self._can_keep()
             or not all(check() for check in kept.checks)
         ):
             return None

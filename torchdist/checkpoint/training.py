@@ -37,6 +37,7 @@ class Elasticity(ABC):
     launcher: LauncherNotes
     min_replicas: int
     first_size: int
+    is_running = False
 
     @property
     @abstractmethod
@@ -88,6 +89,10 @@ class Elasticity(ABC):
     @abstractmethod
     def regroup(self) -> None:
         """On all ranks of the new group."""
+
+    @abstractmethod
+    def reshard(self) -> None:
+        """Give the sharded weights new, empty shards, for that group."""
 
     @abstractmethod
     def among(self, ranks: Sequence[int]) -> Communicator: ...

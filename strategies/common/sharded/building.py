@@ -160,7 +160,7 @@ def _form(parameter: Tensor) -> str:
 def building(mesh: Mesh, device: torch.device) -> Iterator[None]:
     comm = mesh.step
     comm.check_allowed("building()")
-    if comm.size == 1:
+    if comm.size == 1 and mesh.guest is None:
         yield
         return
     hosts = mesh.step_hosts

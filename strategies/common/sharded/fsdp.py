@@ -4,6 +4,7 @@ FSDP2 shards, gathers, prefetches and reduces. We take over when it does so, bec
 the model is entered through its root's `forward`, and that every rank's graph is the same.
 """
 
+import collections
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,13 +24,70 @@ def _groups_of(module: Any) -> list[Any]:
     return getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
 
 
-def tie(unit: nn.Module, sharded: Tensor, module: nn.Module, name: str) -> None:
-    """Have that module share one of the unit's weights. FSDP2 does not look for ties inside inner units."""
-    for inner in (each for group in filter(None, _groups_of(unit)) for each in group.fsdp_params):
-        if inner.sharded_param is sharded:
+def _record_of(unit: nn.Module, sharded: Tensor) -> Any:
+    groups = filter(None, _groups_of(unit))
+    return next(each for group in groups for each in group.fsdp_params if each.sharded_param is sharded)
+
+
+def shard(unit: nn.Module, parameters: list[Tensor], grid: Any) -> list[tuple[Tensor, Tensor]]:
+    """`fully_shard`, for only those parameters. Returns each with the sharded one that has replaced it."""
+    from torch.distributed.fsdp import fully_shard
+
+    places = collections.defaultdict[Tensor, list[tuple[nn.Module, str]]](list)
+    for module in unit.modules():
+        for name, each in module.named_parameters(recurse=False, remove_duplicate=False):
+            places[each].append((module, name))
+    others: Any = set(places).difference(parameters)
+    fully_shard(unit, mesh=grid, ignored_params=others)
+    pairs = []
+    for old in parameters:
+        missed = [(module, name) for module, name in places[old] if getattr(module, name) is old]
+        new = next(getattr(*place) for place in places[old] if place not in missed)
+        for module, name in missed:  # FSDP2 does not look for ties inside inner units
+            inner = _record_of(unit, new)
             inner._module_info.shared_modules.append(module)
             inner._module_info.shared_param_names.append(name)
-            inner._setattr_on_modules(sharded)
+            inner._setattr_on_modules(new)
+        pairs.append((old, new))
+    return pairs
+
+
+def dissolve(unit: Any) -> None:
+    """Undo `fully_shard`, which may then be called again. The module keeps its DTensors."""
+    from torch.distributed import _composable_state
+    from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
+    from torch.distributed.fsdp import fully_shard
+
+    for group in filter(None, _groups_of(unit)):
+        for handle in (
+            *group._module_to_pre_save_state_dict_hook_handle.values(),
+            *group._module_to_pre_load_state_dict_hook_handle.values(),
+            *(each._post_load_hook_handle for each in group.fsdp_params),
+        ):
+            handle.remove()
+        for each in group.fsdp_params:
+            each._sharded_param_data = None  # its record lasts until a garbage collection
+    del _composable_state._module_state_mapping[unit]
+    del vars(unit)[STATE_KEY][vars(fully_shard)["__wrapped__"]], vars(unit)[REGISTRY_KEY]["fully_shard"]
+    unit.__class__ = type(unit).__bases__[1]
+
+
+def graft(unit: nn.Module, fresh: Any, kept: Any, device: torch.device) -> None:
+    """Have a DTensor that others refer to take a new one's place and shape. It is left full of NaN."""
+    inner, rows = _record_of(unit, fresh), len(local(fresh))
+    padded = torch.zeros(inner.padded_sharded_param_size, dtype=kept.dtype, device=device)
+    kept._spec, kept._local_tensor = (
+        fresh._spec,
+        padded[:rows].fill_(torch.nan if kept.is_floating_point() else 0),
+    )
+    inner.sharded_param, inner._sharded_param_data = kept, padded.view(-1)
+    inner._setattr_on_modules(kept)
+
+
+def shrink(unit: nn.Module, sharded: Any) -> None:
+    """Leave a shard one element of memory, which is enough for FSDP2 to start."""
+    sharded._local_tensor = local(sharded).new_zeros(()).expand(local(sharded).shape)
+    _record_of(unit, sharded)._sharded_param_data = local(sharded).view(-1)
 
 
 _PLAIN_DATA: Any = Tensor.data
@@ -116,6 +174,10 @@ class Slot:
         if local(self.sharded).untyped_storage() is not inner._sharded_param_data.untyped_storage():
             inner.reset_sharded_param()  # it was converted there and back
         return "converted" if self.sharded.dtype != inner.orig_dtype else None
+
+    def hollow(self) -> None:
+        """Writes to it then do nothing, and reads raise."""
+        self._inner.sharded_param._local_tensor = local(self.sharded).to("meta")
 
     def gather_as(self, dtype: torch.dtype) -> None:
         if self.whole is None and self._inner.param_dtype is None:

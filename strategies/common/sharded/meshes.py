@@ -29,3 +29,9 @@ def hybrid(mesh: Mesh, device: torch.device, replicas: int) -> Any:
     root = _device_mesh(mesh, device, sizes)
     root["tensor"]  # torch 2.9 then takes the user's equal mesh of that name for a part of this one
     return root["copies", "shards"]
+
+
+def of_term(mesh: Mesh, device: torch.device, replicas: int, term: int) -> Any:
+    """After re-forming. Its names are new, or DTensor's caches would give back a mesh of the old ranks."""
+    copies = {f"copies {term}": mesh.step.size // replicas} if replicas < mesh.step.size else {}
+    return _device_mesh(mesh, device, {**copies, f"shards {term}": replicas})

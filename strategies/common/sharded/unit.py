@@ -46,7 +46,7 @@ class Unit:
     """Outside a call, its modules always show the sharded parameters, even while it stays gathered."""
 
     def __init__(self, name: str, state: State, mesh: Mesh, device: torch.device, passes: Passes) -> None:
-        self.state, self.slots, self._passes, self._device = state, state.slots, passes, device
+        self._mesh, self._passes, self._device = mesh, passes, device
         self.label = UNIT + (name or "of the model's remaining parameters")
         self.opener: object = None  # the module or method that is running, and has had it gathered
         self.is_in_backward = False
@@ -55,6 +55,11 @@ class Unit:
         self._first_node = self._borrowers = 0  # as the call began
         self.autocast: torch.dtype | None = None
         self._context, self._widens = contextlib.ExitStack(), False
+        self.bind(state)
+
+    def bind(self, state: State) -> None:
+        """Take over from FSDP2's own hooks. It is done again each time that the ranks change."""
+        self.state, self.slots, mesh = state, state.slots, self._mesh
         state.remove_hooks()
         if self.slots:
             shards, copies = state.ranks()
@@ -119,6 +124,11 @@ class Unit:
         return args, kwargs
 
     def _check_untouched(self) -> None:
+        if self._mesh.guest is not None:
+            raise RuntimeError(
+                "A joiner gets its sharded weights only in checkpointer.run(), so its set-up cannot call the "
+                "model. Move that call into the function. The job goes on."
+            )
         for slot in self.slots:
             if fault := slot.fault():
                 raise RuntimeError(

@@ -1,18 +1,19 @@
 """`prepare(shard_weights=...)`: shards a model with `fully_shard`, or takes over one that the user has."""
 
-import collections
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from torchdist.collectives.communicator import Communicator
-from torchdist.collectives.mesh import Mesh
 from torchdist.raw import is_dtensor, local
 from torchdist.strategies.common.gradients.all_reduce import AllReduceSync
+from torchdist.strategies.common.replicator import Choices
 from torchdist.strategies.common.sharded import choosing, entries, fsdp, meshes, superseded
 from torchdist.strategies.common.sharded.passes import ShardedPasses
+from torchdist.strategies.common.sharded.resharding import Layout
 from torchdist.strategies.common.sharded.unit import Unit
+from torchdist.strategies.setup import Setup
 
 _CHUNK_BYTES = 8 << 20
 _MULTIPLIERS = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)  # autocast casts their weights
@@ -59,51 +60,58 @@ def _is_multiplied(slot: fsdp.Slot) -> bool:
 class ShardedWeights:
     """One strategy's models whose weights are sharded."""
 
-    def __init__(self, mesh: Mesh, device: torch.device, gradients: AllReduceSync) -> None:
-        self._mesh, self._device = mesh, device
+    def __init__(self, setup: Setup, device: torch.device, gradients: AllReduceSync) -> None:
+        self._mesh, self._device = setup.mesh, device
+        self._layouts: list[Layout] = []  # only with min_replicas
         self.passes = ShardedPasses(gradients)
         gradients.include(self.passes)
+        setup.on_interruption.append(self.passes.abandon)
+        setup.on_resharding.append(self._reshard)
 
-    def shard(
-        self, model: nn.Module, asked: list[nn.Module] | None, replicas: int, whole: Any
-    ) -> nn.Module | None:
-        """With that many replicas to a copy. `whole` is the strategy's `DeviceMesh`. Returns any new root."""
-        from torch.distributed.fsdp import fully_shard
-
-        mesh, plan = self._mesh, choosing.plan(model, asked)
+    def shard(self, model: nn.Module, choices: Choices, replicas: int, whole: Any) -> None:
+        """With that many replicas to a copy. `whole` is the strategy's `DeviceMesh`."""
+        mesh, plan = self._mesh, choosing.plan(model, choices.shard_units)
         grid = whole["data"] if replicas == mesh.grad.size else meshes.hybrid(mesh, self._device, replicas)
         root = None if choosing.is_callable(model) else _Root(model)
         # One buffer for all chunks, since new ones between the shards would fragment the heap.
         room = torch.empty(0, dtype=torch.uint8, device=self._device)
+        layout = Layout(
+            model, root, None if choices.shard_weights is True else int(choices.shard_weights), {}
+        )
         for unit, parameters in plan.items():
-            places = collections.defaultdict[Tensor, list[tuple[nn.Module, str]]](list)
-            for module in unit.modules():
-                for name, each in module.named_parameters(recurse=False, remove_duplicate=False):
-                    places[each].append((module, name))
             for parameter in parameters:
                 if not parameter.is_contiguous():  # as with channels_last, which FSDP2 lacks
                     parameter.data = parameter.contiguous()
-            others: Any = set(places).difference(parameters)
             target = root if root is not None and unit is model else unit
-            fully_shard(target, mesh=grid, ignored_params=others)
-            for old in parameters:
-                missed = [(module, name) for module, name in places[old] if getattr(module, name) is old]
-                new = next(getattr(*place) for place in places[old] if place not in missed)
-                for module, name in missed:
-                    fsdp.tie(target, new, module, name)
+            for old, new in fsdp.shard(target, parameters, grid):
                 source = local(old).detach()
                 first_row = mesh.grad.rank % replicas * -(-len(source) // replicas)
                 _take_chiefs(
                     source, local(new).detach(), first_row, mesh.grad if is_dtensor(old) else mesh.step, room
                 )
                 superseded.supersede(old, new)
-        return root
+                if mesh.guest is not None:
+                    fsdp.shrink(target, new)
+            layout.parameters[target] = list(map(superseded.current, parameters))
+        layout.units = self.adopt(model, root)
+        if mesh.step.is_elastic:
+            self._layouts.append(layout)
+        for slot in (slot for each in layout.units.values() for slot in each.slots if mesh.guest is not None):
+            slot.hollow()  # a joiner's one shard is the whole model, which may not fit
 
-    def adopt(self, model: nn.Module, root: nn.Module | None) -> None:
-        """Take charge of its units, whoever has made them."""
+    def _reshard(self, term: int) -> None:
+        for layout in self._layouts:
+            replicas = layout.replicas_to_a_copy(self._mesh.step.size)
+            layout.reshard(meshes.of_term(self._mesh, self._device, replicas, term), self._device)
+            for unit in layout.units.values():
+                _lower_precision(unit)
+
+    def adopt(self, model: nn.Module, root: nn.Module | None = None) -> dict[nn.Module, Unit]:
+        """Take charge of its units, whoever has made them. Returns the new ones."""
+        units = {}
         for name, state in list(fsdp.states_in(model, root)):
             if not self._is_adopted(state):
-                unit = Unit(name, state, self._mesh, self._device, self.passes)
+                unit = units[state.modules[0]] = Unit(name, state, self._mesh, self._device, self.passes)
                 entries.install(
                     unit,
                     (model,) if state.modules[0] is root else state.modules,
@@ -112,6 +120,7 @@ class ShardedWeights:
                 self.passes.add(unit)
                 for slot in unit.slots:
                     _forbid_gradients(slot.sharded)
+        return units
 
     def _is_adopted(self, state: fsdp.State) -> bool:
         return "__deepcopy__" in vars(state.modules[0]) or any(
@@ -122,8 +131,13 @@ class ShardedWeights:
         """Gather in that dtype what autocast would cast, whose copies would last until backward."""
         for unit in set(filter(None, map(self.passes.unit_of, model.parameters()))):
             unit.autocast = dtype
-            for slot in filter(_is_multiplied, unit.slots):
-                slot.gather_as(dtype)
+            _lower_precision(unit)
+
+
+def _lower_precision(unit: Unit) -> None:
+    if unit.autocast is not None:
+        for slot in filter(_is_multiplied, unit.slots):
+            slot.gather_as(unit.autocast)
 
 
 def _forbid_gradients(parameter: Tensor) -> None:
