@@ -44,7 +44,8 @@ def alone_and_disturbed(tasks, folder, name, arguments, dies_at, **setup):
     calm, troubled = ([*arguments, "--output", folder / each] for each in ("calm", "troubled"))
     alone = tasks(example, name, calm, None, strategy="one_device", ranks=1, servers=0)
     assert isinstance(tasks(example, name, troubled, dies_at, **setup).error(0), td.PeerLostError)
-    assert all(0 < step <= dies_at for step in tasks(example, name, troubled, None, **setup).results())
+    resumed = tasks(example, name, troubled, None, **setup).results()
+    assert all(0 < step <= dies_at + 1 for step in resumed)  # a survivor saves the update that it had made
     assert alone.results() == [0]
     return folder / "calm", folder / "troubled"
 

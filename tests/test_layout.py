@@ -144,7 +144,16 @@ def trespasses(trees):
 
 
 # Private names of torch that one of our modules happens to use too.
-TORCHS = {"_buffers", "_devices", "_load_from_state_dict", "_modules", "_parameters", "_timeout", "_version"}
+TORCHS = {
+    "_buffers",
+    "_devices",
+    "_load_from_state_dict",
+    "_modules",
+    "_parameters",
+    "_timeout",
+    "_version",
+    "_world",
+}
 
 
 def test_no_module_reads_anothers_private_name():

@@ -109,7 +109,8 @@ class VariableHome:
     def global_step(self, counter: StepCounter) -> "Variable":
         variable = Variable.__new__(Variable)
         variable._store = self.step_store(counter)
-        variable._describe(variable._store.read(), "global_step", "only_first", "on_write", self)
+        like = torch.zeros((), dtype=torch.int64, device="cpu")
+        variable._describe(like, "global_step", "only_first", "on_write", self)
         return variable
 
     def check(self, variable: object, call: str) -> "Variable":

@@ -78,7 +78,8 @@ def _find_job(place: str, timeout: float) -> tuple[Message, View]:
 class Elastic(Elasticity):
     """Connects a strategy in place of `setup.connect`. A joiner sets up alone, until `checkpointer.run`."""
 
-    def __init__(self, setup: Setup, cluster: Cluster) -> None:
+    def __init__(self, setup: Setup, cluster: Cluster, has_servers: bool = False) -> None:
+        self.servers: Any = None  # how a joiner finds them
         self._setup, self._has_run, self.is_running = setup, False, False
         self._broadcasts: list[str] = []  # of the set-up, which a joiner's repeats
         self._unread: Iterator[str] = iter(())
@@ -94,11 +95,18 @@ class Elastic(Elasticity):
         if self._welcomed_by is None:
             self.min_replicas, self.first_size = setup.settings["min_replicas"], cluster.world_size
             self._check_settings()
-            mesh = setup.connect(cluster)
+            mesh = setup.connect(cluster, World.join(cluster, setup.timeout) if has_servers else None)
         else:
             welcome = self._welcomed_by[0]
             self.min_replicas, self.first_size = welcome["min_replicas"], welcome["first_size"]
             self._check_settings()
+            self.servers = welcome["servers"]
+            if has_servers != (self.servers is not None):
+                raise ReplicaMismatchError(
+                    f"This process cannot join: it has the strategy {setup.name}, but the job has "
+                    f"{'no ' * has_servers}parameter servers. Name the job's strategy in the script, or in "
+                    "TORCHDIST_STRATEGY. The job goes on."
+                )
             self._broadcasts, self._unread = welcome["broadcasts"], iter(welcome["broadcasts"])
             alone = dataclasses.replace(cluster, rank=0, world_size=1)
             mesh = setup.connect(alone, World.join(alone, setup.timeout))
@@ -205,6 +213,7 @@ class Elastic(Elasticity):
             "broadcasts": self._broadcasts,
             "description": _pack(description),
             "refusal": self._refusal,
+            "servers": self.servers,
         }
         self.membership.roster.welcome = welcome if self.takes_joiners else None
         self._has_run = self.is_running = True

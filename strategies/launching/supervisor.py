@@ -164,6 +164,8 @@ class Supervisor:
 
     def _is_survived(self, rank: int, task: _Task, failure: Failure) -> bool:
         """Whether the job goes on without it, as it does with min_replicas. It is replaced if it may be."""
+        if rank >= self._replicas:
+            return False
         run, was_admitted = restarts.read_run(self._store), restarts.was_admitted(self._store, failure.pid)
         if not run.is_on and (was_admitted or not task.is_replacement) and failure.pid not in run.lost:
             return False

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchdist import gpu
+from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.operations import describe
 from torchdist.embedding.shards import shard_of
 from torchdist.raw import is_writable, memory_of
@@ -48,12 +49,22 @@ def _buffer_finder(module: nn.Module, name: str) -> Callable[[], Tensor | None]:
 class Copies:
     """Keeps a worker's tensors and the servers' pieces the same."""
 
-    def __init__(self, servers: Servers, in_step: bool, leads: bool) -> None:
-        """`in_step` is whether only these replicas change the servers' values. The first `leads`."""
-        self._servers, self._in_step, self._leads = servers, in_step, leads
+    def __init__(self, servers: Servers, in_step: bool, replicas: Communicator) -> None:
+        """`in_step` is whether only these replicas change the servers' values. The first of them leads."""
+        self._servers, self._in_step, self._replicas = servers, in_step, replicas
         self._planner, self._numbers = Planner(servers.count), itertools.count()
         self._parameters = WeakIdKeyDictionary()
         self._buffers: dict[tuple[int, str], Copy] = {}
+
+    @property
+    def _leads(self) -> bool:
+        return self._replicas.rank == 0
+
+    def regroup(self, term: int) -> None:
+        """The servers may be a step ahead, or have half of one. The next update sends them every weight."""
+        self._numbers = itertools.count(term << 32)
+        for copy in self._all():
+            copy.mark = None
 
     def knows(self, parameter: Tensor) -> bool:
         return parameter in self._parameters

@@ -79,7 +79,6 @@ class ServerUpdater(Updater):
         self._key, self._servers, self._copies, self._comm = key, servers, copies, comm
         self._keys: list[dict[int, list[str]]] = []  # for each group, its pieces by server
         self._members: list[list[int]] = []  # the ids of each group's parameters
-        self._source = f"crew {servers.rank // comm.size}"  # journals hold this word
         self._options_only = False
         groups, description = self._groups(optimizer), optimizers.describe(optimizer)
         states: dict[int, dict[str, State]] = {server: {} for server in groups}
@@ -111,6 +110,10 @@ class ServerUpdater(Updater):
         )
         setup.patches.hook(Change.SHARDED_STATE, optimizer, loading, reading)
         setup.patches.wrap(Change.SHARDED_STATE, optimizer, "__getstate__", _refuse_partial_state)
+
+    @property
+    def _source(self) -> str:
+        return f"crew {self._servers.rank // self._comm.size}"  # journals hold this word
 
     def owns_state(self, optimizer: Optimizer) -> bool:
         return True

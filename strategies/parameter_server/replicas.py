@@ -50,10 +50,15 @@ class ServerReplicas(Replicas):
     def __init__(self, setup: Setup, gradients: ServerSync, variables: ServerVariables) -> None:
         super().__init__(setup, variables.device, gradients)
         self.servers, self._on_workers = variables.servers, WorkerUpdater(gradients, variables.steps)
-        self.copies = Copies(self.servers, self.servers.consistency == "sync", self.comm.rank == 0)
+        self.copies = Copies(self.servers, self.servers.consistency == "sync", self.comm)
         self.tickets = itertools.count()  # of the functions that any Coordinator schedules
         self._optimizer_numbers, self._restores = itertools.count(), itertools.count(1)
         self._named: dict[str, weakref.ref[Tensor]] = {}
+        setup.on_regroup += [self._regroup, self.copies.regroup]
+
+    def _regroup(self, term: int) -> None:
+        """A joiner has not made the calls that the loop did, so numbers start from one that all know."""
+        self._optimizer_numbers, self._restores = itertools.count(term << 32), itertools.count(term << 32)
 
     def placement(self) -> dict[str, list[str]]:
         return {
@@ -125,6 +130,9 @@ class ServerReplicas(Replicas):
     def restoring(self) -> Iterator[None]:
         """The chief's worker loads the servers. If it restarts, it must not take them back in time."""
         servers, key = self.servers, f"Call {next(self._restores)} of checkpointer.restore()"
+        if servers.is_guest:
+            yield
+            return
         is_done = servers.call(0, "agree", key=key) is not None
         is_chiefs = servers.rank == self.comm.rank
         servers.takes_restore = is_chiefs and not self.comm.broadcast_value(is_done, "checkpointer.restore()")

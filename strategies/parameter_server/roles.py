@@ -41,8 +41,9 @@ class Role:
         self.store: dist.Store | None = None  # where the servers say where they are
         if cluster.world_size == 1 and not cluster.servers:
             self.store = dist.HashStore()
-        elif not addresses.is_listed(cluster):
+        elif not addresses.is_listed(cluster) and "join" not in settings:
             self.store = stores.open_store(cluster, timeout)
+        self.find = addresses.finder(cluster, self.store, self._keys)
         self._central: tuple[loop.Server, threading.Thread] | None = None
 
     def announce_restarts(self, processes: int) -> None:
@@ -89,16 +90,15 @@ class Role:
         self._central = server, threading.Thread(target=serve, name="torchdist-storage", daemon=True)
         self._central[1].start()
 
-    def call(self, incarnation: str) -> Caller:
+    def call(self, incarnation: str, rank: int) -> Caller:
         cluster = self._cluster
         if self._by_torch:
             from torchdist.strategies.parameter_server.rpc.torch_rpc import TorchCaller
 
             return TorchCaller.start(cluster, addresses.is_on_one_host(cluster), self._timeout)
-        if not cluster.servers and cluster.rank == 0:
+        if not cluster.servers and cluster.rank == 0 and "join" not in self._settings:
             self._host_central_storage()
-        find = addresses.finder(cluster, self.store, self._keys)
-        return ZmqCaller(find, self._keys, Sender(cluster.rank, incarnation), self._timeout)
+        return ZmqCaller(self.find, self._keys, Sender(rank, incarnation), self._timeout)
 
     def close(self, waits: bool) -> None:
         """Central storage lasts until the other workers are done with it, unless the chief has failed."""

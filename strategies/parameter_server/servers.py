@@ -12,24 +12,27 @@ from torch import Tensor
 
 from torchdist.callsite import user_line
 from torchdist.checkpoint import preemption
-from torchdist.errors import CheckpointError, CollectiveError
+from torchdist.errors import CheckpointError, CollectiveError, PeerLostError
 from torchdist.memory import undo
-from torchdist.strategies.parameter_server.rpc.base import Caller, from_fault, placement
+from torchdist.strategies.parameter_server.rpc.base import Caller, from_fault, placement, server_lost
 from torchdist.strategies.parameter_server.server.state import TASK, Tag
 
 _FAREWELL_SECONDS = 2.0
+_FIRST_VALUES = ("declare", "write", "write_state", "write_shared_state")  # which a live job has no use for
 
 
 class Servers:
     """One worker's connections to all the servers."""
 
     def __init__(
-        self, caller: Caller, count: int, rank: int, ranks: int, incarnation: str, timeout: float
+        self, caller: Caller | None, count: int, rank: int, ranks: int, incarnation: str, timeout: float
     ) -> None:
         """With a `count` of 0, the one server is central storage in the chief."""
         self.count, self.is_central, self.timeout = max(count, 1), not count, timeout
         self.rank, self._ranks, self._incarnation = rank, ranks, incarnation
-        self._caller: Caller | None = caller
+        self._caller = caller
+        self.is_guest = False  # a joiner, in its set-up
+        self._loss: Exception | None = None  # of a server
         self._pid = os.getpid()
         self._histories: dict[int, str] = {}
         self._counts = collections.Counter[str]()
@@ -60,6 +63,13 @@ class Servers:
                 "A forked process, such as a loader's worker, cannot reach the parameter servers. Read the "
                 "value in the loop, and pass it on."
             )
+        if self.is_guest and call in _FIRST_VALUES:
+            return dict.fromkeys(arguments)
+        if self.is_guest:
+            raise RuntimeError(
+                "A joiner reaches the parameter servers only in checkpointer.run(), so its set-up cannot "
+                "use a variable or a table. Move that into the function. The job goes on."
+            )
         seconds, signals = seconds or self.timeout, preemption.watched()
         messages = {
             server: [
@@ -80,7 +90,11 @@ class Servers:
                 raise RuntimeError(
                     "This needs the parameter servers, but the strategy is closed. Close it later."
                 )
-            replies = self._caller.exchange(messages, seconds, paths)
+            try:
+                replies = self._caller.exchange(messages, seconds, paths)
+            except PeerLostError as error:
+                self._loss = PeerLostError(str(error))
+                raise
         for server, reply in replies.items():
             if "fault" in reply:
                 raise from_fault(reply["fault"], server)
@@ -132,7 +146,7 @@ class Servers:
             self._task = None
 
     def join(self, job: dict[str, Any]) -> None:
-        self.consistency: str | int = job["consistency"]
+        self.job = job
         self._histories = self.call_each("join", {server: {"job": job} for server in range(self.count)})
         together = {"key": "The servers", "value": list(self._histories.values())}
         for server, known in self.call_each("agree", dict.fromkeys(self._histories, together)).items():
@@ -141,6 +155,32 @@ class Servers:
                     f"Parameter server {server} holds state from a job whose other servers have lost theirs, "
                     "or have finished. Start all tasks again, with a new snapshot_dir if there is one."
                 )
+
+    @property
+    def consistency(self) -> str | int:
+        found: str | int = self.job["consistency"]
+        return found
+
+    def await_admission(self, job: dict[str, Any]) -> None:
+        self.job, self.is_guest = job, True
+
+    def regroup(self, caller: Caller, rank: int, ranks: int, incarnation: str, term: int) -> None:
+        """Join them again, as one of a new group of workers. They then refuse every earlier one."""
+        # Until the new connection is up, the old one keeps them from taking the job for over.
+        with self.lock, contextlib.ExitStack() as stack:
+            if self._caller is not None:
+                stack.callback(self._caller.close)
+            self._caller, self.rank, self._ranks, self._incarnation = caller, rank, ranks, incarnation
+            self.is_guest = False
+            self._counts.clear()
+            before = self._histories
+            with contextlib.suppress(PeerLostError):
+                if self._loss is None:
+                    self.join({**self.job, "ranks": ranks, "term": term})
+            for server in (each for each in before if before[each] != self._histories[each]):
+                self._loss = server_lost(server, "was restarted, and has lost its state. Pass snapshot_dir.")
+        if self._loss is not None:  # as an error that no new group is formed for
+            raise RuntimeError(f"min_replicas outlasts workers, but not servers. {self._loss}")
 
     def leave(self, failure: str | None) -> None:
         for server in self._histories:  # one at a time, so that a lost one keeps the news from no other

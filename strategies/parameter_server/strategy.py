@@ -17,7 +17,9 @@ from torchdist.errors import CollectiveError, Dismissed, quote
 from torchdist.strategies import relaunch, settings
 from torchdist.strategies.base import Strategy
 from torchdist.strategies.common import devices
+from torchdist.strategies.common.elastic import Elastic
 from torchdist.strategies.common.replicas import start_replica
+from torchdist.strategies.parameter_server import elastic
 from torchdist.strategies.parameter_server.data import AsynchronousDistributor
 from torchdist.strategies.parameter_server.gradients import ServerSync
 from torchdist.strategies.parameter_server.replicas import ServerReplicas
@@ -60,7 +62,7 @@ def _join_servers(setup: Setup, role: Role, replicas: int, consistency: str | in
     cluster = setup.cluster
     incarnation = setup.mesh.step.broadcast_value(secrets.token_hex(8), "get_strategy()")
     servers = Servers(
-        role.call(incarnation),
+        role.call(incarnation, cluster.rank),
         len(cluster.servers),
         cluster.rank,
         cluster.world_size,
@@ -71,6 +73,11 @@ def _join_servers(setup: Setup, role: Role, replicas: int, consistency: str | in
     job = {"ranks": cluster.world_size, "replicas": replicas, "consistency": consistency}
     servers.join({**job, "life": incarnation if consistency == "sync" else "any"})
     role.announce_joined()
+    return servers
+
+
+def _leave_on_closing(setup: Setup, role: Role, servers: Servers) -> None:
+    cluster = setup.cluster
 
     def leave(error: BaseException | None) -> None:
         if (
@@ -85,7 +92,6 @@ def _join_servers(setup: Setup, role: Role, replicas: int, consistency: str | in
 
     setup.on_close.append(leave)
     setup.closes_with_uncaught = True  # if a worker has failed, the servers wait for it to restart
-    return servers
 
 
 class ParameterServerStrategy(Strategy):
@@ -103,12 +109,18 @@ class ParameterServerStrategy(Strategy):
         "rpc",
         "token",
         "snapshot_dir",
+        "min_replicas",
+        "join",
     )
 
     def _build(self, setup: Setup) -> Parts:
-        cluster = clusters.with_servers(clusters.resolve(), setup.settings.get("num_ps"))
+        is_joiner, is_elastic = "join" in setup.settings, settings.is_elastic(setup.settings)
+        place = elastic.joiners_cluster if is_joiner else clusters.with_servers
+        cluster = place(clusters.resolve(), setup.settings.get("num_ps"))
         relaunch.start_replicas(cluster, setup.settings)
         replicas = _replicas_per_worker(cluster, setup)
+        if is_elastic:
+            elastic.check(cluster, setup.settings, replicas)
         consistency = setup.settings.get("consistency", "sync")
         role, in_step = Role(cluster, setup.settings, setup.timeout), consistency == "sync"
         if cluster.role == "ps":
@@ -116,14 +128,21 @@ class ParameterServerStrategy(Strategy):
             raise Dismissed
         role.announce_restarts(0 if in_step or not cluster.servers else replicas)
         setup.on_close.append(lambda error: role.close(waits=not is_failure(error)))
-        world = (
-            World.join(cluster, setup.timeout)
-            if in_step
-            else _join_own_worker(cluster, role, replicas, setup.timeout)
-        )
-        mesh, device = setup.connect(cluster, world), start_replica(setup)
-        servers, distributor = _join_servers(setup, role, replicas, consistency), None
-        if mesh.step.size < cluster.world_size:
+        elasticity = Elastic(setup, cluster, has_servers=True) if is_elastic else None
+        if not in_step:
+            setup.connect(cluster, _join_own_worker(cluster, role, replicas, setup.timeout))
+        elif elasticity is None:
+            setup.connect(cluster, World.join(cluster, setup.timeout))
+        mesh, device, distributor = setup.mesh, start_replica(setup), None
+        if elasticity is not None and is_joiner:
+            servers = elastic.as_guest(setup, elasticity, role)
+            setup.on_close.append(lambda _: servers.close())
+        else:
+            servers = _join_servers(setup, role, replicas, consistency)
+        _leave_on_closing(setup, role, servers)
+        if elasticity is not None:
+            elastic.follow(setup, elasticity, role, servers)
+        elif mesh.step.size < cluster.world_size:
             mesh.world = mesh.batch = Relayed(cluster.world_size, cluster.rank, servers.share)
             distributor = AsynchronousDistributor(setup, device, servers)
         gradients, variables = ServerSync(setup, device), ServerVariables(setup, device, servers, replicas)

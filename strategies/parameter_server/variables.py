@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchdist.collectives.operations import describe
+from torchdist.collectives.relayed import Alone
 from torchdist.strategies.parameter_server import roles
 from torchdist.strategies.parameter_server.server.state import GLOBAL_STEP, Tag
 from torchdist.strategies.parameter_server.servers import Servers
@@ -98,9 +99,14 @@ class ServerVariables(VariableHome):
         self, setup: Setup, device: torch.device, servers: Servers, replicas_per_worker: int
     ) -> None:
         super().__init__(setup.mesh.step, device, setup.tracker.note_combining)
-        self.servers, self.updating = servers, setup.mesh.run_of(replicas_per_worker)
+        self.servers = servers
+        self.updating = Alone() if setup.mesh.step.is_elastic else setup.mesh.run_of(replicas_per_worker)
         self.steps = RemoteVariableStore(self, 0, GLOBAL_STEP)
         self._made = self._turns = 0
+        setup.on_regroup.append(self._regroup)
+
+    def _regroup(self, term: int) -> None:
+        self._made = self._turns = term << 32
 
     def step_store(self, counter: StepCounter) -> VariableStore:
         return self.steps  # the first server counts the updates of all workers

@@ -52,3 +52,10 @@ def test_a_restart_by_torchrun_goes_on_from_the_last_step(jobs):
     flags = "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=3", "--max-restarts=1"
     output = finish(jobs.torchrun(loop.__file__, *flags, arguments=[run.folder]))
     assert [run.calls(rank) for rank in "012"] == [[[3, 6]]] * 3, output
+
+
+def test_a_worker_of_synchronous_servers_is_replaced(jobs):
+    faults = [["0", 11, "update", "SIGKILL"], ["1", 12, "forward", AWAIT]]
+    run = Run(jobs, 2, None, starts=False, faults=faults)
+    output = finish(launch(run, "-n", 2, "--ps", 1, "--min-replicas", 1))
+    assert run.calls("1") == [[2, 0], [1, 8], [2, 14]] and run.calls("0+") == [[2, 14]], output

@@ -73,7 +73,11 @@ class Keeper:
         self.is_active = False
 
     def _can_keep(self) -> bool:
-        return spread_item(self._items, self._training, self._training.elasticity is not None) is None
+        training = self._training
+        return (
+            training.keeps_steps
+            and spread_item(self._items, training, training.elasticity is not None) is None
+        )
 
     def begin(self, steps: int) -> None:
         """On all ranks together."""

@@ -74,8 +74,8 @@ def _run(args: argparse.Namespace) -> int:
             ) from None
     if args.min_replicas and args.min_replicas > args.replicas and not args.join:
         raise ValueError(f"--min-replicas {args.min_replicas} is more than -n {args.replicas}. Lower it.")
-    if args.ps and (args.min_replicas or args.join):
-        raise ValueError("--min-replicas and --join are for the mirrored strategies. Leave out --ps.")
+    if args.ps and args.join:
+        raise ValueError("--join adds workers to a job, which has its servers already. Leave out --ps.")
     if args.join and not tokens.users():
         raise ValueError(f"--join needs the job's secret. Set {tokens.VARIABLE} to one value, for both.")
     options = {"min_replicas": args.min_replicas, "join": args.join}

@@ -95,6 +95,8 @@ class ServerState:
     def _join(self, rank: int, job: dict[str, Any]) -> None:
         if job["life"] != self.job.get("life"):  # synchronous workers that start again are a new job
             self._start(job)
+        if job.get("term") != self.job.get("term"):  # a new group of workers, under min_replicas
+            self.seen, self.done = set(), set()
         self.job = job
         self.seen.add(rank)
         self.done.discard(rank)

@@ -1,5 +1,6 @@
 """Which workers a server has heard from, has lost, or is done with."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -86,6 +87,10 @@ class Workers:
     def admit(self, sender: Sender, job: dict[str, Any], since: float) -> None:
         """Let in a worker that asked to join at that time. Raises NotYet, or why it is not of this job."""
         known = self._state.job
+        if job["life"] == known.get("life") and (ahead := job.get("term", 0) - known.get("term", 0)):
+            if ahead < 0:
+                raise PermissionError(f"the job has gone on without rank {sender.rank}. Let this one end.")
+            self._forget_all()
         # Synchronous workers start again all together, and the servers then forget the job before.
         is_restart = job["life"] != known.get("life") and job["consistency"] == known.get("consistency")
         if not self._is_clear(sender, list(self.incarnations) if is_restart else [sender.rank], since):
@@ -98,6 +103,18 @@ class Workers:
                         "every task the same settings."
                     )
         self.heard(sender, job["ranks"])
+
+    def _forget_all(self) -> None:
+        """Under min_replicas, once a new group has numbered its ranks anew."""
+        self._replaced.update(itertools.starmap(Sender, self.incarnations.items()))
+        for each in (
+            self.incarnations,
+            self._reasons,
+            self._away_since,
+            self._still_since,
+            self._finished_at,
+        ):
+            each.clear()
 
     def _is_clear(self, sender: Sender, rivals: Iterable[int], since: float) -> bool:
         """Whether those ranks are out of its way. Raises if one never will be."""
