@@ -4,6 +4,7 @@ As a script it takes a folder, which has `plan.json`. Its name comes from NAME, 
 """
 
 import contextlib
+import ctypes
 import json
 import os
 import signal
@@ -199,6 +200,7 @@ class Saboteur:
 
     def __init__(self, folder, name, plan):
         self.folder, self.pid, self.checkpointer, self.pause = folder, os.getpid(), None, plan.get("pause", 0)
+        self.shows_steps = plan.get("shows_steps")
         self.faults = [each[1:] for each in plan.get("faults", []) if each[0] in (name, "all")]
         for owner, method, point in (
             (Roster, "meet", "meeting"),
@@ -220,6 +222,8 @@ class Saboteur:
             if fault[1] == point and self.checkpointer.steps >= fault[0]:
                 self.faults.remove(fault)
                 self._act(fault[2])
+        if point == "after step" and self.shows_steps:
+            print(f"step {self.checkpointer.steps} on {td.current_strategy().world_size}", flush=True)
         if point == "forward":
             time.sleep(self.pause)
 
@@ -245,6 +249,9 @@ class Saboteur:
 
 def main(folder):
     name = os.environ.get("NAME") or os.environ["RANK"] + "+" * ("TORCHDIST_JOIN" in os.environ)
+    if "NAMESPACE" in os.environ:
+        with open(f"/run/netns/{os.environ['NAMESPACE']}") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
     plan = json.loads((folder / "plan.json").read_text())
     is_awaited = any(each[-1] == "await a joiner" for each in plan.get("faults", []))
     plan |= plan.get(name, {})

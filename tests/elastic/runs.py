@@ -39,10 +39,9 @@ class Run:
         (self.folder / "plan.json").write_text(json.dumps(self.plan))
 
     def _start(self, name, host, **variables):
-        prefix = () if host is None else self._hosts[0].prefixes[host]
-        self.processes[name] = self.jobs.start(
-            loop.__file__, self.folder, prefix=prefix, **self._variables | variables
-        )
+        if host is not None:  # it enters the namespace itself, so that it can be forked
+            variables["NAMESPACE"] = self._hosts[0].prefixes[host][-1]
+        self.processes[name] = self.jobs.start(loop.__file__, self.folder, **self._variables | variables)
         return self.processes[name]
 
     def start(self):

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from tests.elastic.runs import SECRET, Run
-from tests.jobs import finish, wait_for, wait_for_output
+from tests.jobs import ROOT, finish, wait_for, wait_for_output
 from torchdist.collectives.membership.views import History, Member, View
 
 IMPATIENT = {**SECRET, "TORCHDIST_SILENCE_LIMIT": 4}
@@ -96,3 +96,8 @@ def test_two_sides_never_both_have_a_quorum():
             assert not all(verdicts), (history, dead, sides)
             allowed += any(verdicts)
     assert allowed > 1000
+
+
+def test_seeded_faults_of_every_kind(jobs, hosts):
+    output = finish(jobs.start(ROOT / "scripts/losses.py", "--faults=8", "--epochs=60"), patience=280)
+    assert "After 8 faults every survivor is within 1e-9" in output
