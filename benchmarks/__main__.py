@@ -10,6 +10,7 @@ SUITES = (
     "embeddings",
     "checkpoints",
     "buckets",
+    "elastic",
     "parameter_server",
     "tpu",
     "memory",

@@ -43,7 +43,10 @@ def _save(archive: Archive, keeper: Keeper, steps: int) -> None:
     finally:
         run.others = ()
     archive.wait()
-    caveat = ". Random draws will not be those of an undisturbed run" * (draws is None or draws.may_be_stale)
+    has_workers = any(item.held.bookmark()["workers"][1] for item in archive.items if item.kind == "loader")
+    caveat = ". Random draws may differ from an undisturbed run's" * (
+        draws is None or draws.may_be_stale or has_workers
+    )
     print(f"torchdist: lost a rank, so saved step {steps} in {archive.folder}{caveat}", file=sys.stderr)
 
 
