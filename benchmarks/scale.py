@@ -10,6 +10,7 @@ import socket
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.control import wire
 from torchdist.collectives.control.groups import Process
 from torchdist.collectives.control.monitor import KILLED, Monitor
+from torchdist.collectives.control.monitor_link import MonitorLink
+from torchdist.collectives.control.rank_link import RankLink
 from torchdist.collectives.match_logs import MonitorLog
 from torchdist.collectives.matching import CallRecord
 
@@ -157,6 +160,36 @@ def step_costs(size: int) -> Iterator[tuple[str, float, int, int]]:
             yield name, max(map(statistics.median, zip(*busiest, strict=True))), max(traffic), max(sockets)
 
 
+def _process(rank: int) -> Process:
+    return Process(rank, f"host {rank // ON_A_HOST}", rank, str(rank // ON_A_HOST), "10.0.0.1")
+
+
+class Crowd:
+    """The monitor's link and every other rank's, each on its own thread, over loopback."""
+
+    def __init__(self, size: int, timeout: float = 60) -> None:
+        self.monitor, chief = Monitor(size), _process(0)
+        self.heard: list[list[wire.Message]] = [[] for _ in range(size)]
+        self.monitor.admit(chief, self.heard[0].append)
+        self.links: list[Any] = [MonitorLink(self.monitor, chief.machine, "token", timeout)]
+        address, self.most_sockets = ("127.0.0.1", self.links[0].listen(loopback=True)), 0
+        self.links[0].start()
+        for rank in range(1, size):
+            connection = wire.Connection(socket.create_connection(address))
+            facts = {"process": vars(_process(rank)), "world_size": size}
+            connection.send({"type": "hello", "token": "token", **facts})
+            self.links.append(link := RankLink(connection, rank, size, chief, "token", timeout))
+            link.deliver_to(self.heard[rank].append, [])
+            link.start()
+            while not self.monitor.knows(rank):
+                time.sleep(0.001)
+            self.most_sockets = max(self.most_sockets, self.links[0].sockets)
+
+    def close(self) -> None:
+        with ThreadPoolExecutor(64) as pool:
+            list(pool.map(lambda link: link.stop(), reversed(self.links)))
+
+
 def _receipt(rank: int, size: int) -> bytes:
     """Of a rank that has written its rows of 300 sharded tensors."""
     file, names = manifest.file_name(rank), [f"model.layers.{number}.weight" for number in range(300)]
@@ -186,9 +219,7 @@ def _monitor_costs(size: int) -> Iterator[tuple[str, float, int, int]]:
 
     def start() -> None:
         for rank in range(size):
-            monitor.admit(
-                Process(rank, f"host {rank // ON_A_HOST}", rank, str(rank // ON_A_HOST), "10.0.0.1"), count
-            )
+            monitor.admit(_process(rank), count)
         group = {"type": "enter", "member": 0, "generation": 0, "key": "step", "size": size, "family": "a"}
         from_all(lambda rank: {**group, "rank": rank, "transport": "auto", "where": "train.py:3"})
         meet(lambda rank: b"[]" if rank % ON_A_HOST else json.dumps([rank, 9, 12345]).encode())
@@ -208,6 +239,7 @@ def _monitor_costs(size: int) -> Iterator[tuple[str, float, int, int]]:
         leaving = {"type": "exit", "how": "raised PeerLostError", "finished": False, "completed": {"0": 7}}
         from_all(lambda _: leaving, range(size - 1))
 
+    (crowd := Crowd(size)).close()
     for name, work in {
         "start-up": start,
         "heartbeats, every 2 s": beat,
@@ -216,12 +248,12 @@ def _monitor_costs(size: int) -> Iterator[tuple[str, float, int, int]]:
     }.items():
         traffic[0], began = 0, time.thread_time()
         work()
-        yield name, time.thread_time() - began, traffic[0], size - 1
+        yield name, time.thread_time() - began, traffic[0], crowd.most_sockets
 
 
 def main() -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 4 * max(SIZES)), hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 8 * max(SIZES)), hard))
     cells: dict[str, list[str]] = {}
     for size in SIZES:
         for name, seconds, traffic, sockets in (*step_costs(size), *_monitor_costs(size)):

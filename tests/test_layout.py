@@ -12,6 +12,7 @@ import torchdist
 PACKAGE = Path(torchdist.__file__).parent
 # From the bottom up. A module may import from its own part and from lower layers.
 LAYERS = [
+    {"status"},
     {
         "errors",
         "activity",
@@ -151,6 +152,7 @@ TORCHS = {
     "_modules",
     "_parameters",
     "_timeout",
+    "_spec",
     "_version",
     "_world",
 }

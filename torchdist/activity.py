@@ -9,9 +9,10 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.autograd import profiler
 
+from torchdist.status.protocol import PHASES
+
 F = TypeVar("F", bound=Callable[..., Any])
 
-PHASES = ("computing", "loading", "waiting", "saving")
 COMPUTING, LOADING, WAITING, SAVING = range(4)  # whatever is none of the others counts as computing
 
 

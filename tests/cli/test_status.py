@@ -5,6 +5,8 @@ import logging
 import os
 import signal
 import socket
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -12,12 +14,13 @@ import torch
 import torchdist as td
 from tests import pool
 from tests.gpu.marks import NCCL, gpus
-from tests.jobs import wait_for, wait_for_output
+from tests.jobs import ROOT, wait_for, wait_for_output
 from tests.strategies import loops
 from torchdist import cli
-from torchdist.cli import status
-from torchdist.collectives.control import census, window
+from torchdist.collectives.control import census
 from torchdist.collectives.control.pace import Pace
+from torchdist.status import command as status
+from torchdist.status import protocol
 
 SCRIPT = """
     class Rows(torch.utils.data.Dataset):
@@ -92,14 +95,14 @@ def test_a_slow_a_stuck_a_frozen_and_a_killed_job(jobs, capsys, transport):
 
 
 def test_with_no_job_it_says_so(monkeypatch, capsys):
-    monkeypatch.setattr(window, "addresses", list)
+    monkeypatch.setattr(protocol, "addresses", list)
     assert cli.main(["status"]) == 0 and "No torchdist job" in capsys.readouterr().out
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="it needs to become another user")
 def test_another_user_is_told_nothing():
     with td.get_strategy("one_device"):
-        (address,) = [each for each in window.addresses() if each.name.endswith(b"-%d" % os.getpid())]
+        (address,) = [each for each in protocol.addresses() if each.name.endswith(b"-%d" % os.getpid())]
         heard = []
         for user in (0, 65534):
             with socket.socket(socket.AF_UNIX) as connection:
@@ -116,7 +119,7 @@ def test_many_ranks_that_are_alike_share_a_row():
     ranks = [
         {"rank": rank, "host": f"h{rank // 8}", **census.whereabouts(), "step": 5} for rank in range(1024)
     ]
-    ranks[700] |= census.unknown("not answering")
+    ranks[700] |= protocol.unknown("not answering")
     lines = status.describe({"script": "a.py", "slowest": 700, "ranks": ranks}).splitlines()
     assert len(lines) == 4 and "128 hosts" in lines[2] and lines[3].split()[:2] == ["700", "h87"]
 
@@ -157,3 +160,10 @@ def test_saves_and_restores_are_logged(tmp_path, caplog):
         f"Saved step 1 in {tmp_path}/000001-step-1",
         f"Restored step 1 from {tmp_path}/000001-step-1",
     ]
+
+
+def test_the_installed_command_does_not_wait_for_torch():
+    command = [sys.executable, "-X", "importtime", ROOT / "scripts/torchdist", "status", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "jobs" in json.loads(done.stdout)
+    assert "torchdist.status.command" in done.stderr and " torch\n" not in done.stderr

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import torch
 
 import torchdist
-from torchdist.cli import check, checkpoints, env, memory, run, status, verify
+from torchdist.cli import check, checkpoints, env, memory, run, verify
 from torchdist.errors import CheckpointError, CollectiveError
+from torchdist.status import command as status
 
 _MODULES = (run, status, verify, env, check, checkpoints, memory)
 

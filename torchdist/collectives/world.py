@@ -11,6 +11,7 @@ from torchdist.cluster import Cluster
 from torchdist.collectives.calls import Operation
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.control import job as jobs
+from torchdist.collectives.control import line
 from torchdist.collectives.control.interfaces import interface_of
 from torchdist.collectives.control.session import Session
 from torchdist.collectives.control.window import Window
@@ -22,13 +23,15 @@ from torchdist.collectives.transports.selection import Transports
 _lone_numbers = itertools.count()
 
 
-def _default_groups_settings(address: str) -> dict[str, str]:
+def _default_groups_settings(address: str, size: int) -> dict[str, str]:
     """Those that the user has not chosen."""
     settings = {
         # Left alone, gloo binds to what the host name resolves to, which is often loopback or nothing.
         "GLOO_SOCKET_IFNAME": interface_of(address),
         # Or an NCCL error in one of our groups has this one's monitor abort the process, minutes later.
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+        # Or gloo connects every pair of ranks at once, though nothing may ever use this group.
+        "TORCH_GLOO_LAZY_INIT": "1" * (size > line.MOST_DIRECT_RANKS),
     }
     return {name: value for name, value in settings.items() if value and name not in os.environ}
 
@@ -135,7 +138,7 @@ class World:
                 return
             store = dist.PrefixStore("default", transports.store) if self._session else dist.HashStore()
             patience, hook = timedelta(seconds=max(timeout, 60)), sys.excepthook
-            with settings_for_torch(_default_groups_settings(transports.address)):
+            with settings_for_torch(_default_groups_settings(transports.address, ranks.size)):
                 off_thread(
                     lambda: dist.init_process_group(
                         backend, store=store, rank=ranks.rank, world_size=ranks.size, timeout=patience

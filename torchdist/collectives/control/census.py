@@ -12,6 +12,7 @@ from torchdist.callsite import user_line
 from torchdist.collectives.control.groups import Process
 from torchdist.collectives.control.pace import Pace
 from torchdist.collectives.control.wire import Message
+from torchdist.status.protocol import PHASES, unknown
 
 ANSWER_SECONDS = 0.6
 _JUDGING_SECONDS = 2.0
@@ -30,16 +31,12 @@ def whereabouts() -> Message:
     steps, rows, *spent = now.totals()
     return {
         "step": steps,
-        "phase": activity.PHASES[now.phase],
+        "phase": PHASES[now.phase],
         "seconds": round(time.perf_counter() - now.since, 3),
         "where": frame and user_line(frame),
-        "spent": dict(zip(activity.PHASES, spent, strict=True)),
+        "spent": dict(zip(PHASES, spent, strict=True)),
         "rows_a_second": round(rows / (sum(spent) or 1), 1),
     }
-
-
-def unknown(phase: str) -> Message:
-    return {"phase": phase} | dict.fromkeys(("step", "seconds", "where", "spent", "rows_a_second"))
 
 
 def _holding_up(ranks: list[Message]) -> int | None:

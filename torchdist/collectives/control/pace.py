@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from torchdist import activity
+from torchdist.status.protocol import PHASES
 
 _WINDOWS = 3  # between heartbeats, in all of which it must have been slower
 _LEAST_STEPS = 3  # in a window
@@ -43,4 +44,4 @@ class Pace:
         if _own_time(its) - _own_time(usual) < _MARGIN * sum(its):
             return None
         phase = max(_OWN_PHASES, key=lambda each: its[each] - usual[each])
-        return slowest, activity.PHASES[phase], its[phase], usual[phase]
+        return slowest, PHASES[phase], its[phase], usual[phase]

@@ -20,8 +20,8 @@ from torchdist.cluster.description import is_loopback
 from torchdist.collectives.control import stores
 from torchdist.collectives.control.groups import Process
 from torchdist.collectives.control.job import this_process
-from torchdist.collectives.control.links import MonitorLink
 from torchdist.collectives.control.monitor import Monitor
+from torchdist.collectives.control.monitor_link import MonitorLink
 from torchdist.collectives.control.wire import Connection, Message
 from torchdist.errors import from_record, quote
 

@@ -12,13 +12,15 @@ import torch.distributed as dist
 from torchdist.cluster import Cluster
 from torchdist.collectives.control import job as jobs
 from torchdist.collectives.control import liveness, stores
-from torchdist.collectives.control.links import Link, MonitorLink, RankLink
+from torchdist.collectives.control.links import Link
 from torchdist.collectives.control.monitor import Monitor
+from torchdist.collectives.control.monitor_link import MonitorLink
+from torchdist.collectives.control.rank_link import RankLink
 from torchdist.collectives.control.rendezvous import Rendezvous
 from torchdist.errors import quote
 
 _LINGER_SECONDS = 5.0
-_DESCRIPTORS_A_RANK = 8  # the monitor's connection, the store's, and those of gloo's groups
+_DESCRIPTORS_A_RANK = 8  # at worst: the monitor's connection, the store's, and those of gloo's groups
 
 
 def _allow_descriptors(more: int) -> None:
@@ -46,7 +48,7 @@ class Session:
         if cluster.rank == 0:
             self.job = self._host(cluster.world_size, store)
         else:
-            self.job = self._call(store, is_announced=patience is not None)
+            self.job = self._call(cluster.world_size, store, is_announced=patience is not None)
         jobs.switch(self.job)
         self.link.start()
         _open.add(self)
@@ -56,7 +58,9 @@ class Session:
     def _host(self, world_size: int, store: dist.Store) -> jobs.Job:
         self._monitor = Monitor(world_size)
         job = jobs.Job.hosting(self._monitor, self._rendezvous.process, store, self._timeout)
-        self.link = link = MonitorLink(self._monitor, self._rendezvous.token, self._timeout)
+        self.link = link = MonitorLink(
+            self._monitor, job.process.machine, self._rendezvous.token, self._timeout
+        )
         try:
             self._rendezvous.announce(link, self._monitor)
         except BaseException:
@@ -64,14 +68,15 @@ class Session:
             raise
         return job
 
-    def _call(self, store: dist.Store, is_announced: bool) -> jobs.Job:
+    def _call(self, world_size: int, store: dist.Store, is_announced: bool) -> jobs.Job:
         rendezvous = self._rendezvous
         connection, chief, early = rendezvous.call(is_announced)
-        job = jobs.Job(rendezvous.process, chief, store, self._timeout, connection.send)
-        self.link = RankLink(connection, chief, job.receive, rendezvous.token, self._timeout)
-        for message in early:
-            if message["type"] == "abort":
-                job.receive(message)
+        process = rendezvous.process
+        self.link = link = RankLink(
+            connection, process.rank, world_size, chief, rendezvous.token, self._timeout
+        )
+        job = jobs.Job(process, chief, store, self._timeout, link.line.send)
+        link.deliver_to(job.receive, early)
         return job
 
     def disown(self) -> None:

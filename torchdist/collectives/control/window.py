@@ -1,17 +1,10 @@
-"""Where `torchdist status` looks into a process: a socket that only its user may read.
-
-Its name is in Linux's abstract namespace, so a killed job leaves nothing behind. Nothing is read from it.
-"""
+"""Where `torchdist status` looks into a process: a socket that only its user may read. It reads nothing."""
 
 import contextlib
 import json
 import os
-import re
 import socket
-import struct
 import threading
-from pathlib import Path
-from typing import NamedTuple
 
 import xxhash
 
@@ -19,37 +12,9 @@ from torchdist.collectives.control import census
 from torchdist.collectives.control import job as jobs
 from torchdist.collectives.control.groups import Process
 from torchdist.collectives.control.wire import Message
+from torchdist.status import protocol
 
-_NAME = re.compile(rb" @(torchdist-status-(\d+)-(\w+)-(\d+)-\d+)$", re.MULTILINE)
-_CREDENTIALS = struct.Struct("iII")
 _PATIENCE_SECONDS = census.ANSWER_SECONDS + 0.3
-
-
-class Address(NamedTuple):
-    """One process's window."""
-
-    job: str
-    rank: int
-    name: bytes
-
-
-def peer_of(connection: socket.socket) -> tuple[int, bool]:
-    """Its pid, and whether it is this user's."""
-    pid, uid, _ = _CREDENTIALS.unpack(
-        connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    )
-    return pid, uid == os.geteuid()
-
-
-def addresses() -> list[Address]:
-    """Those on this host that claim to be this user's."""
-    found = _NAME.findall(Path("/proc/net/unix").read_bytes())
-    own = (
-        Address(job.decode(), int(rank), b"\0" + name)
-        for name, uid, job, rank in found
-        if int(uid) == os.geteuid()
-    )
-    return sorted(set(own))
 
 
 def _row(process: Process, facts: Message) -> Message:
@@ -65,7 +30,7 @@ class Window:
         self._listener = socket.socket(socket.AF_UNIX)
         name = xxhash.xxh3_64_hexdigest(f"{job.chief.machine} {job.chief.pid}".encode())
         with contextlib.suppress(OSError):  # a job can do without
-            self._listener.bind(f"\0torchdist-status-{os.geteuid()}-{name}-{job.process.rank}-{self._pid}")
+            self._listener.bind(protocol.name_for(name, job.process.rank))
             self._listener.listen()
             self._thread.start()
         _open.add(self)
@@ -77,7 +42,7 @@ class Window:
             except OSError:
                 return
             with caller, contextlib.suppress(OSError):
-                if peer_of(caller)[1]:
+                if protocol.peer_of(caller)[1]:
                     caller.settimeout(1)
                     self._answer(caller)
 
@@ -88,7 +53,7 @@ class Window:
             json.dumps({"script": census.script(), "slowest": None, "ranks": ranks}).encode() + b"\n"
         )
         if (news := job.take_census(_PATIENCE_SECONDS)) is None:
-            news = {"slowest": 0, "ranks": [_row(job.chief, census.unknown("not answering")), *ranks]}
+            news = {"slowest": 0, "ranks": [_row(job.chief, protocol.unknown("not answering")), *ranks]}
         caller.sendall(json.dumps({"slowest": news["slowest"], "ranks": news["ranks"]}).encode() + b"\n")
 
     def close(self) -> None:

@@ -11,10 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from torchdist import activity
-from torchdist.cli import command
-from torchdist.collectives.control import census, window
-from torchdist.errors import name_ranks
+from torchdist.status import protocol
 
 Job = dict[str, Any]
 
@@ -24,23 +21,31 @@ _WATCH_SECONDS = 2.0
 
 
 def add_to(commands: Any) -> None:
-    command.add(commands, "status", _status).add_argument(
-        "--watch", action="store_true", help="repeat until Ctrl-C"
-    )
+    parser = commands.add_parser("status", help=_status.__doc__, description=_status.__doc__)
+    parser.set_defaults(perform=_status)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--watch", action="store_true", help="repeat until Ctrl-C")
 
 
-def _ask(address: window.Address) -> Job | None:
+def main() -> int:
+    """For a process that is to run only this subcommand."""
+    parser = argparse.ArgumentParser(prog="torchdist")
+    add_to(parser.add_subparsers())
+    return _status(parser.parse_args())
+
+
+def _ask(address: protocol.Address) -> Job | None:
     """As much as that process says in time. None if it has gone, or is another user's."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_PATIENCE_SECONDS)
         try:
             connection.connect(address.name)
-            pid, is_own = window.peer_of(connection)
+            pid, is_own = protocol.peer_of(connection)
         except BlockingIOError:  # it is frozen, and earlier callers fill its queue
             pid, is_own = 0, True
         except OSError:
             return None
-        silent = {"rank": address.rank, "host": socket.gethostname(), **census.unknown("not answering")}
+        silent = {"rank": address.rank, "host": socket.gethostname(), **protocol.unknown("not answering")}
         job = {"script": _script_of(pid), "slowest": None, "ranks": [silent]}
         with contextlib.suppress(OSError, ValueError), connection.makefile("rb") as lines:
             for line in lines if is_own else ():
@@ -64,7 +69,7 @@ def _merge(views: list[Job]) -> Job:
 
 
 def jobs() -> list[Job]:
-    addresses = window.addresses()
+    addresses = protocol.addresses()
     with ThreadPoolExecutor(max(1, len(addresses))) as pool:
         views = [
             (address.job, view)
@@ -88,16 +93,17 @@ def _span(values: list[Any], form: str) -> str | None:
 
 def _cells(alike: list[Job]) -> list[object]:
     first, hosts = alike[0], {row["host"] for row in alike}
-    spent = [sum(row["spent"][phase] for row in alike) for phase in activity.PHASES] if first["spent"] else []
+    more = f" and {len(alike) - _MOST_ROWS} more" * (len(alike) > _MOST_ROWS)
+    spent = [sum(row["spent"][phase] for row in alike) for phase in protocol.PHASES] if first["spent"] else []
     return [
-        name_ranks(row["rank"] for row in alike).partition(" ")[2],
+        ", ".join(str(row["rank"]) for row in alike[:_MOST_ROWS]) + more,
         first["host"] if len(hosts) == 1 else f"{len(hosts)} hosts",
         _span([row["step"] for row in alike], "d"),
         first["phase"],
         _span([row["seconds"] for row in alike], ".1f"),
         first["where"],
         _span([row["rows_a_second"] for row in alike], ".0f"),
-        *([f"{each / (sum(spent) or 1):.0%}" for each in spent] or ["-"] * len(activity.PHASES)),
+        *([f"{each / (sum(spent) or 1):.0%}" for each in spent] or ["-"] * len(protocol.PHASES)),
     ]
 
 
@@ -106,7 +112,7 @@ def describe(job: Job) -> str:
     for row in ranks:
         is_apart = len(ranks) <= _MOST_ROWS or row["rank"] == slowest
         groups.setdefault(row["rank"] if is_apart else (row["phase"], row["where"]), []).append(row)
-    header = ["rank", "host", "step", "phase", "seconds", "where", "rows/s", *activity.PHASES]
+    header = ["rank", "host", "step", "phase", "seconds", "where", "rows/s", *protocol.PHASES]
     table = [header, *(list(map(_as_text, _cells(alike))) for alike in groups.values())]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     title = f"{_as_text(job['script'])}: {len(ranks)} rank{'s' * (len(ranks) != 1)}"
