@@ -15,8 +15,11 @@ from collections.abc import Callable
 from multiprocessing import connection
 from typing import Any, NamedTuple, TypeVar
 
+import torch.distributed as dist
+
 from torchdist.checkpoint import saving
 from torchdist.checkpoint.preemption import EXIT_CODE
+from torchdist.cluster import restarts
 from torchdist.errors import CollectiveAbortedError, PeerLostError, RemoteTraceback
 from torchdist.strategies import factory, settings
 from torchdist.strategies.base import accepted_options
@@ -89,18 +92,31 @@ def _wait_for_exit(children: list[_Child], seconds: float) -> None:
         time.sleep(0.01)
 
 
-def _collect(children: list[_Child], pass_signals_on: Callable[[], None]) -> list[Any]:
+def _collect(
+    children: list[_Child], replicas: int, store: dist.Store, pass_signals_on: Callable[[], None]
+) -> list[Any]:
+    """A replica that the job outlives, as it may with min_replicas, has the result None."""
     outcomes: dict[int, Any] = {}
     failures: list[_Failure] = []
+    losses: list[_Failure] = []
     deadline = float("inf")
     while len(outcomes) < len(children) and time.monotonic() < deadline:
         pass_signals_on()
         running = [child for child in children if child.rank not in outcomes]
         ready = connection.wait([child.pipe for child in running], 0.1)
+        given_up = restarts.read_run(store).lost
         for child in running:
+            if child.popen.pid in given_up and not child.has_exited():  # it is frozen
+                child.signal(signal.SIGKILL)
             if child.pipe in ready or child.has_exited():
                 outcomes[child.rank] = outcome = child.outcome()
-                if isinstance(outcome, _Failure):
+                if not isinstance(outcome, _Failure):
+                    continue
+                if child.rank < replicas and restarts.is_outlived(store, child.popen.pid):
+                    outcomes[child.rank] = None
+                    losses.append(outcome)
+                    failures += losses * (len(losses) == replicas)
+                else:
                     failures.append(outcome)
                     seconds = _EXIT_SECONDS if outcome.is_preemption else _GRACE_SECONDS
                     deadline = min(deadline, time.monotonic() + seconds)
@@ -139,7 +155,7 @@ def _run(
             with contextlib.suppress(OSError):  # it has died already, which is reported below
                 child.pipe.send((sys.path, sys.argv))
                 child.pipe.send_bytes(work)
-        return _collect(children, pass_signals_on)[:replicas]
+        return _collect(children, replicas, store, pass_signals_on)[:replicas]
     finally:
         for child in children:
             child.end()

@@ -167,7 +167,7 @@ class Supervisor:
         if rank >= self._replicas:
             return False
         run, was_admitted = restarts.read_run(self._store), restarts.was_admitted(self._store, failure.pid)
-        if not run.is_on and (was_admitted or not task.is_replacement) and failure.pid not in run.lost:
+        if (was_admitted or not task.is_replacement) and not restarts.is_outlived(self._store, failure.pid):
             return False
         if run.is_on or was_admitted:
             self._lost.append(failure)

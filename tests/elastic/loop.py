@@ -141,9 +141,11 @@ class Training:
         )
         self.held_out = strategy.distribute(data.DataLoader(Rows(lambda _: None, 1), 23))
         self.log = {"rows": [], "scores": []}
+        self.seen = td.Variable(0) if plan.get("variable") and not is_plain else None
 
     def objects(self):
-        return {name: getattr(self, name) for name in ("model", "optimizer", "scheduler", "loader", "log")}
+        names = "model", "optimizer", "scheduler", "loader", "log", *["seen"] * (self.seen is not None)
+        return {name: getattr(self, name) for name in names}
 
     def evaluate(self):
         self.model.eval()
@@ -160,6 +162,9 @@ class Training:
                 with contextlib.nullcontext() if updates else strategy.no_sync():
                     strategy.backward(F.cross_entropy(self.model(x, ids), y) * self.scale)
                 self.log["rows"] += strategy.gather(ids).tolist()
+                if self.seen is not None:
+                    self.seen.assign_add(self.loader.local_rows)
+                    assert self.seen.read() == len(self.log["rows"]), self.seen.read()
                 self.at("before update")
                 if updates:
                     self.optimizer.step()

@@ -118,6 +118,8 @@ class Checkpointer:
         self._due |= self._every is not None and self.steps % self._every == 0
         keeps = keeper.is_active and not training.updates()[1]
         flags = keeper.keep(self.steps) if keeps else 0
+        if self._run is not None:
+            self._run.check_loaders()
         flags |= _APPLICANTS * (self._run is not None and self._run.has_applicants())
         news = self._hear_news("checkpointer.step()", flags)
         if keeps:

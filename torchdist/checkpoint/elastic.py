@@ -15,6 +15,7 @@ from torchdist import activity, trees
 from torchdist.checkpoint import handover, joining, ownership, shards
 from torchdist.checkpoint.archive import Archive
 from torchdist.checkpoint.keeping import Keeper, spread_item
+from torchdist.checkpoint.modes import Modes
 from torchdist.checkpoint.preemption import EXIT_CODE, Watch
 from torchdist.checkpoint.training import Elasticity
 from torchdist.collectives.membership.membership import NoJob
@@ -91,6 +92,13 @@ class ElasticRun:
         self._is_member = not self._elasticity.is_guest  # and has had the job's state
         self._has_trained = stepper.steps > 0
         self._has_left = False
+        self._feeds = [item.held for item in self._items if item.kind == "loader"]
+        self._first_epochs = [0] * len(self._feeds)  # of their loops, were nothing to go wrong
+        self._modes = Modes(
+            [*self._training.models(), *(each.held for each in self._items if each.kind == "module")]
+        )
+        self._is_unsaved = False  # whether the objects have a state from which no checkpoint leads on
+        self._results: list[Any] = []  # of the function's latest call, once that has returned
         self._description: dict[str, Any] = {}  # what a joiner must share
         self._trained_in = self._membership.view
         self._cause: BaseException | None = None  # of the re-forming under way
@@ -141,12 +149,16 @@ class ElasticRun:
                 )
 
     def _start(self, restores: bool) -> None:
-        if restores:
-            self._stepper.restore()
+        self._is_unsaved = not restores
+        has_restored = restores and self._stepper.restore()
+        self._first_epochs = [each.position.first_epoch for each in self._feeds]
         self._archive.claim("checkpointer.run()")
-        if self._archive.newest_steps() != self._stepper.steps:  # so that there is always one to go back to
+        if not has_restored:  # so that there is always one to go back to
+            for feed in self._feeds:
+                feed.position.expect_new_loop()
             self._stepper.save()
             self._stepper.wait()
+            self._is_unsaved = False
         self._announce()
 
     def _join(self) -> None:
@@ -174,12 +186,14 @@ class ElasticRun:
         finally:
             self._keeper.end()
             self._keeper.forget()
+        for feed, epoch in zip(self._feeds, self._first_epochs, strict=True):
+            feed.position.first_epoch = epoch
         self._end()
         self._roster.runs += 1
         return result
 
     def _repeat(self, fn: Callable[[], T], restores: bool, settle: Callable[[], None]) -> T:
-        results: list[T] = []
+        results: list[T] = self._results
         is_first = True
         while True:
             try:
@@ -190,7 +204,8 @@ class ElasticRun:
                     self._recover(self._join if was_first else self._membership.reform)
                 self._keeper.begin(self._stepper.steps)
                 self._trained_in, self._has_trained, self._cause = self._membership.view, True, None
-                results[:] = [fn()]
+                if not results:
+                    results.append(fn())
                 settle()
                 return results[0]
             except Finished:
@@ -233,6 +248,7 @@ class ElasticRun:
 
     def _leave(self) -> NoReturn:
         self._has_left = True
+        self._elasticity.launcher.note_left()
         ownership.release_all()
         self._roster.close()
         print(f"torchdist: signalled, so left the job at step {self._stepper.steps}", file=sys.stderr)
@@ -255,6 +271,13 @@ class ElasticRun:
             self._roster.close()
 
     # At each step
+
+    def check_loaders(self) -> None:
+        if any(each.position.under_way and each not in self._feeds for each in self._elasticity.feeds()):
+            raise ValueError(
+                "A distributed loader is in the middle of a pass at checkpointer.step(), but the "
+                "Checkpointer lacks it. Pass it too, or after a loss it would start again from its first row."
+            )
 
     def has_applicants(self) -> bool:
         """On the chief. They wait for a save to end, or else all would."""
@@ -292,10 +315,12 @@ class ElasticRun:
             archive.regroup(is_runs=archive is self._archive)
         mine: dict[str, Any] = {"whole": whole, "is_member": self._is_member, "objection": self._objection}
         mine |= {"has_trained": self._has_trained, "steps": self._stepper.steps, "shards": holding}
+        mine |= {"is_unsaved": self._is_unsaved, "has_returned": bool(self._results)}
         reports = comm.gather_values(mine, "re-forming")
         self._count_loss(bool(lost) or any(each["objection"] for each in reports))
-        is_from_memory = self._take_state(reports)
-        self._is_member = True
+        is_over = all(each["has_returned"] for each in reports) and self._keeper.is_replicated()
+        is_from_memory = is_over or self._take_state(reports)
+        self._is_member, self._is_unsaved = True, False
         self._archive.claim("re-forming")
         self._announce()
         if comm.rank == 0:
@@ -335,12 +360,19 @@ class ElasticRun:
         needy = [
             rank for rank, whole in enumerate(wholes) if best is None or whole is None or whole[0] != best[0]
         ]
-        for item in self._items:
-            if item.kind == "loader":
-                item.held.abandon()
+        self._results.clear()
+        self._modes.put_back()
+        for feed in self._feeds:
+            feed.abandon()
         if comm.rank in needy:
             self._keeper.forget()
         if best is None:
+            is_unsaved = all(each["is_unsaved"] for each in reports if each["is_member"])
+            if is_unsaved and self._archive.newest_steps() is not None:
+                raise CheckpointError(
+                    "A rank was lost before checkpointer.run() had saved the state that it began with, and "
+                    f"the checkpoints in {self._archive.folder} are older. Start the job again."
+                )
             self._elasticity.reshard()
             if not self._stepper.restore() and (
                 any(each["has_trained"] for each in reports)

@@ -91,7 +91,7 @@ def _hand_over(
     training.confirm([])
     if scattered or not is_source:
         received = {name: _Received(each.shape, each.dtype, [], each) for name, each in tensors.items()}
-        stored = values.decode(json.loads(text), {**received, **scattered}.__getitem__)
+        stored = item.from_peer(values.decode(json.loads(text), {**received, **scattered}.__getitem__))
         if (fault := item.fault(stored)) is not None:
             raise ReplicaMismatchError(
                 f"{item.name} cannot take the job's state: {fault}.".replace("checkpoint", "job")

@@ -60,6 +60,10 @@ class Item:
         """Its stored state, still unread. Raises Unfit if that cannot be made to fit."""
         return checkpoint.state(self.name, seat.rank_in(checkpoint))
 
+    def from_peer(self, state: Any) -> Any:
+        """What `fetch` would give, from another rank's `state`."""
+        return state
+
     def fault(self, stored: Any) -> str | None:
         """Why it cannot take this state."""
         return None
@@ -257,6 +261,9 @@ class VariableItem(Item):
         if self.held.aggregation == "sum":
             return parts.sum(0) * (seat.rank < seat.replica_size)
         return parts.mean(0) if self.held.aggregation == "mean" else parts[0]
+
+    def from_peer(self, state: Any) -> Any:
+        return state["value"].read()
 
     def fault(self, stored: Any) -> str | None:
         if stored.shape == self.held.shape:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchdist.checkpoint import copies, items
+from torchdist.callsite import warn
+from torchdist.checkpoint import alike, copies, items
 from torchdist.checkpoint.deputy import Deputy, Standing
 from torchdist.checkpoint.draws import MOST_RANKS, Draws
 from torchdist.checkpoint.training import Training
@@ -70,6 +71,8 @@ class Keeper:
         self._kept: _Kept | None = None
         self._seals, self._slow_steps, self._latest = copies.Seals(), 0, 0.0
         self.draws: Draws | None = None  # only without min_replicas, where the same ranks will resume
+        self.differing: str | None = None  # an object that has been seen to differ between ranks
+        self._steps_since_start = 0
         self.is_active = False
 
     def _can_keep(self) -> bool:
@@ -79,11 +82,15 @@ class Keeper:
             and spread_item(self._items, training, training.elasticity is not None) is None
         )
 
+    def is_replicated(self) -> bool:
+        """Whether each rank has all the state."""
+        return self._training.keeps_steps and spread_item(self._items, self._training) is None
+
     def begin(self, steps: int) -> None:
         """On all ranks together."""
         self.end()
         if self._can_keep():
-            self._seals = copies.Seals()
+            self._seals, self._steps_since_start = copies.Seals(), 0
             self._deputy, self.is_active = Deputy(self._feeds, self._training.comm), True
             self._copiers, self._kept = copies.copiers_for(self._items), None
             if self._training.elasticity is None and self._training.comm.size <= MOST_RANKS:
@@ -141,6 +148,18 @@ class Keeper:
             self._kept.standing = self._deputy.standing(is_current=True)
         if self.draws is not None:
             self.draws.hear(bool(flags & _DREW))
+        self._steps_since_start += 1
+        if alike.is_due(self._steps_since_start):
+            self._compare()
+
+    def _compare(self) -> None:
+        found = alike.differing(alike.own_items(self._items, self._training), self._training)
+        if found and not self.differing and self._training.elasticity and self._training.comm.rank == 0:
+            warn(
+                f"{found} differs between ranks. With min_replicas a lost rank's is gone, and a joiner gets "
+                "a member's. Update it alike on every rank, with values from strategy.reduce or gather."
+            )
+        self.differing = self.differing or found
 
     # After a loss
 

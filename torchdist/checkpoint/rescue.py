@@ -4,7 +4,7 @@ import logging
 import sys
 
 from torchdist import randomness
-from torchdist.checkpoint import items
+from torchdist.checkpoint import alike, items
 from torchdist.checkpoint.archive import Archive
 from torchdist.checkpoint.keeping import Keeper
 from torchdist.checkpoint.ownership import Occupied, supersede
@@ -25,8 +25,8 @@ def _differing_item(archive: Archive) -> str | None:
     """An object that the newest checkpoint holds once for each rank. A survivor has only its own."""
     for entry in archive.folder.entries()[:1]:
         differing = {name for own in archive.folder.open(entry).manifest["ranks"].values() for name in own}
-        for item in archive.items:
-            if item.name in differing and not isinstance(item, items.LoaderItem | items.RunItem):
+        for item in alike.own_items(archive.items, archive.training):
+            if item.name in differing:
                 return item.name
     return None
 
@@ -59,7 +59,7 @@ def save_last_step(archive: Archive, keeper: Keeper) -> int | None:
         archive.abandon_save()
         with archive.alone():
             archive.claim("saving the last step")
-            if (name := _differing_item(archive)) is not None:
+            if (name := keeper.differing or _differing_item(archive)) is not None:
                 logger.warning("torchdist: the last step is not saved, since %s differs between ranks", name)
             elif archive.newest_steps() not in (whole[0], whole[0] + 1):  # another may have been ahead
                 _save(archive, keeper, steps := whole[0])

@@ -24,13 +24,13 @@ def _fetched(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_cpu or tensor.is_cuda else tensor.detach().cpu()
 
 
-def _digest(tree: Any, tensors: list[Tensor]) -> str:
-    digest = xxhash.xxh3_128(json.dumps(tree).encode())
+def digest(tree: Any, tensors: list[Tensor]) -> str:
+    found = xxhash.xxh3_128(json.dumps(tree).encode())
     for tensor in tensors:
-        digest.update(str((tensor.dtype, tensor.shape)).encode())
+        found.update(str((tensor.dtype, tensor.shape)).encode())
         if tensor.numel():
-            digest.update(memory_of(dense(tensor.detach().cpu())))
-    return digest.hexdigest()
+            found.update(memory_of(dense(tensor.detach().cpu())))
+    return found.hexdigest()
 
 
 class Share:
@@ -55,7 +55,7 @@ class Share:
             plain[item] = {name: _fetched(leaf) for name, leaf in leaves if isinstance(leaf, Tensor)}
             placed |= {name: leaf for name, leaf in leaves if isinstance(leaf, Placed)}
         if comm.size > 1:
-            digests = {item: _digest(self.items[item], list(plain[item].values())) for item in states}
+            digests = {item: digest(self.items[item], list(plain[item].values())) for item in states}
             chiefs, names = comm.broadcast_value(
                 [digests, sorted(frozen)], f"a save of {', '.join(states)}"[:200]
             )
@@ -85,7 +85,7 @@ class Share:
         fresh, files = {}, {}
         for piece in self._frozen_pieces:
             tensor = self.tensors.pop(piece["name"])
-            piece["xxh3_128"] = _digest(None, [tensor])
+            piece["xxh3_128"] = digest(None, [tensor])
             if place := known.find(piece["xxh3_128"]):
                 piece.update(place)
                 files[place["file"]] = known.files[place["file"]]

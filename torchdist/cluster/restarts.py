@@ -57,6 +57,12 @@ def was_admitted(store: dist.Store, pid: int) -> bool:
     return store.check([f"{_RUN}/{pid}"])
 
 
+def is_outlived(store: dist.Store, pid: int) -> bool:
+    """Whether the job goes on, or has gone on, without that process."""
+    run = read_run(store)
+    return run.is_on or pid in run.lost or store.check([f"{_RUN}/{pid}/left"])
+
+
 class LauncherNotes:
     """A rank's end of that. Under any other launcher than ours it has no store, and does nothing."""
 
@@ -72,6 +78,11 @@ class LauncherNotes:
     def note_running(self, location: str, lost: list[int]) -> None:
         self._lost = lost
         self._write(Run(True, location, lost))
+
+    def note_left(self) -> None:
+        if self._store is not None:
+            self._store.set(key := f"{_RUN}/{os.getpid()}/left", "")
+            self._store.check([key])
 
     def note_over(self) -> None:
         self._write(Run(lost=self._lost))

@@ -105,13 +105,13 @@ class Feed:
         return max(length or 0 for length in lengths)
 
     def local_rows(self) -> int:
-        if self._slice is None or self._comm.is_alone:
+        if self._slice is None or self._comm.refusal:
             return batches.guess_rows(self._whole_batch[0])
         self._slice.rows_seen = True
         return self._slice.rows
 
     def offset(self) -> int:
-        return 0 if self._slice is None or self._comm.is_alone or not self._slice.rows else self._slice.offset
+        return 0 if self._slice is None or self._comm.refusal or not self._slice.rows else self._slice.offset
 
     def batches_yielded(self) -> int:
         position, self._knows_position = self.position, True

@@ -77,6 +77,11 @@ class Position:
         self.under_way, self.ended, self.in_epochs, self.passed = [], None, False, False
         self.loops += 1
 
+    def expect_new_loop(self) -> None:
+        """An earlier loop has ended, and `epochs` will start again. Bookmarks must say so from now on."""
+        if self.bookmark is None and not self.under_way and not self.in_epochs:
+            self.epoch, self.passed, self.ended = self.first_epoch, False, None
+
     def begin(self, progress: Progress) -> None:
         progress.in_epochs, progress.peeks = self.in_epochs, self.peeks
         self.peeks += 1
