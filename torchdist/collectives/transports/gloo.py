@@ -69,6 +69,12 @@ class Gloo(Backend):
         except BaseException:
             self._store.called_off = True
             raise
+        try:  # or a rank that never uses it could close it while another is still connecting
+            self.start("barrier", dist.BarrierOptions())
+            self.finish()
+        except BaseException:
+            self.close()
+            raise
 
     def finish(self) -> None:
         for work in self.started:
