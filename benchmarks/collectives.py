@@ -23,6 +23,8 @@ def _race(strategy: td.Strategy) -> tuple[list[Row], list[Row]]:
             "new": lambda ones=ones: strategy.group.all_reduce(ones),
             "out": lambda ones=ones, out=out: strategy.group.all_reduce(ones, out=out),
             "gloo": lambda ones=ones: over_gloo.all_reduce(ones),
+            "gloo, out": lambda ones=ones, out=out: over_gloo.all_reduce(ones, out=out),
+            "peer, copying": lambda ones=ones, out=out: dist.all_reduce(out.copy_(ones)),
             "peer": lambda zeros=zeros: dist.all_reduce(zeros),  # in place, so it allocates nothing
         }
         times = interleave(contenders, 15, steps, strategy.barrier)
@@ -32,6 +34,8 @@ def _race(strategy: td.Strategy) -> tuple[list[Row], list[Row]]:
             typical = interleave(contenders, 15, steps, strategy.barrier, statistics.median)
             shared.append(Row(f"{label}, the median call", typical["new"], typical["peer"]))
         checked.append(Row(f"{label}, into a new tensor", times["gloo"], times["peer"]))
+        checked.append(Row(f"{label}, out=", times["gloo, out"], times["peer"], 0.95))
+        checked.append(Row(f"{label}, stock gloo after one copy", times["peer, copying"], times["peer"]))
     times = interleave({"ours": over_gloo.barrier, "peer": dist.barrier}, 15, 100, strategy.barrier)
     return shared, [*checked, Row("barrier: the check alone", times["ours"], times["peer"])]
 

@@ -220,7 +220,9 @@ def _torchfts_share() -> float:
 
         for _ in range(2):
             start()
-        return _useful_share(job, start)
+        share = _useful_share(job, start)
+        assert all(each.poll() in (None, -signal.SIGKILL) for each in job.processes), "a survivor has failed"
+        return share
 
 
 def measure_useful_time() -> None:

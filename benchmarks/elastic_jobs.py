@@ -129,10 +129,16 @@ def train_with_torchft(folder: Path, name: str) -> None:
         store_port=store.port,
         hostname="127.0.0.1",
     )
-    wrapped, stepper = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, optimizer)
+    # Its DistributedDataParallel fails an assertion in the survivor when a transfer over gloo breaks.
+    stepper, parameters = torchft.Optimizer(manager, optimizer), list(model.parameters())
     while True:
         stepper.zero_grad()
-        F.cross_entropy(wrapped(x), y).backward()
+        F.cross_entropy(model(x), y).backward()
+        manager.allreduce(flat := torch.cat([each.grad.view(-1) for each in parameters])).wait()
+        for parameter, gradient in zip(
+            parameters, flat.split([each.numel() for each in parameters]), strict=True
+        ):
+            parameter.grad = gradient.view_as(parameter)
         stepper.step()
         _note(folder, step=manager.batches_committed() / 2, ranks=manager.num_participants())
 

@@ -145,7 +145,7 @@ def step_costs(size: int) -> Iterator[tuple[str, float, int, int]]:
         for name, (step, all_to_alls) in STEPS.items():
             step(recorder := _Recorder(size))
             busiest = []
-            for _ in range(1 if len(recorder.calls) > 10 else 7):
+            for _ in range(1 if len(recorder.calls) > 10 else 21):
                 for ends in forest.ends.values():
                     ends[0].sent = ends[1].sent = 0
                 seconds = [0.0] * size
