@@ -23,6 +23,7 @@ from torchdist.collectives.calls import Operation
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.control import wire
 from torchdist.collectives.control.groups import Process
+from torchdist.collectives.control.line import MOST_DIRECT_RANKS
 from torchdist.collectives.control.monitor import KILLED, Monitor
 from torchdist.collectives.control.monitor_link import MonitorLink
 from torchdist.collectives.control.rank_link import RankLink
@@ -190,16 +191,21 @@ class Crowd:
             list(pool.map(lambda link: link.stop(), reversed(self.links)))
 
 
-def _receipt(rank: int, size: int) -> bytes:
+def _index(rank: int, size: int) -> dict[str, Any]:
     """Of a rank that has written its rows of 300 sharded tensors."""
-    file, names = manifest.file_name(rank), [f"model.layers.{number}.weight" for number in range(300)]
-    piece = {"file": file, "rows": [rank, rank + 1, 1]}
-    tensors = {
-        name: {"dtype": "float32", "shape": [size, 8], "pieces": [{"name": name, **piece}]} for name in names
+    piece = {"file": manifest.file_name(rank), "rows": [rank, rank + 1, 1]}
+    return {
+        name: {"dtype": "float32", "shape": [size, 8], "pieces": [{"name": name, **piece}]}
+        for name in (f"model.layers.{number}.weight" for number in range(300))
     }
-    return json.dumps(
-        {"facts": {}, "items": {}, "tensors": tensors, "files": {file: {"bytes": 9600}}}
-    ).encode()
+
+
+def _receipt(rank: int, size: int) -> bytes:
+    """In a large job, a host's first rank hands in the others' indexes too."""
+    host = range(rank, rank + ON_A_HOST * (rank % ON_A_HOST == 0))
+    tensors = manifest.combine(_index(each, size) for each in (host if size > MOST_DIRECT_RANKS else [rank]))
+    files = {manifest.file_name(rank): {"bytes": 9600}}
+    return json.dumps({"facts": {}, "items": {}, "tensors": tensors, "files": files}).encode()
 
 
 def _monitor_costs(size: int) -> Iterator[tuple[str, float, int, int]]:

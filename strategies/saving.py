@@ -9,6 +9,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchdist.checkpoint.training import Training
+from torchdist.collectives.communicator import Communicator
+from torchdist.collectives.control import line
 from torchdist.strategies.parts import Parts
 from torchdist.strategies.setup import Setup, is_failure
 from torchdist.strategies.step import Step
@@ -50,6 +52,13 @@ class StrategyTraining(Training):
 
     def updates(self) -> tuple[int, bool]:
         return self._step.calls, self._step.awaits_update
+
+    def neighbours(self) -> Communicator | None:
+        mesh, rank = self._setup.mesh, self.comm.rank
+        if self.comm.size <= line.MOST_DIRECT_RANKS:
+            return None
+        ranks = [each for each, host in enumerate(mesh.step_hosts) if host == mesh.step_hosts[rank]]
+        return mesh.among(ranks).comm if 1 < len(ranks) < self.comm.size else None
 
     def undo_point(self) -> Callable[[], bool]:
         comm = self._setup.mesh.step

@@ -113,3 +113,22 @@ def test_torchs_default_group_connects_a_pair_of_ranks_only_once_it_is_used(jobs
     """
     for each in start(jobs, rest)[0]:
         finish(each)
+
+
+def test_a_hosts_ranks_hand_in_one_index_of_what_they_have_saved(jobs):
+    rest = """
+    from torchdist.checkpoint import manifest
+    plain = manifest.compose
+    manifest.compose = lambda receipts: print([bool(each["tensors"]) for each in receipts]) or plain(receipts)
+    model = strategy.prepare(torch.nn.Linear(600, 600), shard_weights=True)
+    frozen, own = torch.nn.Linear(600, 600).requires_grad_(False), {"rank": torch.tensor(rank)}
+    checkpointer = td.Checkpointer("run", model=model, frozen=strategy.prepare(frozen), own=own)
+    for _ in range(2):
+        checkpointer.save()
+    own.clear()
+    assert checkpointer.restore() and own["rank"] == rank
+    assert torch.equal(td.load_weights("run")["weight"], strategy.state_dict(model)["weight"])
+    assert torch.equal(td.load_weights("run", item="frozen")["weight"], frozen.weight)
+    """
+    outputs = list(map(finish, start(jobs, rest)[0]))
+    assert outputs[0].count("[True, True, False, False]") == 2

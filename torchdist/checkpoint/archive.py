@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import logging
 import os
 import secrets
@@ -244,14 +245,18 @@ class Archive:
 
     def _copy(
         self, share: Share, entry: Entry, present: list[str] | None
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The contents of this rank's files, and its receipt for them."""
+    ) -> tuple[dict[str, Any], dict[str, Any], list[bytes] | None]:
+        """The contents of this rank's files, its receipt for them, and the indexes that it is to hand in."""
         rank = self._comm.rank
         if present is not None:
             self._frozen.keep_only(present)
         fresh, earlier = share.take_frozen(
             self._frozen, frozen_file := manifest.frozen_file_name(entry.serial, rank)
         )
+        indexes = None
+        if not self._is_alone and (host := self.training.neighbours()) is not None:
+            indexes = host.gather_bytes(json.dumps(share.index).encode(), "a save's index")
+            indexes = indexes if host.rank == 0 else []
         files = {manifest.file_name(rank): self._stage.fill(share.tensors)}
         if fresh:
             files[frozen_file] = Stage().fill(fresh)
@@ -261,7 +266,11 @@ class Archive:
             "tensor_parallel": self.training.replica_size,
             "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         }
-        return files, {"facts": facts, "items": share.items, "tensors": share.index, "files": earlier}
+        return (
+            files,
+            {"facts": facts, "items": share.items, "tensors": share.index, "files": earlier},
+            indexes,
+        )
 
     def wait(self) -> None:
         saving, self._saving = self._saving, None

@@ -4,7 +4,9 @@ docs/checkpoints.md has the format."""
 
 import functools
 import json
+import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -44,14 +46,20 @@ def _checksum(body: dict[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(body, separators=(",", ":")).encode())
 
 
+def combine(indexes: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """Each tensor once, with the pieces that any of those ranks has written."""
+    tensors: dict[str, Any] = {}
+    for index in indexes:
+        for name, entry in index.items():
+            tensors.setdefault(name, {**entry, "pieces": []})["pieces"] += entry["pieces"]
+    return tensors
+
+
 def compose(receipts: list[dict[str, Any]]) -> str:
     """The manifest, from what each rank says that it wrote."""
-    tensors: dict[str, Any] = {}
-    for receipt in receipts:
-        for name, entry in receipt["tensors"].items():
-            tensors.setdefault(name, {**entry, "pieces": []})["pieces"] += entry["pieces"]
+    tensors = combine(each["tensors"] for each in receipts)
     for name, entry in tensors.items():
-        written = sum(torch.Size(_region(piece).shape(entry["shape"])).numel() for piece in entry["pieces"])
+        written = sum(math.prod(_region(piece).shape(entry["shape"])) for piece in entry["pieces"])
         if written != torch.Size(entry["shape"]).numel():
             raise CheckpointError(
                 f"the ranks' shares of {name} do not add up. Give the Checkpointer the same objects on every "

@@ -42,12 +42,14 @@ class Save:
         self._comm, self._committer = comm, committer
         self._job = jobs.current() if comm.size > 1 else None
         self._thread: threading.Thread | None = None
+        self._indexes: list[bytes] | None = None
         self.name = entry.name
         self.fault: str | None = None
         self.receipt: dict[str, Any] = {}
 
-    def start(self, files: dict[str, Contents], receipt: dict[str, Any]) -> None:
-        self.receipt = receipt
+    def start(self, files: dict[str, Contents], receipt: dict[str, Any], indexes: list[bytes] | None) -> None:
+        """In a large job a host's first rank has all its `indexes` of tensors, and the others none."""
+        self.receipt, self._indexes = receipt, indexes
         self._thread = threading.Thread(target=self._run, args=(files,), name="torchdist-save")
         self._thread.start()
         _unreported.append(self)
@@ -61,10 +63,16 @@ class Save:
         words = str(error).rstrip(".") if isinstance(error, CheckpointError) else quote(error)
         self.fault = self.fault or f"rank {self._comm.rank}: {words}"
 
+    def _for_the_chief(self) -> dict[str, Any]:
+        if self._indexes is None:
+            return self.receipt
+        return {**self.receipt, "tensors": manifest.combine(map(json.loads, self._indexes))}
+
     def _hand_in(self) -> None:
         if self._job is not None and self._comm.rank != 0:
             self._job.post(
-                self._topic, json.dumps({"fault": self.fault} if self.fault else self.receipt).encode()
+                self._topic,
+                json.dumps({"fault": self.fault} if self.fault else self._for_the_chief()).encode(),
             )
 
     def _run(self, files: dict[str, Contents]) -> None:
@@ -87,7 +95,7 @@ class Save:
                 self._note(error)
 
     def _conclude(self, seconds: float) -> None:
-        receipts = [self.receipt]
+        receipts = [self._for_the_chief()]
         if self._job is not None and self._job.mailbox is not None:
             seconds += self._job.timeout / 10  # so that a rank whose own disk has stalled says so first
             receipts += map(

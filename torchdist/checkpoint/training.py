@@ -118,6 +118,10 @@ class Training:
         """Those of the checkpointers that have been used."""
         return list(self._archives)
 
+    def neighbours(self) -> Communicator | None:
+        """In a large job, the ranks on this host, if it has several."""
+        return None
+
     def undo_point(self) -> Callable[[], bool]:
         """Returns how to forget a GPU's later faults, which says whether none is left."""
         return lambda: True
