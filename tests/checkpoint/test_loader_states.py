@@ -130,6 +130,24 @@ class EndsSpent(Stream):
         self.start = int(state["place"])
 
 
+@pytest.mark.parametrize(("replicas", "sharded"), [(1, False), (2, False), (2, True)])
+@pytest.mark.parametrize("kind", [Stream, MovesOn, EndsSpent])
+def test_a_stream_that_has_ended_within_its_pass_does_not_begin_again(tmp_path, kind, replicas, sharded):
+    """It ends in filling a short last batch. With `sharded`, rank 1's also ends before rank 0's."""
+
+    def work(strategy):
+        def rows(name, stop=None):
+            loader = DataLoader(kind(), 8 if sharded and strategy.rank else 5)
+            return run(strategy, loader, tmp_path / name, stop, sharded=sharded)
+
+        whole = rows("whole")
+        for stop in (4, 5, 10):
+            rows("stopped", stop)
+        assert rows("stopped") == whole
+
+    pool.run(work, replicas=replicas, device="cpu")
+
+
 @pytest.mark.parametrize("replicas", [1, 2])
 @pytest.mark.parametrize("kind", [SetsEpoch, MovesOn, EndsSpent])
 def test_a_save_between_passes_in_a_loop_that_counts_its_own_epochs(tmp_path, kind, replicas):

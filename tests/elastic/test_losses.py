@@ -75,6 +75,11 @@ def test_sharded_state_goes_back_to_a_checkpoint_in_the_same_processes(jobs, pla
     assert "is spread over the ranks" in run["joiner"].output()
 
 
+def test_a_stream_is_not_read_again_after_a_loss_at_its_short_last_batch(jobs):
+    run = Run(jobs, 2, faults=[["0", 12, "evaluation", KILL]], loader="stream")
+    assert run.survive(1) == [[2, 0], [1, 12]]
+
+
 def test_a_rank_that_waits_in_the_default_group_is_freed(jobs):
     faults = [["3", 5, "forward", KILL], ["all", 5, "forward", "use the default group"]]
     assert Run(jobs, 4, faults=faults).survive(0, 1, 2) == [[4, 0], [3, 4]]

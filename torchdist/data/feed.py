@@ -280,6 +280,7 @@ class Feed:
         return {
             **self._describe(),
             "stream": None if stream is None else states.stream_state(stream, between_passes=not used),
+            "is_dry": stream is not None and used > 0 and reader.has_run_dry,
             **{key: getattr(progress, key) for key in ("samplers", "at_start", "launched", "peeks")},
             **place.fields(),
             "at_first": progress.at_first,
@@ -353,7 +354,9 @@ class Feed:
             self._restore_samplers(mark)
         stream, state = self._source.reader.stateful(), mark.get("stream")
         if batches and stream is not None and self._source.all_agree(state is not None):
-            if self._source.reads:
+            if self._source.reads and mark.get("is_dry"):
+                self._source.reader.resume_dry(stream, state)
+            elif self._source.reads:
                 stream.load_state_dict(copy.deepcopy(state))
             held_at: int = mark.get("stream_at", batches)
             self._drawn = mark["drawn"] - (mark["batches"] - held_at)

@@ -104,7 +104,8 @@ class Reader:
         self.num_workers: int = loader.num_workers if _is_plain(loader) else 0
         self._skipping: _Skipping | None = None
         self._turn = 0  # the running worker i stands for worker i + turn of the run that was never stopped
-        self._relaunch = False
+        self._relaunch = self._skips_a_pass = False
+        self.has_run_dry = False  # in this pass, so that a stream's state may be that of the next one
         if not _is_plain(loader):
             return
         # A copy keeps a subclass and its settings. DataLoader forbids assigning a sampler, hence `vars`.
@@ -140,6 +141,13 @@ class Reader:
         holder = self.loader.dataset if is_stream else self.loader
         return holder if states.has_methods(holder) and not _is_plain(holder) else None
 
+    def resume_dry(self, stream: Any, state: Any) -> None:
+        """Have the next pass be empty, and the one after it whole, whichever of the two that state means."""
+        stream.load_state_dict(copy.deepcopy(state))
+        if list(itertools.islice(self._copy, 1)):
+            stream.load_state_dict(copy.deepcopy(state))
+        self._skips_a_pass = True
+
     def seed_workers_apart(self, is_chief: bool) -> None:
         """A generator that is seeded like the chief's would repeat its workers' augmentations."""
         self._copy.generator = self.loader.generator if is_chief else None
@@ -159,9 +167,12 @@ class Reader:
         return self.start()
 
     def start(self) -> Iterator[Any]:
+        self.has_run_dry, self._skips_a_pass = self._skips_a_pass, False
+        if self.has_run_dry:
+            return iter(())
         if not self.num_workers:
             batches: Iterator[Any] = iter(self._copy)
-            return batches
+            return batches if self.stateful() is None else self._noting_the_end(batches)
         count, loader = self.num_workers, self._copy
         if not (self._relaunch or loader.persistent_workers):
             self.workers, self._turn = {}, 0
@@ -180,6 +191,14 @@ class Reader:
         self.launched = loader.persistent_workers
         self._relaunch, self._turn = self.launched and turn != 0, 0
         return map(lambda loaded: self._unpack(loaded, turn), loaded)  # noqa: C417 - a generator would hold the batch
+
+    def _noting_the_end(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """A DataLoader meets its stream's end in filling a short last batch, and nothing public says so."""
+        fetcher = vars(batches)["_dataset_fetcher"] if _is_plain(self.loader) else None
+        while box := list(itertools.islice(batches, 1)):
+            self.has_run_dry = fetcher is not None and fetcher.ended
+            yield box.pop()
+        self.has_run_dry = True
 
     def _unpack(self, loaded: list[Any], turn: int) -> Any:
         self.workers[(loaded[1] + turn) % self.num_workers] = loaded[2]
