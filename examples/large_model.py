@@ -1,6 +1,6 @@
 """Fine-tunes a language model that does not fit in one rank's memory.
 
-torchrun --nproc-per-node 4 examples/large_model.py text.txt --memory-cap 2500
+torchrun --nproc-per-node 4 examples/large_model.py text.txt --memory-cap 3200
 """
 
 import argparse
