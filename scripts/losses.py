@@ -18,7 +18,7 @@ from tests.elastic.runs import SECRET, Run
 from tests.jobs import Hosts, Jobs, finish, wait_for
 
 FEWEST, MOST = 3, 6  # ranks
-STEPS_IN_AN_EPOCH = 6
+STEPS_IN_AN_EPOCH, SPARE_STEPS = 6, 60
 SETUPS: list[dict[str, Any]] = [
     {},
     {"options": {"transport": "gloo"}},
@@ -36,7 +36,11 @@ class Trial:
     def __init__(
         self, jobs: Jobs, hosts: Hosts | None, setup: dict[str, Any], epochs: int, seed: str
     ) -> None:
-        self._draw, self._hosts, self._last_step = random.Random(seed), hosts, epochs * STEPS_IN_AN_EPOCH
+        self._draw, self._hosts, self._last_step = (
+            random.Random(seed),
+            hosts,
+            epochs * STEPS_IN_AN_EPOCH - SPARE_STEPS,
+        )
         count = self._draw.choice([4, 6] if "prepare" in setup else range(FEWEST, MOST + 1))
         self._members = {str(rank): rank % 3 if hosts else None for rank in range(count)}  # and their hosts
         self._run = Run(
@@ -47,6 +51,7 @@ class Trial:
             epochs=epochs,
             pause=0.02,
             shows_steps=True,
+            crawls_from=self._last_step,  # so that it outlasts the last fault
             **setup,
         )
         self._await_a_step()
@@ -58,7 +63,7 @@ class Trial:
 
     @property
     def is_ending(self) -> bool:
-        return max(self._progress(name)[0] for name in self._members) > self._last_step - 25
+        return max(self._progress(name)[0] for name in self._members) >= self._last_step
 
     def _await_a_step(self) -> None:
         def has_stepped(name: str) -> bool:
@@ -120,6 +125,7 @@ class Trial:
         counts[kind] += 1
 
     def check(self) -> None:
+        self._run.release()
         for name in self._members:
             finish(self._run[name])
         self._run.survive(*(name for name in self._members if self._progress(name)[0]))

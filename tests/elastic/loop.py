@@ -205,7 +205,7 @@ class Saboteur:
 
     def __init__(self, folder, name, plan):
         self.folder, self.pid, self.checkpointer, self.pause = folder, os.getpid(), None, plan.get("pause", 0)
-        self.shows_steps = plan.get("shows_steps")
+        self.shows_steps, self.crawls_from = plan.get("shows_steps"), plan.get("crawls_from", 1 << 30)
         self.faults = [each[1:] for each in plan.get("faults", []) if each[0] in (name, "all")]
         for owner, method, point in (
             (Roster, "meet", "meeting"),
@@ -230,7 +230,8 @@ class Saboteur:
         if point == "after step" and self.shows_steps:
             print(f"step {self.checkpointer.steps} on {td.current_strategy().world_size}", flush=True)
         if point == "forward":
-            time.sleep(self.pause)
+            crawls = self.checkpointer.steps >= self.crawls_from and not (self.folder / "go on").exists()
+            time.sleep(1 if crawls else self.pause)
 
     def _act(self, action):
         print("acting:", action, flush=True)

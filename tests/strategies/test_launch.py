@@ -88,7 +88,7 @@ def test_replicas_die_with_their_parent(jobs):
 def test_replicas_die_with_a_parent_that_is_killed_while_they_start(jobs):
     script = """
     from torchdist.strategies.launching import parent
-    def die(children, _):
+    def die(children, *_):
         print(*(child.popen.pid for child in children))
         os.kill(os.getpid(), signal.SIGKILL)
     parent._collect = die
