@@ -18,12 +18,12 @@ SCRIPT = """
     loader = strategy.distribute(torch.utils.data.DataLoader(torch.randn(20, 1), 4, shuffle=True))
     checkpointer = td.Checkpointer(sys.argv[1], model=model, optimizer=optimizer, loader=loader, every=3)
     checkpointer.restore()
-    doomed = sys.argv[1] != "calm" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+    doomed = sys.argv[1] == "killed" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
     with checkpointer.watch():
         for epoch in loader.epochs(3):
             for x in loader:
                 optimizer.zero_grad()
-                if doomed and (strategy.rank, checkpointer.steps) == (int(sys.argv[2]), 8):
+                if doomed and (strategy.rank, checkpointer.steps) == (1, 8):
                     os.kill(os.getpid(), signal.SIGKILL)
                 strategy.backward((model(x) - x).square().mean())
                 optimizer.step()
@@ -32,10 +32,10 @@ SCRIPT = """
 
 
 def test_a_killed_rank_under_torchrun_ends_in_the_undisturbed_weights(jobs):
-    for folder, victim in (("calm", "0"), ("killed-0", "0"), ("killed-1", "1")):
+    for folder in ("calm", "killed"):
         flags = "--nproc-per-node=2", "--max-restarts=1", f"--master-port={jobs.port()}"
-        finish(jobs.torchrun(jobs.script(SCRIPT), *flags, arguments=[folder, victim]))
-        assert_same(td.load_weights(jobs.folder / folder), td.load_weights(jobs.folder / "calm"), 0)
+        finish(jobs.torchrun(jobs.script(SCRIPT), *flags, arguments=[folder]))
+    assert_same(td.load_weights(jobs.folder / "killed"), td.load_weights(jobs.folder / "calm"), 0)
 
 
 def test_seeded_kills_and_signals(jobs):

@@ -226,12 +226,19 @@ class Saboteur:
         for fault in list(self.faults):
             if fault[1] == point and self.checkpointer.steps >= fault[0]:
                 self.faults.remove(fault)
+                if point != "after step":
+                    self._await_the_save()
                 self._act(fault[2])
         if point == "after step" and self.shows_steps:
             print(f"step {self.checkpointer.steps} on {td.current_strategy().world_size}", flush=True)
         if point == "forward":
             crawls = self.checkpointer.steps >= self.crawls_from and not (self.folder / "go on").exists()
             time.sleep(1 if crawls else self.pause)
+
+    def _await_the_save(self):
+        """So that a test knows which checkpoint is the newest."""
+        if (archive := self.checkpointer._archive)._saving is not None:
+            wait_for(lambda: list(self.folder.glob(f"run/*-step-{archive.saved_steps}/manifest.json")))
 
     def _act(self, action):
         print("acting:", action, flush=True)
