@@ -10,7 +10,7 @@ from torchdist.strategies.launching import processes
 # Ours, and what torch.distributed says when a peer has gone.
 _ECHO = re.compile(
     r"PeerLostError|CollectiveAbortedError|DistNetworkError|Connection (closed|reset) by (remote )?peer"
-    r"|ncclRemoteError|remote process exited"
+    r"|ncclRemoteError|remote process exited|membership\.roster\.(Failed|Excluded|Outvoted)"
 )
 _TRACEBACK = "Traceback (most recent call last)"
 _LAST_LINES = 5

@@ -1,11 +1,16 @@
 """`torchdist run` replaces ranks and joins jobs. Under torchrun a restart repeats at most one step."""
 
 import re
+import traceback
 from pathlib import Path
+
+import pytest
 
 from tests.elastic import loop
 from tests.elastic.runs import SECRET, Run
 from tests.jobs import finish, is_running, wait_for_output
+from torchdist.collectives.membership import roster
+from torchdist.strategies.launching import causes
 
 AWAIT = "await a joiner"
 
@@ -59,3 +64,12 @@ def test_a_worker_of_synchronous_servers_is_replaced(jobs):
     run = Run(jobs, 2, None, starts=False, faults=faults)
     output = finish(launch(run, "-n", 2, "--ps", 1, "--min-replicas", 1))
     assert run.calls("1") == [[2, 0], [1, 8], [2, 14]] and run.calls("0+") == [[2, 14]], output
+
+
+@pytest.mark.parametrize("echo", [roster.Failed, roster.Excluded, roster.Outvoted])
+def test_a_rank_that_only_heard_of_the_failure_is_not_its_cause(echo):
+    def failure(when, error):
+        lines = ["Traceback (most recent call last):", *traceback.format_exception_only(error)]
+        return causes.Failure("a rank", when, 1, [(when, line) for line in lines], when, False)
+
+    assert causes.first([failure(1, echo("of rank 1")), failure(2, KeyError())]).pid == 2
