@@ -184,7 +184,7 @@ class Crowd:
             link.start()
             while not self.monitor.knows(rank):
                 time.sleep(0.001)
-            self.most_sockets = max(self.most_sockets, self.links[0].sockets)
+            self.most_sockets = max(self.most_sockets, len(self.links[0].connections))
 
     def close(self) -> None:
         with ThreadPoolExecutor(64) as pool:

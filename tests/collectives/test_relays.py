@@ -17,7 +17,7 @@ HOSTS = RANKS // 8
 @pytest.fixture
 def crowd():
     with contextlib.closing(Crowd(RANKS, timeout=2)) as crowd:
-        wait_for(lambda: crowd.links[0].sockets == 7 + HOSTS - 1)
+        wait_for(lambda: len(crowd.links[0].connections) == 7 + HOSTS - 1)
         yield crowd
 
 
@@ -57,7 +57,7 @@ def test_no_message_is_lost_repeated_or_overtaken_when_relays_go(crowd, monkeypa
 
 def test_a_small_job_has_no_relay():
     with contextlib.closing(Crowd(line.MOST_DIRECT_RANKS)) as crowd:
-        assert crowd.links[0].sockets == line.MOST_DIRECT_RANKS - 1
+        assert len(crowd.links[0].connections) == line.MOST_DIRECT_RANKS - 1
 
 
 SCRIPT = """

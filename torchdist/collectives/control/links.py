@@ -39,10 +39,6 @@ class Link(ABC):
         self.stopping = False
         self._thread = threading.Thread(target=self._serve, name="torchdist-link", daemon=True)
 
-    @property
-    def sockets(self) -> int:
-        return len(self.connections)
-
     def limit_silence(self, seconds: float) -> None:
         self.silence_limit = seconds
         self.beat_seconds = min(2.0, max(1.0, min(seconds, self._timeout)) / 8)
