@@ -106,9 +106,13 @@ def test_riders_go_on_among_themselves_after_their_relay_has_finished(jobs):
 
 def test_torchs_default_group_connects_a_pair_of_ranks_only_once_it_is_used(jobs):
     rest = """
-    before = len(os.listdir("/proc/self/fd"))
+    def sockets():
+        with os.scandir("/proc/self/fd") as descriptors:
+            return {os.path.realpath(each) for each in descriptors if "socket:" in os.path.realpath(each)}
+    before = sockets()
+    strategy.barrier()  # or a quicker rank's connection would be among them
     torch.distributed.all_reduce(total := torch.ones(1))
-    assert total == 4 and len(os.listdir("/proc/self/fd")) >= before + 2
+    assert total == 4 and len(sockets() - before) >= 2
     strategy.barrier()
     """
     for each in start(jobs, rest)[0]:
