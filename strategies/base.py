@@ -33,7 +33,7 @@ from torchdist.strategies.parts import Parts
 from torchdist.strategies.saving import StrategyTraining
 from torchdist.strategies.setup import Setup
 from torchdist.strategies.step import Step
-from torchdist.variables import Variable
+from torchdist.variables import Variable, store_of
 
 T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
@@ -69,6 +69,7 @@ class Strategy(ABC):
             parts = self._parts = self._build(setup)
             self._mesh, self._step = setup.mesh, Step(setup, parts)
             self.global_step = parts.variables.global_step(self._step.counter)
+            parts.tables.global_step = store_of(self.global_step).as_int
         except BaseException as error:
             setup.close(error)
             raise

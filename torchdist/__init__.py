@@ -7,7 +7,7 @@ from torchdist import memory, optim, utils
 from torchdist.checkpoint import Checkpointer, load_weights
 from torchdist.collectives import CancelScope, Group, OrderingToken, abort, reset
 from torchdist.context import has_strategy, in_cross_replica_context
-from torchdist.embedding import EmbeddingCollection, ShardedEmbedding, ShardedEmbeddingBag
+from torchdist.embedding import EmbeddingCollection, ShardedEmbedding, ShardedEmbeddingBag, hash_ids
 from torchdist.errors import (
     CheckpointError,
     CollectiveAbortedError,
@@ -61,6 +61,7 @@ __all__ = [
     "from_arguments",
     "get_strategy",
     "has_strategy",
+    "hash_ids",
     "in_cross_replica_context",
     "launch",
     "load_weights",

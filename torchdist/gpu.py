@@ -78,3 +78,22 @@ class Downloads:
     def wait(self) -> None:
         while self._devices:
             torch.cuda.current_stream(self._devices.pop()).synchronize()
+
+
+class Arrival:
+    """A copy of a tensor on its way to the host. Reading it waits for nothing that was queued later."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy, self.event = tensor, None
+        if tensor.is_cuda:
+            self._copy = tensor.to("cpu", non_blocking=True)
+            self.event = torch.cuda.current_stream(tensor.device).record_event()
+
+    def is_here(self) -> bool:
+        return self.event is None or self.event.query()
+
+    def read(self) -> Tensor:
+        if self.event is not None:
+            self.event.synchronize()
+            self.event = None
+        return self._copy.cpu()

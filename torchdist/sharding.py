@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -28,6 +28,19 @@ class Sharding:
 
     The methods take what this rank holds: the parameter itself, or state that is cut as it is.
     """
+
+    @property
+    def is_keyed(self) -> bool:
+        """Whether its rows have no fixed places. An optimizer's state for it then has their "keys"."""
+        return False
+
+    def own_rows(self, entries: dict[str, Any]) -> dict[str, Any]:
+        """This rank's part of a keyed parameter's whole or stored state in an optimizer."""
+        return entries
+
+    def blocks(self, tensor: Tensor) -> list[Tensor]:
+        """What this rank saves of a keyed tensor. It is stored as all ranks' blocks, end to end."""
+        return [tensor]
 
     @property
     def across(self) -> Communicator | None:
@@ -162,6 +175,22 @@ class Block(Sharding):
         for region, shape, part in zip(regions, shapes, everyones.cpu(), strict=True):
             region.cut(whole).copy_(part[: shape.numel()].view(shape))
         return whole
+
+
+class Keyed(Sharding):
+    """One of the tensors of a table that grows, whose blocks are fetched only if it is saved."""
+
+    is_keyed = is_partial = True
+
+    def __init__(self, fetch: Callable[[], list[Tensor]]) -> None:
+        self._fetch = fetch
+
+    def blocks(self, tensor: Tensor) -> list[Tensor]:
+        return self._fetch()
+
+    def full(self, tensor: Tensor) -> Tensor:
+        """For a rank that fetches them all."""
+        return torch.cat(self._fetch())
 
 
 @dataclass(eq=False)

@@ -51,6 +51,20 @@ def gathered(state: State) -> State:
     return state
 
 
+def in_key_order(optimizer: Optimizer, state: State) -> State:
+    """A whole state, with the rows of growing tables sorted by key, as on any number of ranks."""
+    for position, parameter in enumerate(parameters_of(optimizer)):
+        if sharding_of(parameter).is_keyed and (entries := state["state"].get(position)):
+            order = entries["keys"].argsort()
+            state["state"][position] = {
+                key: value.to(parameter.device)[order.to(parameter.device)]
+                if is_per_element(key, value)
+                else value
+                for key, value in entries.items()
+            }
+    return state
+
+
 def stored_options(optimizer: Optimizer, stored: State) -> State:
     """All of an optimizer's stored state but that of its parameters."""
     options: State = read_all({**stored, "state": {}})
@@ -107,6 +121,9 @@ class Updater:
                 state[position] = read_all(entries)
                 continue
             parameter = parameters[position]
+            if shardings[parameter].is_keyed:
+                state[position] = read_all(shardings[parameter].own_rows(entries))
+                continue
             live, region = optimizer.state.get(parameter, {}), shardings[parameter].region
             state[position] = {}
             for key, value in entries.items():

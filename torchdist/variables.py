@@ -31,6 +31,10 @@ class VariableStore(ABC):
     def read(self) -> Tensor:
         return self.update(lambda value: value)
 
+    def as_int(self) -> int:
+        """Without the way round a GPU that `read` may take."""
+        return int(self.read())
+
     def write(self, value: Tensor) -> Tensor:
         return self.update(lambda _: value)
 
@@ -71,6 +75,9 @@ class StepCounter(LocalVariableStore):
             counted = int(self.counted)
             self._value, self._folded = self._value + (counted - self._folded), counted
             return super().update(lambda value: function(value.to(self.device)).cpu()).to(self.device)
+
+    def as_int(self) -> int:
+        return int(self._value) - self._folded + int(self.counted)
 
     def read(self) -> Tensor:
         with self._lock:

@@ -18,7 +18,7 @@ def gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
     for parameter in parameters:
         gradient = parameter.grad
         if isinstance(gradient, gradients.RowGradient):
-            values.append(gradient.summed().vectors)
+            values.append(gradient.summed()[1])
         elif gradient is not None and gradient.is_sparse:
             parameter.grad = gradient.coalesce()
             values.append(parameter.grad.values())

@@ -15,7 +15,7 @@ from torchdist.strategies.common.gradients.comm_hooks import CommHook
 from torchdist.strategies.common.sharded import choosing, dtensors, meshes, states, superseded
 from torchdist.strategies.common.sharded_updater import ShardedUpdater, check_shardable, holds_dtensors
 from torchdist.strategies.setup import Setup
-from torchdist.updater import Updater
+from torchdist.updater import Updater, in_key_order
 
 _LOCAL = Updater()
 
@@ -103,7 +103,10 @@ class Replicator:
         """For `strategy.state_dict`. A rank that `keeps` nothing only takes part."""
         if isinstance(held, nn.Module) and any(map(is_dtensor, held.parameters())):
             return states.whole(held, keeps)
-        return self.updater(held).full_state(held) if isinstance(held, Optimizer) else held.state_dict()
+        if isinstance(held, Optimizer):
+            return in_key_order(held, self.updater(held).full_state(held))
+        state: dict[str, Any] = held.state_dict()
+        return state
 
     def before_saving(self) -> None:
         """Bring the tensors in this process up to date."""

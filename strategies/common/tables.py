@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchdist.callsite import warn
+from torchdist.embedding.gradients import NEEDS_ROW_OPTIMIZER
 from torchdist.embedding.shards import TableStore, shard_of, table_shard
 from torchdist.embedding.tables import Table
 from torchdist.errors import ReplicaMismatchError, dissenters
@@ -32,6 +33,12 @@ def adopt(model: nn.Module, optimizers: Iterable[Optimizer], store: TableStore) 
                     f"The table {name or module} was not made under this strategy. Make it after "
                     "get_strategy()."
                 )
+            if shard.keyed is not None:
+                store.key_store()  # which raises if it has none
+                shard.store.global_step, shard.keyed.name = (
+                    store.global_step,
+                    f"The table {module.name or module}",
+                )
             tables.append(module)
         elif any(
             shard.is_partial or shard.store.rank < 0
@@ -48,6 +55,8 @@ def adopt(model: nn.Module, optimizers: Iterable[Optimizer], store: TableStore) 
 
 def adopt_optimizer(optimizer: Optimizer) -> None:
     for shard in filter(None, map(shard_of, parameters_of(optimizer))):
+        if shard.is_keyed and not isinstance(optimizer, RowOptimizer):
+            raise ValueError(f"This {type(optimizer).__name__} is not from td.optim. {NEEDS_ROW_OPTIMIZER}")
         if shard.is_partial and any(kind.__name__ in _NEED_WHOLE_TENSORS for kind in type(optimizer).__mro__):
             raise ValueError(
                 f"{type(optimizer).__name__} needs whole tensors, which no rank has of a sharded table. "

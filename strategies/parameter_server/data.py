@@ -99,7 +99,7 @@ class Alike(sources.Source):
 
     def _cut(self, batch: Any) -> tuple[Any, Slice]:
         try:
-            sizes = self.sizes_of(batch, self.ranks)
+            sizes = self.sizes_of(batch := self.bags.marked(batch), self.ranks)
         except ValueError as error:
             raise ValueError(sources.cannot_cut(error)) from None
         return batches.cut(batch, *sampling.bounds(sizes, self.rank), self.collated), Slice(sizes, self.rank)

@@ -16,9 +16,9 @@ from torchdist.embedding.shards import shard_of
 from torchdist.parameters import parameters_of
 from torchdist.patches import Change
 from torchdist.regions import Region, Stored
-from torchdist.sharding import Placed, global_shape
+from torchdist.sharding import Placed, global_shape, sharding_of
 from torchdist.strategies.common import models
-from torchdist.strategies.parameter_server import optimizers, tables
+from torchdist.strategies.parameter_server import keyed, optimizers, tables
 from torchdist.strategies.parameter_server.copies import Copies
 from torchdist.strategies.parameter_server.gradients import ServerSync
 from torchdist.strategies.parameter_server.optimizers import Group
@@ -85,6 +85,9 @@ class ServerUpdater(Updater):
         self._attributes = copy.deepcopy(description["attributes"])
         for parameter, entries in optimizer.state.items():
             for piece in copies.pieces(parameter) if isinstance(parameter, Tensor) else ():
+                if entries and (shard := shard_of(parameter)) is not None and shard.is_keyed:
+                    states[piece.server][piece.key] = keyed.state_for(shard, piece.server, entries)
+                    continue
                 states[piece.server][piece.key] = {
                     name: piece.of(value.to_dense())
                     if _goes_by_rows(piece, parameter, name, value)
@@ -151,14 +154,15 @@ class ServerUpdater(Updater):
         self, optimizer: Optimizer, gradient_of: Callable[[Tensor], Tensor | None]
     ) -> dict[int, dict[str, Any]]:
         parameters, downloads = list(parameters_of(optimizer)), gpu.Downloads()
-        found: list[tuple[Piece, Any]] = []
+        found, cuts = list[tuple[Piece, Any]](), []
         for parameter in parameters:
             if shard_of(parameter):
-                found += tables.cut_gradient(parameter)
+                cuts.append(tables.start_gradient(parameter, downloads))
             elif (local := gradient_of(parameter)) is not None:
                 local = downloads.start(local.coalesce() if local.is_sparse else local)
                 found += [(piece, piece.of(local)) for piece in self._copies.pieces(parameter)]
         edits = self._copies.edits(parameters, downloads)
+        found += [part for cut in cuts for part in cut()]
         involved = sorted({0, *edits, *(server for keys in self._keys for server in keys)})
         pushes = {server: {"gradients": {}, "edits": edits.get(server, {})} for server in involved}
         for piece, gradient in found:
@@ -198,11 +202,13 @@ class ServerUpdater(Updater):
         pushes = self._pushes(optimizer, self._gradients.for_step(optimizer))
         self._soundness.confirm(optimizer)  # free, since the host has just waited for the gradients
         inbox = self._copies.inbox(parameters_of(optimizer))
+        growing = [shard for shard in map(shard_of, parameters_of(optimizer)) if shard and shard.is_keyed]
+        clock = {"global_step": growing[0].store.step_now(growing[0].keys)} if growing else {}
         with servers.lock:
             which = {"tag": servers.tag(self._source), "members": members}
 
             def commit(chosen: dict[int, Any]) -> dict[int, Any]:
-                update = {**which, "optimizer": self._key, "attributes": attributes}
+                update = {**which, "optimizer": self._key, "attributes": attributes, **clock}
                 arguments = {
                     server: {
                         **update,
@@ -227,6 +233,8 @@ class ServerUpdater(Updater):
                 if lost := {server: pushes[server] for server, result in results.items() if result is None}:
                     results |= commit(lost)
         self._copies.receive(inbox, results.values())
+        if growing:
+            keyed.ServerKeys(servers, self._comm).evict(growing, [each["sizes"] for each in results.values()])
         for result in results.values():
             for number, options in result["options"].items():
                 if number < len(optimizer.param_groups):
@@ -252,23 +260,28 @@ class ServerUpdater(Updater):
         with self._without_servers():
             whole = optimizer.state_dict()
         asked: dict[int, dict[str, Any]] = {}
-        for piece in (piece for each in parameters_of(optimizer) for piece in self._copies.pieces(each)):
-            blocks = asked.setdefault(piece.server, {"optimizer": self._key, "blocks": {}})["blocks"]
-            blocks[piece.key] = None if piece.rows is None else [part, parts]
+        for parameter in parameters_of(optimizer):
+            for piece in self._copies.pieces(parameter):
+                blocks = asked.setdefault(piece.server, {"optimizer": self._key, "blocks": {}})["blocks"]
+                blocks[piece.key] = None if piece.rows is None and not shard_of(parameter) else [part, parts]
         found = self._servers.call_each("read_state", asked)
         whole["state"].update(
             self._servers.call(self._home(optimizer), "read_shared_state", optimizer=self._key)
         )
         for position, parameter in enumerate(parameters_of(optimizer)):
             state: State = {}
-            for piece in self._copies.pieces(parameter):
+            if is_keyed := sharding_of(parameter).is_keyed:
+                state = keyed.placed_state(
+                    [found[each.server][each.key] for each in self._copies.pieces(parameter)]
+                )
+            for piece in () if is_keyed else self._copies.pieces(parameter):
                 entries, blocks = found[piece.server][piece.key]
                 state |= as_replicated(entries)
                 for name, block in blocks.items():
                     placed = state.setdefault(
                         name, Placed(block, tables.Fetched(global_shape(parameter)[0], []))
                     )
-                    placed.sharding.blocks.append((Region(piece.block(part, parts), True), block))
+                    placed.sharding.fetched.append((Region(piece.block(part, parts), True), block))
             if state:
                 whole["state"][position] = state
         return whole
@@ -299,6 +312,10 @@ class ServerUpdater(Updater):
             for piece in self._copies.pieces(parameter)
         ]
         for piece, parameter, state in pieces[part::parts]:
+            if (shard := shard_of(parameter)) is not None and shard.is_keyed:
+                for arguments in keyed.state_writes(shard, piece.server, state):
+                    self._write_state(piece.server, groups, arguments)
+                continue
             by_rows = {
                 name: value for name, value in state.items() if _goes_by_rows(piece, parameter, name, value)
             }
@@ -311,14 +328,13 @@ class ServerUpdater(Updater):
                     for name, value in by_rows.items()
                 }
                 arguments = {"key": piece.key, "start": start, "entries": entries, "blocks": blocks}
-                # The groups list every tensor, so each server is sent them only once.
-                self._servers.call(
-                    piece.server,
-                    "write_state",
-                    optimizer=self._key,
-                    groups=groups.pop(piece.server, []),
-                    **arguments,
-                )
+                self._write_state(piece.server, groups, arguments)
+
+    def _write_state(self, server: int, groups: dict[int, list[Group]], arguments: dict[str, Any]) -> None:
+        # The groups list every tensor, so each server is sent them only once.
+        self._servers.call(
+            server, "write_state", optimizer=self._key, groups=groups.pop(server, []), **arguments
+        )
 
     def _send_loaded_state(self, optimizer: Optimizer) -> None:
         states = {

@@ -1,5 +1,6 @@
 """Sharded tables whose rows are on the servers. A worker fetches the distinct rows that it uses."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -10,14 +11,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from torchdist import gpu
 from torchdist.collectives.communicator import Communicator
-from torchdist.embedding.gradients import RowGradient
-from torchdist.embedding.kernels.reference import SparseRows
+from torchdist.embedding import hashing, inputs
+from torchdist.embedding.gradients import RowGradient, exactly
+from torchdist.embedding.kernels.forms import Terms
 from torchdist.embedding.layout import DISTRIBUTED, Layout
 from torchdist.embedding.lookup import will_run
-from torchdist.embedding.shards import FirstRows, Query, Shard, TableStore, shard_of, table_shard
+from torchdist.embedding.shards import FirstRows, KeyStore, Query, Shard, TableStore, shard_of, table_shard
 from torchdist.regions import Region, Stored
 from torchdist.sharding import Pieces, Sharding
+from torchdist.strategies.parameter_server.keyed import ServerKeys
 from torchdist.strategies.parameter_server.placement import Piece
 from torchdist.strategies.parameter_server.servers import Servers
 
@@ -40,32 +44,47 @@ class Place:
 
 
 def _divide(ids: Tensor, shard: Shard) -> list[tuple[Piece, Tensor | slice, Tensor]]:
-    """For each piece, which of the ids it holds, and their rows in it."""
+    """For each piece, which of the ids it holds, and their rows or keys in it."""
     layout, pieces = shard.layout, shard.place.pieces
     if layout.target != DISTRIBUTED or layout.shards == 1:
         return [(pieces[0], slice(None), ids)]
-    owners = ids % layout.shards
+    owners = hashing.owners(ids, layout.shards) if shard.is_keyed else ids % layout.shards
     places = [(owners == piece.server).nonzero()[:, 0] for piece in pieces]
-    return [(piece, each, ids[each] // layout.shards) for piece, each in zip(pieces, places, strict=True)]
+    rows = ids if shard.is_keyed else ids // layout.shards
+    return [(piece, each, rows[each]) for piece, each in zip(pieces, places, strict=True)]
 
 
-def _summed(weight: Tensor) -> SparseRows:
+def _new_gradient(weight: Tensor) -> RowGradient:
+    return RowGradient(weight, table_shard(weight).layout.rows or None)
+
+
+def _summed(weight: Tensor) -> tuple[Tensor, Tensor]:
     gradient = weight.grad
-    return (gradient if isinstance(gradient, RowGradient) else RowGradient(weight)).summed()
+    return (gradient if isinstance(gradient, RowGradient) else _new_gradient(weight)).summed()
 
 
-def cut_gradient(weight: Tensor) -> list[tuple[Piece, Tensor]]:
-    """Every piece gets one, if only of no rows, so that all count the same steps."""
+def start_gradient(weight: Tensor, downloads: gpu.Downloads) -> Callable[[], list[tuple[Piece, Any]]]:
+    """Call the result after the downloads. Every piece gets a part, so that all count the same steps."""
     if weight.grad is None:
-        return []
-    shard, terms, found = table_shard(weight), _summed(weight), []
-    for piece, places, rows in _divide(terms.ids, shard):
-        shape = len(piece.rows or ()), shard.width
-        gradient = torch.sparse_coo_tensor(
-            rows[None], terms.vectors[places], shape, check_invariants=False, is_coalesced=True
-        )
-        found.append((piece, gradient))
-    return found
+        return list
+    shard, arriving = table_shard(weight), list(map(downloads.start, _summed(weight)))
+
+    def cut() -> list[tuple[Piece, Any]]:
+        ids, vectors = exactly(arriving[0], arriving[1], None)
+        found: list[tuple[Piece, Any]] = []
+        for piece, places, rows in _divide(ids, shard):
+            shape = len(piece.rows or ()), shard.width
+            gradient = (
+                [[rows, vectors[places]]]
+                if shard.is_keyed
+                else torch.sparse_coo_tensor(
+                    rows[None], vectors[places], shape, check_invariants=False, is_coalesced=True
+                )
+            )
+            found.append((piece, gradient))
+        return found
+
+    return cut
 
 
 class LookupFunction(torch.autograd.Function):
@@ -84,11 +103,18 @@ class LookupFunction(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, ...]:
         weight, ids = ctx.weight, ctx.ids
         if gradient is not None and will_run(ctx.next_functions[0][0]):
-            if (padding := table_shard(weight).place.padding) is not None:
-                ids, gradient = ids[ids != padding], gradient[ids != padding]
+            places = (
+                (ids != padding).nonzero()[:, 0]
+                if (padding := table_shard(weight).place.padding) is not None
+                else None
+            )
+            if places is not None:
+                ids, gradient = ids[places], gradient[gpu.to_device(places, gradient.device)]
             if weight.grad is None:
-                weight.grad = RowGradient(weight, table_shard(weight).layout.rows)
-            weight.grad.parts.append(SparseRows.of(ids, (gradient * ctx.factor()).contiguous()))
+                weight.grad = _new_gradient(weight)
+            weight.grad.parts.append(
+                Terms.of(gpu.to_device(ids, gradient.device), (gradient * ctx.factor()).contiguous())
+            )
         return (None,) * 4
 
 
@@ -98,18 +124,18 @@ class Fetched(Sharding):
     is_partial = True
 
     def __init__(self, rows: int, blocks: Pieces) -> None:
-        self._rows, self.blocks = rows, blocks
+        self._rows, self.fetched = rows, blocks
 
     def global_shape(self, tensor: Tensor) -> torch.Size:
         return torch.Size((self._rows, *tensor.shape[1:]))
 
     def pieces(self, tensor: Tensor) -> Pieces:
-        return self.blocks
+        return self.fetched
 
     def full(self, tensor: Tensor) -> Tensor:
         """For a rank that has fetched them all."""
         whole = torch.empty(self.global_shape(tensor), dtype=tensor.dtype, device="cpu")
-        for region, block in self.blocks:
+        for region, block in self.fetched:
             region.cut(whole).copy_(block)
         return whole
 
@@ -139,13 +165,18 @@ class ServerStore(TableStore):
     def create(self, shard: Shard, first: FirstRows) -> Tensor:
         key = f"table {next(self._numbers)}"
         spans = {server: shard.layout.span(server) for server in range(self.shards)}
-        shard.place = Place(
-            [Piece(key, server, span) for server, span in spans.items() if span], first.padding
-        )
+        if shard.is_keyed:
+            homes = range(self.shards) if shard.layout.target == DISTRIBUTED else [shard.layout.target]
+            pieces = [Piece(key, server, None) for server in homes]
+        else:
+            pieces = [Piece(key, server, span) for server, span in spans.items() if span]
+        shard.place = Place(pieces, first.padding)
         for piece in shard.place.pieces:  # one at a time, since the chief may have room for no more
             span = piece.rows
             rows: Any = None
-            if first.seed is not None:
+            if shard.keyed is not None:
+                rows = {"width": shard.width, "dtype": first.dtype, "grows": shard.keyed.options()}
+            elif first.seed is not None:
                 rows = {
                     "span": [span.start, span.stop, span.step],
                     "width": shard.width,
@@ -166,7 +197,8 @@ class ServerStore(TableStore):
     def look_up(self, queries: Sequence[Query], signature: str) -> Sequence[Tensor]:
         for query in queries:
             table_shard(query.weight).place.check_untouched(query.weight)
-        distinct = [query.ids.unique(return_inverse=True) for query in queries]
+        settled = inputs.settle_all(queries)
+        distinct = [each.ids.unique(return_inverse=True) for each in settled]
         divided = [
             _divide(ids, table_shard(query.weight)) for query, (ids, _) in zip(queries, distinct, strict=True)
         ]
@@ -175,19 +207,26 @@ class ServerStore(TableStore):
             asked.setdefault(piece.server, {"rows": []})["rows"].append([piece.key, rows])
         found = {server: iter(each) for server, each in self._servers.call_each("read_rows", asked).items()}
         results = []
-        for query, (ids, inverse), parts in zip(queries, distinct, divided, strict=True):
-            rows = query.weight.new_empty(len(ids), query.weight.shape[1])
+        for query, bags, (ids, inverse), parts in zip(queries, settled, distinct, divided, strict=True):
+            weight, send = query.weight, functools.partial(gpu.to_device, device=query.weight.device)
+            rows = weight.new_empty(len(ids), weight.shape[1], device="cpu")
             for piece, places, _ in parts:
                 rows[places] = next(found[piece.server]).to(rows)
-            rows = LookupFunction.apply(query.weight, ids, [rows], self._factor)
-            if query.lengths is None:
-                results.append(F.embedding(inverse, rows))
+            if query.feature.dropped is not None:
+                rows[ids == query.feature.dropped] = 0
+            rows = LookupFunction.apply(weight, ids, [send(rows)], self._factor)
+            if bags.lengths is None:
+                results.append(F.embedding(send(inverse), rows))
             else:
-                offsets = query.lengths.cumsum(0) - query.lengths
-                results.append(
-                    F.embedding_bag(inverse, rows, offsets, mode="sum", per_sample_weights=query.scales)
+                offsets = send(bags.lengths.cumsum(0) - bags.lengths)
+                sums = F.embedding_bag(
+                    send(inverse), rows, offsets, mode="sum", per_sample_weights=bags.scales
                 )
+                results.append(inputs.averaged(query, bags, sums))
         return results
+
+    def key_store(self) -> KeyStore:
+        return ServerKeys(self._servers, self._comm)
 
     def _read(self, shard: Shard, part: int, parts: int) -> Pieces:
         asked = {piece.server: {"key": piece.key, "block": [part, parts]} for piece in shard.place.pieces}
@@ -229,12 +268,12 @@ class ServerStore(TableStore):
     def separate_gradients(self, parameters: Iterable[Tensor]) -> None:
         comm = self._comm
         for weight in (each for each in parameters if comm.size > 1 and shard_of(each)):
-            terms = _summed(weight)
-            owners = [terms.ids % comm.size == rank for rank in range(comm.size)]
+            own = _summed(weight)
+            owners = [own[0] % comm.size == rank for rank in range(comm.size)]
             ids, vectors = (
                 torch.cat(comm.all_to_all([values[each] for each in owners], "a table's gradient"))
-                for values in (terms.ids, terms.vectors)
+                for values in own
             )
             if weight.grad is not None or len(ids):
-                weight.grad = gradient = RowGradient(weight, table_shard(weight).layout.rows)
-                gradient.parts.append(SparseRows.of(ids, vectors))
+                weight.grad = gradient = _new_gradient(weight)
+                gradient.parts.append(Terms.of(ids, vectors))

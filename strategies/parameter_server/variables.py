@@ -55,6 +55,9 @@ class RemoteVariableStore(VariableStore):
             result: Tensor = self._by_first(lambda: self._set(tag, value, adds))
         return result.to(self._home)
 
+    def as_int(self) -> int:
+        return int(self._servers.call(self.server, "read_variable", key=self._key)[0])
+
     def read(self) -> Tensor:
         value: Tensor = self._servers.call(self.server, "read_variable", key=self._key)[0]
         return value.to(self._home)

@@ -84,7 +84,7 @@ def _check_ids(table: nn.Module, arguments: tuple[Any, ...]) -> None:
     if torch.compiler.is_compiling():
         return
     if arguments and isinstance(arguments[0], Tensor) and (ids := inputs.host_copy(arguments[0])) is not None:
-        inputs.check_ids(ids, table.num_embeddings, ids.device)  # type: ignore[arg-type]
+        inputs.check_range(inputs.integers(ids, "ids"), table.num_embeddings)  # type: ignore[arg-type]
 
 
 def move(model: nn.Module, runtime: Runtime, patches: Patches) -> None:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchdist.embedding import inputs
 from torchdist.embedding.kernels import reference
 from torchdist.embedding.layout import Layout
 from torchdist.embedding.shards import FirstRows, Query, Shard, TableStore, table_shard
@@ -47,10 +48,14 @@ class XlaStore(TableStore):
         return rows.detach()[: layout.rows].clone()
 
     def look_up(self, queries: Sequence[Query], signature: str) -> Sequence[Tensor]:
-        return [self._look_up(query) for query in queries]
+        settled = list(map(inputs.settle, queries))
+        return [
+            inputs.averaged(query, each, self._look_up(query.weight, each))
+            for query, each in zip(queries, settled, strict=True)
+        ]
 
-    def _look_up(self, query: Query) -> Tensor:
-        weight, ids, shard = query.weight, query.ids, table_shard(query.weight)
+    def _look_up(self, weight: Tensor, query: inputs.Settled) -> Tensor:
+        ids, shard = query.ids, table_shard(weight)
         columns = [
             ids,
             torch.ones(len(ids), device="cpu") if shard.place is None else (ids != shard.place).float(),

@@ -212,3 +212,24 @@ def test_buffers_that_grow(tmp_path):
     assert model[0].seen.tolist() == [0, 1, 2]
     with pytest.raises(td.CheckpointError, match=r"running_mean has shape.*Nothing was changed"):
         td.Checkpointer(tmp_path, model=nn.Sequential(Growing(0), nn.BatchNorm1d(3, affine=False))).restore()
+
+
+def test_a_resumed_loop_that_saves_without_step_saves_its_new_place(tmp_path):
+    def two_batches():
+        with td.get_strategy(device="cpu") as strategy:
+            model = torch.nn.Linear(1, 1)
+            model, optimizer = strategy.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+            loader, seen = strategy.distribute(torch.utils.data.DataLoader(range(9))), []
+            checkpointer = td.Checkpointer(tmp_path, model=model, loader=loader)
+            checkpointer.restore()
+            checkpointer.save()  # before any update, so it keeps the restored place
+            for row in loader:
+                strategy.backward(model(row.float()).sum())
+                optimizer.step()
+                seen.append(int(row))
+                if len(seen) == 2:
+                    checkpointer.save()
+                    checkpointer.wait()
+                    return seen
+
+    assert [two_batches() for _ in range(3)] == [[0, 1], [2, 3], [4, 5]]

@@ -110,11 +110,11 @@ def test_a_collection_makes_one_exchange_each_way_with_few_vectors():
         }
         sum(vectors.sum() for vectors in collection(inputs).values()).backward()
         assert torch.equal(tables["ids0"].weight.grad[:2], torch.full((2, 16), 500.0))  # the replicas' mean
-        return strategy._mesh.step._driver.completed - before, len(sent), sent[1:]
+        return strategy._mesh.step._driver.completed - before, sent
 
     # Ids out, vectors back, gradients out, and the meeting that ends every backward pass.
     # The peer gets 2 distinct rows of each table, and 2 pooled bags.
-    assert pool.run(work) == [(4, 3, [8 * 64] * 2)] * 2
+    assert pool.run(work) == [(4, [8 * 64] * 2)] * 2
 
 
 class LargestTensor(TorchDispatchMode):

@@ -166,3 +166,39 @@ def test_gathering_and_scattering_are_nccls_own(rows):
         return [call.partition("(")[0] for _, call in calls]
 
     assert pool.run(work, replicas=3, **NCCL) == [["ReduceScatter", "AllGather"]] * 3
+
+
+def table_step(strategy, copies, rows, prefetches=False, clips=False):
+    kinds = {"ids": td.ShardedEmbedding, "bags": td.ShardedEmbeddingBag}
+    tables = td.EmbeddingCollection(
+        {
+            f"{name} {mode} {copy}": kind(rows, 4 + copy, mode=mode, padding_idx=0)
+            for copy in range(copies)
+            for name, kind in kinds.items()
+            for mode in ("distributed", "localized:0")
+        }
+    )
+    tables, optimizer = strategy.prepare(tables, td.optim.Adam(tables.parameters()))
+    offsets = torch.arange(0, 12, 3, device=strategy.device)
+
+    def step(ids):
+        features = {name: ids if "ids" in name else (ids, offsets) for name in tables}
+        optimizer.zero_grad()
+        found = tables(tables.prefetch(features) if prefetches else features)
+        strategy.backward(sum(vectors.sum() for vectors in found.values()), reduction="sum")
+        if clips:
+            strategy.clip_grad_norm_(tables.parameters(), 1.0)
+        optimizer.step()
+
+    return cost(torch.randint(999, (WARM + MEASURED, 1, 12), device=strategy.device), step)
+
+
+@pytest.mark.parametrize(
+    ("options", "waits"),
+    [({"rows": 999}, 1), ({"rows": 999, "clips": True}, 1), ({"rows": None}, 2)],
+    ids=str,
+)
+def test_a_table_steps_waits_and_nccl_calls_do_not_grow_with_the_tables(options, waits):
+    for few, many in pool.run(lambda strategy: [table_step(strategy, n, **options) for n in (1, 3)], **NCCL):
+        assert sum(few["waits"].values()) == sum(many["waits"].values()) == waits, many["waits"]
+        assert few["collectives"] == many["collectives"]

@@ -11,9 +11,11 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import torchdist as td
+from tests.embedding import growing, test_growing
 from tests.jobs import finish, wait_for
 from tests.parameter_server.test_training import resumable, step
 from tests.strategies import loops
+from tests.strategies.plain import Plain
 from tests.strategies.test_same_answer import TOLERANCE, assert_same, oracle
 from torchdist.strategies.parameter_server.server.journal import Journal
 from torchdist.strategies.parameter_server.server.state import RECORDS, ServerState
@@ -292,6 +294,49 @@ def resumed(folder, servers=1):
     return state
 
 
+def test_growing_tables_outlive_restarts_of_their_servers(tasks, tmp_path):
+    def work(strategy):
+        register_optimizer_step_pre_hook(lambda *_: (tmp_path / f"step {time.monotonic()}").touch())
+        return growing.train(strategy, 100, "Adam")
+
+    job = tasks(work, servers=2, snapshot_dir=str(tmp_path / "snapshots"))
+    for number in range(4):
+        wait_for(lambda: len(list(tmp_path.glob("step*"))) > 3 * number)  # noqa: B023
+        job.kill(2 + number % 2)
+        job.start(2 + number % 2)
+    for task in range(2):
+        torch.testing.assert_close(job.result(task), growing.train(Plain(), 100, "Adam"), rtol=0, atol=1e-9)
+
+
+def test_a_copy_follows_a_growing_table_that_asynchronous_workers_train(tasks):
+    def work(strategy):
+        table, _, update = test_growing.learner(strategy, max_rows=50)
+        copy, since, draw = {}, 0, torch.Generator().manual_seed(strategy.rank)
+        for number in range(41):
+            update(torch.randint(300, (20,), generator=draw)) if number < 40 else strategy.barrier()
+            now = strategy.global_step.read()
+            growing.follow(copy, table.changes(since))
+            since = now
+        state = strategy.state_dict(table)
+        assert 45 <= len(copy) <= 50 and sorted(copy) == state["keys"].tolist()
+        assert torch.equal(torch.stack([copy[key] for key in sorted(copy)]), state["weight"])
+
+    tasks(work, ranks=2, servers=2, consistency="async").results()
+
+
+def test_a_journal_with_a_growing_table_opens(tmp_path):
+    """Format 2: keys 1 to 3 were loaded as zeros, SGD(lr=1) saw 3 and 4, and max_rows=3 evicted 1 and 2."""
+    folder = shutil.copytree(FORMATS / "2", tmp_path / "copy")
+    for state in (resumed(folder), resumed(folder)):  # the second from the snapshot that the first wrote
+        found = state.weights.keyed.export("table 0")
+        assert dict(zip(found["keys"].tolist(), found["weight"].tolist(), strict=True)) == {3: [-1], 4: [-1]}
+        assert sorted(found["removed_keys"].tolist()) == [1, 2]
+        assert state.weights.read_state("optimizer 0", "table 0", None)[0]["momentum_buffer"].tolist() == [
+            [1],
+            [1],
+        ]
+
+
 @pytest.mark.parametrize("version", [1])
 def test_journals_of_every_version_open(tmp_path, version):
     """Each has a snapshot after a step of SGD(lr=1, momentum=0.5) on gradients of -1, then another."""
@@ -325,6 +370,7 @@ def test_a_journal_with_every_kind_of_record_opens(tmp_path, monkeypatch):
         assert (state.coordinator, state.tasks_made, state.floor) == ("chief 1", 6, 4)
         assert (list(state.tasks), state.holders) == ([5], {5: (1, "a life")})
         assert state.inboxes == {0: {1: {"result": 1}}}
+    resumed(shutil.copytree(FORMATS / "2", tmp_path / "later"))
     assert applied == RECORDS.keys()
 
 
@@ -339,7 +385,7 @@ def test_a_torn_journal_loses_only_its_last_record_and_a_damaged_one_is_refused(
         with pytest.raises(td.CheckpointError, match="damaged"):
             resumed(tmp_path)
         assert path.read_bytes() == damaged
-    path.write_bytes(whole[:17] + b"\x02" + whole[18:])
+    path.write_bytes(whole[:17] + b"\x03" + whole[18:])
     with pytest.raises(td.CheckpointError, match="Upgrade"):
         resumed(tmp_path)
     with pytest.raises(td.CheckpointError, match="another number of servers"):

@@ -1,7 +1,10 @@
 """Synchronous servers keep promise 1."""
 
 import pytest
+import torch
 
+from tests import pool
+from tests.embedding import growing
 from tests.embedding import test_same_answer as tables
 from tests.gpu.marks import gpus
 from tests.strategies.loops import LOOPS, run_loop
@@ -70,3 +73,26 @@ def test_tables_match_the_plain_loop(tasks, ranks, servers, device):
     expected = train(Plain())
     for result in job.results():
         assert_same(result, expected, TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "servers", "device"), [(2, 3, "cpu"), (1, 1, "cpu"), pytest.param(2, 2, "cuda", marks=gpus(2))]
+)
+def test_growing_tables_match_the_dictionary(tasks, ranks, servers, device):
+    cases = list(enumerate(growing.OPTIMIZERS, 100 * ranks + 10 * servers))
+
+    def train(strategy):
+        return {case: growing.train(strategy, *case) for case in cases}
+
+    job = tasks(train, ranks=ranks, servers=servers, device=device)
+    expected = train(Plain())
+    for result in job.results():
+        torch.testing.assert_close(result, expected, rtol=0, atol=1e-9)
+
+
+def test_growing_tables_move_between_servers_and_ranks_by_checkpoints(tasks, tmp_path):
+    case = 100, "Adam", tmp_path / "checkpoints"
+    pool.run(growing.train, *case, 4, replicas=3)
+    tasks(growing.train, *case, 8, ranks=2, servers=2).results()
+    for result in pool.run(growing.train, *case):
+        torch.testing.assert_close(result, growing.train(Plain(), *case[:2]), rtol=0, atol=1e-9)

@@ -68,6 +68,7 @@ class Checkpointer:
         self._run: ElasticRun | None = None
         self._has_begun = self._due = self._stopping = self._admitting = False
         self._put_off: list[Any] = []  # the count of updates at each step() that a save has waited
+        self._restored_at: int | None = None  # that count, until the loop has moved on
 
     @functools.cached_property
     def _keeper(self) -> Keeper:
@@ -84,7 +85,7 @@ class Checkpointer:
         choosing.check(name, step)
         steps, self._has_begun = self._archive.restore(name, step, self._every is not None), True
         if steps is not None:
-            self.steps, self._due = steps, False
+            self.steps, self._due, self._restored_at = steps, False, self._archive.training.updates()[0]
             if self._keeper.is_active:
                 self._keeper.begin(steps)
         return steps is not None
@@ -94,6 +95,8 @@ class Checkpointer:
     def save(self, name: str | None = None) -> None:
         """Copy the state, and write it in the background. A named checkpoint is never rotated away."""
         folder.check_name(name)
+        if self._run is None and self._restored_at not in (None, self._archive.training.updates()[0]):
+            self._move_on()  # a loop may train and save, and never call step()
         self._archive.save(name, self.steps)
         if name is not None and self._archive.training.elasticity is not None:
             self.wait()  # or the job might train on through a loss that had cut it short
@@ -112,8 +115,7 @@ class Checkpointer:
         training.comm.check_allowed("checkpointer.step()")
         if self._run is None and training.elasticity is not None:
             training.elasticity.check_may_train("checkpointer.step()")
-        for loader in self._loaders:
-            loader.move_on()
+        self._move_on()
         self.steps, self._has_begun = self.steps + 1, True
         self._due |= self._every is not None and self.steps % self._every == 0
         keeps = keeper.is_active and not training.updates()[1]
@@ -128,6 +130,11 @@ class Checkpointer:
             archive.claim("checkpointer.step()")  # now, so that a second job is refused before it has trained
         if (self._due or self._stopping or self._admitting) and not self._is_accumulating():
             self._act()
+
+    def _move_on(self) -> None:
+        self._restored_at = None
+        for loader in self._loaders:
+            loader.move_on()
 
     def _hear_news(self, call: str, flags: int = 0) -> int:
         """One call tells every rank of a signal or a failed write on any."""

@@ -144,6 +144,9 @@ class ModelItem(Item):
             if keys:
                 return f"the checkpoint {what} {', '.join(sorted(keys)[:5])}{' and more' * (len(keys) > 5)}"
         for name, value in live.items():
+            if isinstance(value, Placed) and (there := stored[name].shape[1:]) != value.tensor.shape[1:]:
+                here = value.tensor.shape[1:]
+                return f"{name} has rows of shape {list(there)} in the checkpoint but {list(here)} here"
             if (
                 isinstance(value, Tensor)
                 and isinstance(stored[name], Stored)
@@ -162,7 +165,10 @@ class ModelItem(Item):
             for name, value in stored.items():
                 own = live[name]
                 is_weight = isinstance(own, nn.Parameter) and isinstance(value, Stored)
-                state[name] = sharding_of(own).load(own, value) if is_weight else values.read_all(value)
+                if isinstance(own, Placed):  # its module reads the rows that it needs
+                    state[name] = value
+                else:
+                    state[name] = sharding_of(own).load(own, value) if is_weight else values.read_all(value)
             try:
                 self.held.load_state_dict(state)
             except RuntimeError as error:

@@ -1,5 +1,6 @@
 """Decides what each rank writes, so that every value is stored once and the work is even."""
 
+import itertools
 import json
 from typing import Any
 
@@ -66,6 +67,8 @@ class Share:
         for name, tensor in ((name, tensor) for own in plain.values() for name, tensor in own.items()):
             name = manifest.own_name(name, comm.rank) if comm.rank else name
             self._add(name, tensor.shape, tensor.dtype, [(everything(tensor.shape), tensor)])
+        keyed = [name for name, leaf in placed.items() if leaf.sharding.is_keyed]
+        self._line_up({name: placed.pop(name) for name in keyed}, comm)
         replicated = {}
         for name, leaf in placed.items():
             tensor, sharding = leaf.tensor, leaf.sharding
@@ -92,6 +95,20 @@ class Share:
             else:
                 piece["file"], fresh[piece["name"]] = file, tensor
         return fresh, files
+
+    def _line_up(self, leaves: dict[str, Placed], comm: Communicator) -> None:
+        """The ranks' blocks go end to end, so each must learn how many rows the others have."""
+        if not leaves:
+            return
+        blocks = [leaf.sharding.blocks(leaf.tensor) for leaf in leaves.values()]
+        counts = torch.tensor([[sum(map(len, each)) for each in blocks]], device="cpu")
+        if comm.size > 1:
+            counts = comm.all_gather(counts, "a save of tables that grow")[0]
+        starts, totals = counts[: self._rank].sum(0).tolist(), counts.sum(0).tolist()
+        for (name, leaf), own, start, total in zip(leaves.items(), blocks, starts, totals, strict=True):
+            edges = itertools.pairwise(itertools.accumulate(map(len, own), initial=start))
+            pieces = [(Region(range(*rows), True), block) for rows, block in zip(edges, own, strict=True)]
+            self._add(name, torch.Size((total, *leaf.tensor.shape[1:])), leaf.tensor.dtype, pieces)
 
     def _deal_out(self, tensors: dict[str, Tensor], ranks: int) -> None:
         """In pieces that are the same on any number of ranks, so that the stored ones still serve."""

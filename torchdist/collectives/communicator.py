@@ -121,20 +121,23 @@ class Communicator(ABC):
         return result
 
     def exchange(
-        self, data: Tensor, sizes: list[int], note: Any, name: str
-    ) -> tuple[list[Tensor], list[Any]]:
-        """Send each rank the next `sizes[rank]` bytes, and all of them a short note. Returns what came."""
+        self, data: Tensor, sizes: list[int], note: Any, name: str, into: Tensor | None = None
+    ) -> tuple[Tensor, list[Any]]:
+        """Send each rank the next `sizes[rank]` rows, and all of them a short note.
+
+        Returns the rows that came, end to end, which fill the start of `into` if it is given; and the notes.
+        """
         is_large = self.size > operations.FEW_MEMBERS
 
-        def run(payloads: list[Payload], transports: Transports) -> tuple[list[Tensor], list[Any]]:
+        def run(payloads: list[Payload], transports: Transports) -> tuple[Tensor, list[Any]]:
             if is_large:
                 copies = self.size if payloads.count(payloads[0]) == self.size else 1
                 heard = [json.loads(each) for each in payloads[: self.size // copies]] * copies
-                return operations.exchange_unannounced(data, sizes, transports), heard
+                return operations.exchange_unannounced(data, sizes, transports, into=into)[0], heard
             everyones, notes = zip(*map(json.loads, payloads), strict=True)
-            return operations.exchange(data, list(everyones), transports), list(notes)
+            return operations.exchange(data, list(everyones), transports, into)[0], list(notes)
 
-        result: tuple[list[Tensor], list[Any]] = self.call(
+        result: tuple[Tensor, list[Any]] = self.call(
             Operation(name, json.dumps(note if is_large else [sizes, note]).encode(), run)
         )
         return result

@@ -146,31 +146,51 @@ def broadcast(tensor: Tensor, src: int, rank: int, size: int, name: str = "broad
     return Operation(f"{name}({describe(tensor)}, src={src})", payload, run)
 
 
-def exchange(source: Tensor, rows: list[list[int]], transports: Transports) -> list[Tensor]:
+Exchanged = tuple[Tensor, list[int]]  # the rows that came, end to end, and how many from each member
+
+
+def _room(source: Tensor, rows: int, into: Tensor | None) -> Tensor:
+    return fresh(source, (rows, *source.shape[1:])) if into is None else into[:rows]
+
+
+def exchange(
+    source: Tensor, rows: list[list[int]], transports: Transports, into: Tensor | None = None
+) -> Exchanged:
     """Member `a` sends the next `rows[a][b]` rows of its source to member `b`."""
     incoming = [row[transports.rank] for row in rows]
-    result = fresh(source, (sum(incoming), *source.shape[1:]))
+    result = _room(source, sum(incoming), into)
     row_bytes = math.prod(source.shape[1:]) * source.element_size()
     if row_bytes and any(map(any, rows)):
         sizes = [[count * row_bytes for count in row] for row in rows]
+        assert result.nbytes == sum(incoming) * row_bytes
         transports.to(source.device).all_to_all(as_bytes(source), as_bytes(result), sizes)
-    return list(result.split(incoming))
+    return result, incoming
 
 
-def exchange_unannounced(source: Tensor, outgoing: list[int], transports: Transports) -> list[Tensor]:
-    """`exchange`, where each member learns only the numbers of rows that it is sent."""
+def exchange_unannounced(
+    source: Tensor,
+    outgoing: list[int],
+    transports: Transports,
+    incoming: list[int] | None = None,
+    into: Tensor | None = None,
+) -> Exchanged:
+    """`exchange`, where each member learns only the numbers of rows that it is sent, or knows them."""
     own, size = torch.tensor(outgoing, device="cpu"), transports.size
     if not transports.is_networked:
         rows = own.repeat(size, 1)
         transports.to(own.device).all_gather(list(as_bytes(rows).view(size, -1)))
-        return exchange(source, rows.tolist(), transports)
-    transports.backend("all", own.device).swap(own, counts := torch.empty_like(own), [], [])
-    incoming, row_bytes = counts.tolist(), math.prod(source.shape[1:]) * source.element_size()
-    result = fresh(source, (sum(incoming), *source.shape[1:]))
+        return exchange(source, rows.tolist(), transports, into)
+    if incoming is None:
+        transports.backend("all", own.device).swap(own, counts := torch.empty_like(own), [], [])
+        incoming = counts.tolist()
+    result, row_bytes = (
+        _room(source, sum(incoming), into),
+        math.prod(source.shape[1:]) * source.element_size(),
+    )
     if row_bytes:
         sizes = ([count * row_bytes for count in each] for each in (outgoing, incoming))
         transports.backend("all", source.device).swap(as_bytes(source), as_bytes(result), *sizes)
-    return list(result.split(incoming))
+    return result, incoming
 
 
 def share_sizes(total: int, parts: int) -> list[int]:
@@ -191,7 +211,7 @@ def reduce_scatter(tensor: Tensor, op: str, size: int) -> Operation:
         if isinstance(transport, Nccl) and reduces_natively(source, combining):
             result = transport.reduce_scatter(source, rows, combining)
         else:
-            parts = exchange(source, [rows] * size, transports)
+            parts = list(torch.split(*exchange(source, [rows] * size, transports)))
             result = combine(parts, combining, fresh(source, parts[0].shape))
         return result.div_(size) if op == "mean" else result
 
@@ -212,9 +232,10 @@ def all_to_all(tensors: Sequence[Tensor], size: int, name: str = "all_to_all") -
     def run(payloads: list[Payload], transports: Transports) -> list[Tensor]:
         source = torch.cat(parts, out=fresh(parts[0], (sum(map(len, parts)), *parts[0].shape[1:])))
         if size > FEW_MEMBERS:
-            results = exchange_unannounced(source, list(map(len, parts)), transports)
+            received = exchange_unannounced(source, list(map(len, parts)), transports)
         else:
-            results = exchange(source, [list(counts.unpack(payload)) for payload in payloads], transports)
+            received = exchange(source, [list(counts.unpack(payload)) for payload in payloads], transports)
+        results = list(torch.split(*received))
         return [result[0] for result in results] if scalars else results
 
     payload = b"" if size > FEW_MEMBERS else counts.pack(*map(len, parts))

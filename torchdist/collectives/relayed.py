@@ -89,9 +89,9 @@ class Alone(Relayed):
         return tensor.clone(), [len(tensor) if note is None else note]
 
     def exchange(
-        self, data: Tensor, sizes: list[int], note: Any, name: str
-    ) -> tuple[list[Tensor], list[Any]]:
-        return [data], [note]
+        self, data: Tensor, sizes: list[int], note: Any, name: str, into: Tensor | None = None
+    ) -> tuple[Tensor, list[Any]]:
+        return data if into is None or not len(data) else into[: len(data)].copy_(data), [note]
 
     def gather_values(self, value: Any, name: str) -> list[Any]:
         return [value]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchdist import gpu, trees
+from torchdist.data import ragged
 
 _SCALARS = (str, bytes, int, float, type(None), np.generic)
 
@@ -81,7 +82,7 @@ def _holds_arrays(value: Any) -> bool:
 
 def _is_column(value: Any, collated: bool) -> bool:
     """Whether its items are rows: a tensor, an array, or a list of plain values such as texts."""
-    if isinstance(value, ListOfRows | TupleOfRows):
+    if isinstance(value, ListOfRows | TupleOfRows | ragged.Column):
         return True
     if isinstance(value, Tensor | np.ndarray):
         return value.ndim > 0

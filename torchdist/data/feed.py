@@ -106,7 +106,7 @@ class Feed:
 
     def local_rows(self) -> int:
         if self._slice is None or self._comm.refusal:
-            return batches.guess_rows(self._whole_batch[0])
+            return batches.guess_rows(self._source.bags.marked(self._whole_batch[0]))
         self._slice.rows_seen = True
         return self._slice.rows
 

@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 from torchdist.collectives import codec
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.operations import share_sizes
-from torchdist.data import batches
+from torchdist.data import batches, ragged
 from torchdist.data.agreement import check_same_data, check_same_length, length_of
 from torchdist.data.reader import Reader, is_indexed
 from torchdist.data.sampling import SliceSampler, all_bounds
@@ -32,6 +32,7 @@ class Source:
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
         self._was_full = False  # whether a batch has shown that collate_fn puts its rows along dimension 0
+        self.bags = ragged.Bags()
         self.collated = getattr(reader.loader, "collate_fn", None) is default_collate
 
     @property
@@ -83,8 +84,9 @@ def open_source(loader: Any, sharded: bool, comm: Communicator) -> Source:
 
 def cannot_cut(why: object) -> str:
     return (
-        f"This batch cannot be cut into slices: {why}. Make dimension 0 the rows of every tensor, or use a "
-        "DataLoader over an indexable dataset, whose batches may have any form."
+        f"This batch cannot be cut into slices: {why}. Make dimension 0 the rows of every tensor, give "
+        "ragged bags as (values, offsets) or (values, lengths), or use a DataLoader over an indexable "
+        "dataset, whose batches may have any form."
     )
 
 
@@ -134,7 +136,7 @@ class Cut(Source):
         if batch is _END:
             return [codec.encode(None)] * size
         try:
-            sizes = self.sizes_of(batch, size)
+            sizes = self.sizes_of(batch := self.bags.marked(batch), size)
             rows = sum(sizes)
             return [
                 codec.encode((batches.cut(batch, *span, self.collated), rows)) for span in all_bounds(sizes)
@@ -170,7 +172,7 @@ class Sharded(Source):
         """The next batch that has rows, and their number or why they cannot be counted."""
         while (batch := next(stream)) is not _END:
             try:
-                if rows := batches.count_rows(batch, self.collated):
+                if rows := batches.count_rows(self.bags.marked(batch), self.collated):
                     return batches.unmarked(batch), rows
             except ValueError as error:
                 return batch, str(error)
@@ -191,7 +193,7 @@ class Sharded(Source):
             return None
         if not all(sizes):
             lender = next(rank for rank, size in enumerate(sizes) if size)
-            row = batches.cut(batch, 0, 1, self.collated) if comm.rank == lender else None
+            row = batches.cut(self.bags.marked(batch), 0, 1, self.collated) if comm.rank == lender else None
             stand_in = comm.broadcast_value(row, f"{self.call}'s stand-in", lender)
             batch = batch if rows else stand_in
         return batch, Slice(sizes, comm.rank)

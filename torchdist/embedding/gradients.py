@@ -1,34 +1,23 @@
 """What `.grad` holds for a table. Neither kind lets torch's clipping take a part for the whole."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from torchdist import trees
 from torchdist.embedding import kernels
-from torchdist.embedding.kernels.reference import SparseRows
+from torchdist.embedding.kernels.forms import IDS, Terms
 from torchdist.embedding.shards import table_shard
 from torchdist.sharding import is_partial
 
 _ADVICE = "Clip with strategy.clip_grad_norm_, and scale losses with prepare(..., precision='fp16')."
-
-
-def join_terms(parts: list[SparseRows]) -> SparseRows:
-    if len(parts) == 1:
-        return parts[0]
-    sources, first = [], 0
-    for part in parts:
-        sources.append(part.sources + first)
-        first += len(part.vectors)
-    scales = None
-    if any(part.scales is not None for part in parts):
-        scales = torch.cat(
-            [part.vectors.new_ones(len(part.ids)) if part.scales is None else part.scales for part in parts]
-        )
-    ids, vectors = torch.cat([part.ids for part in parts]), torch.cat([part.vectors for part in parts])
-    return SparseRows(ids, torch.cat(sources), scales, vectors)
+NEEDS_ROW_OPTIMIZER = (
+    "A table that grows (num_embeddings=None) moves its rows, which only td.optim.SGD, Adagrad, "
+    "RowwiseAdagrad and Adam can follow. Use one of them, for the whole model or for the table."
+)
 
 
 class RowGradient(Tensor):
@@ -37,21 +26,23 @@ class RowGradient(Tensor):
     It is a tensor only so that every kind of `zero_grad` reaches it.
     """
 
-    parts: list[SparseRows]
-    rows: int  # that the ids count through
+    parts: list[Terms]
+    rows: int | None  # that the ids count through; None if they are keys
+    padding: int | None  # an id that gets no gradient
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, weight: Tensor, rows: int | None = None) -> "RowGradient":
+    def __new__(cls, weight: Tensor, rows: int | None, padding: int | None = None) -> "RowGradient":
         # Private, but it is how torch documents tensors that have no storage.
         gradient: RowGradient = Tensor._make_wrapper_subclass(
             cls, weight.shape, dtype=weight.dtype, device=weight.device
         )
-        gradient.parts, gradient.rows = [], len(weight) if rows is None else rows
+        gradient.parts, gradient.rows, gradient.padding = [], rows, padding
         return gradient
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"RowGradient({sum(len(part.ids) for part in self.parts)} ids; to_dense() gives the values)"
+        count = sum(int(part.spans[:, IDS].sum()) for part in self.parts)
+        return f"RowGradient({count} ids; to_dense() gives the values)"
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -62,38 +53,49 @@ class RowGradient(Tensor):
             for tensor in args[0]:
                 tensor.zero_()
             return None
+        if any(getattr(each, "rows", 0) is None for each in trees.tensors(args)):
+            raise RuntimeError(f"{func} cannot be applied to this gradient. {NEEDS_ROW_OPTIMIZER} {_ADVICE}")
         raise RuntimeError(
             f"{func} cannot be applied to the gradient of a table that td.optim updates, which is kept as a "
             f"list of rows. {_ADVICE} For a penalty on the whole table, use weight_decay. To look at it, "
             "call .to_dense()."
         )
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.to_dense()
+    def __deepcopy__(self, memo: Any) -> Tensor | None:
+        return None if self.rows is None else self.to_dense()
 
     def undo_point(self) -> Callable[[], None]:
         """For `memory.run`, which cannot copy it."""
         return functools.partial(setattr, self, "parts", list(self.parts))
 
-    def terms(self) -> SparseRows:
-        if not self.parts:
-            nothing = torch.empty(0, dtype=torch.int64, device=self.device)
-            return SparseRows(
-                nothing, nothing, None, torch.empty(0, self.shape[1], dtype=self.dtype, device=self.device)
-            )
-        self.parts = [join_terms(self.parts)]
-        return self.parts[0]
-
-    def summed(self) -> SparseRows:
-        """The same gradient with one vector for each distinct row."""
-        terms = self.terms()
-        rows, sums = kernels.for_tensor(terms.vectors).sum_terms(terms)
-        self.parts = [SparseRows.of(rows, sums)]
-        return self.parts[0]
+    def summed(self) -> tuple[Tensor, Tensor]:
+        """As `sum_terms`. Writing to the sums changes this gradient."""
+        ids, sums = sum_terms(self.parts, self, self.padding)
+        self.parts = [Terms.of(ids, sums)]
+        return ids, sums
 
     def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
-        terms = self.summed()
-        return terms.vectors.new_zeros(self.rows, self.shape[1]).index_copy_(0, terms.ids, terms.vectors)
+        if self.rows is None:
+            raise RuntimeError("The gradient of a table that grows has no dense form.")
+        ids, sums = sum_terms(self.parts, self, self.padding)
+        return sums.new_zeros(self.rows, self.shape[1]).index_add_(0, ids, sums)
+
+
+def sum_terms(parts: Sequence[Terms], like: Tensor, padding: int | None) -> tuple[Tensor, Tensor]:
+    """The distinct ids, sorted, and the gradient of each. The last id may repeat, with gradients of 0."""
+    if not parts:
+        ids = torch.empty(0, dtype=torch.int64, device=like.device)
+        return ids, ids.new_empty(0, like.shape[1], dtype=like.dtype)
+    ids, sums = kernels.for_tensor(parts[0].vectors).sum_terms(parts, like.shape[1])
+    return ids, sums if padding is None else sums.masked_fill_((ids == padding)[:, None], 0)
+
+
+def exactly(ids: Tensor, sums: Tensor, padding: int | None) -> tuple[Tensor, Tensor]:
+    """Copies of `sum_terms`' results, without the repeats and the padding row. It waits for a GPU."""
+    is_kept = torch.ones_like(ids, dtype=torch.bool) if padding is None else ids != padding
+    is_kept[1:] &= ids[1:] != ids[:-1]
+    places = is_kept.nonzero()[:, 0]
+    return ids[places], sums[places]
 
 
 class ShardGradient(Tensor):
@@ -132,31 +134,29 @@ def guard(weight: Tensor) -> None:
         weight.grad = Tensor._make_subclass(ShardGradient, weight.grad)
 
 
-def deliver(weight: Tensor, terms: SparseRows, accumulates: bool) -> Tensor | None:
+def deliver(weight: Tensor, terms: Terms, accumulates: bool) -> Tensor | None:
     """Hand a gradient to td.optim, or else return it for autograd in the form that the table asks for."""
     shard = table_shard(weight)
-    if shard.padding_row is not None:
-        kept = terms.ids != shard.padding_row
-        terms = SparseRows(
-            terms.ids[kept],
-            terms.sources[kept],
-            None if terms.scales is None else terms.scales[kept],
-            terms.vectors,
-        )
-    by_rows = shard.updater is not None and shard.updater() is not None
+    by_rows = shard.is_keyed or (shard.updater is not None and shard.updater() is not None)
     if isinstance(weight.grad, RowGradient) and not by_rows:  # td.optim has been replaced
         weight.grad = weight.grad.to_dense() if weight.grad.parts else None
     if by_rows and accumulates and not weight._backward_hooks:  # a hook must be shown a real tensor
         if weight.grad is None:
-            weight.grad = RowGradient(weight)
+            weight.grad = RowGradient(weight, None if shard.is_keyed else weight.shape[0], shard.padding_row)
         if isinstance(weight.grad, RowGradient):
             weight.grad.parts.append(terms)
             return None
-    rows, sums = kernels.for_tensor(terms.vectors).sum_terms(terms)
+    if shard.keyed is not None:
+        if accumulates:
+            raise RuntimeError(
+                f"{shard.keyed.name} has no dense gradient, so its weight can have no hook, and its .grad "
+                "can only be set to None. Put the hook on the lookup's result."
+            )
+        return None
+    rows, sums = sum_terms([terms], weight, shard.padding_row)
     if shard.sparse:
-        # Accumulation may resize them, which is forbidden for memory that NumPy has seen.
-        rows, sums = rows.clone(), sums.clone()
+        rows, sums = exactly(rows, sums, shard.padding_row)
         return torch.sparse_coo_tensor(
             rows[None], sums, weight.shape, check_invariants=False, is_coalesced=True
         )
-    return torch.zeros_like(weight).index_copy_(0, rows, sums)
+    return torch.zeros_like(weight).index_add_(0, rows, sums)

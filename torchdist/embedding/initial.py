@@ -7,15 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchdist.embedding import hashing
+
 _CHUNK = 1 << 16  # elements; the scratch tensors stay in the cache
-
-
-def _signed(number: int) -> int:
-    return (number + (1 << 63)) % (1 << 64) - (1 << 63)
-
-
-def _top(bits: Tensor, shift: int) -> Tensor:
-    return (bits >> shift).bitwise_and_((1 << 64 - shift) - 1)  # torch shifts the sign in
 
 
 def fill_normal(shard: Tensor, span: range, seed: int) -> None:
@@ -29,10 +23,8 @@ def fill_normal(shard: Tensor, span: range, seed: int) -> None:
     for start in range(0, len(span), step):
         part = span[start : start + step]
         rows = torch.arange(part.start, part.stop, part.step, device=shard.device)
-        bits = (rows[:, None] * width + columns).mul_(_signed(0x9E3779B97F4A7C15)).add_(seed)
-        for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-            bits.bitwise_xor_(_top(bits, shift)).mul_(_signed(multiplier))
-        uniform = (bits.bitwise_xor_(_top(bits, 31)) >> 12).double().add_(0.5).mul_(2.0**-51)  # in (-1, 1)
+        bits = (rows[:, None] * width + columns).mul_(hashing.signed(hashing.GOLDEN)).add_(seed)
+        uniform = (hashing.scramble_(bits) >> 12).double().add_(0.5).mul_(2.0**-51)  # in (-1, 1)
         shard[start : start + step] = uniform.erfinv_().mul_(math.sqrt(2))
 
 

@@ -1,164 +1,171 @@
-"""One lookup in any number of tables: requests go out, vectors come back, and later gradients go out."""
+"""The rest of a lookup: the owners' vectors come back, and later the gradients go out to them.
+
+Nothing here is done once for each rank and table, and what is done for each table launches no kernel.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from torchdist import gpu
+from torchdist.collectives.buffers import fresh
 from torchdist.collectives.communicator import Communicator
-from torchdist.embedding import gradients, kernels, routing
-from torchdist.embedding.kernels.reference import SparseRows
-from torchdist.embedding.packing import Form, SendBuffer, unpack
-from torchdist.embedding.routing import Request
+from torchdist.embedding import gradients, kernels
+from torchdist.embedding.growing.probing import Probe, read_rows
+from torchdist.embedding.kernels import forms, reference
+from torchdist.embedding.kernels.forms import (
+    BAGS,
+    FIRST_ID,
+    IDS,
+    MATRIX,
+    ORIGIN,
+    OUT,
+    PLACE,
+    Array,
+    Cuts,
+    Terms,
+)
+from torchdist.embedding.requests import Requests
 from torchdist.embedding.shards import Query, table_shard
 
-_ERRORS: dict[str, type[Exception]] = {kind.__name__: kind for kind in (IndexError, TypeError, ValueError)}
-_ABSENT = -1
 
-
-def raise_complaints(complaints: Sequence[Any]) -> None:
-    for complaint in complaints:
-        if complaint is not None:
-            raise _ERRORS[complaint[0]](complaint[1])
+def _matrix(flat: Tensor, place: int, rows: int, width: int) -> Tensor:
+    """On the buffer's memory, but not a view of it, so that autograd lets it be changed in place."""
+    return flat.as_strided((rows, width), (width, 1), place).data
 
 
 class Lookup:
-    """One lookup's requests, which it keeps for the backward pass."""
+    """One lookup in tables of one dtype and device. A buffer of vectors goes by rank, and then by table."""
 
-    def __init__(self, queries: Sequence[Query], comm: Communicator, signature: str) -> None:
-        self._comm, self._signature = comm, signature
-        self._rank, self._size = comm.rank, comm.size
+    def __init__(
+        self, queries: Sequence[Query], requests: Requests, comm: Communicator, signature: str
+    ) -> None:
+        self._comm, self._signature, self._rank = comm, signature, comm.rank
+        self._routed, self._asked, self._served, self._counts = requests
         self._weights = [query.weight for query in queries]
-        self._device = self._weights[0].device
-        self._routes = []
-        for query in queries:
-            shard = table_shard(query.weight)
-            scales = None if query.scales is None else query.scales.detach()
-            self._routes.append(routing.route(query._replace(scales=scales), shard.layout))
-        # By rank, then by table: what this rank asks of each, and what each asks of this one.
-        self._sent = [
-            {
-                table: route.requests[owner]
-                for table, route in enumerate(self._routes)
-                if owner in route.requests
-            }
-            for owner in range(self._size)
-        ]
-        self._served: list[dict[int, Request]] = []
-
-    def _forms(self, requests: dict[int, Request]) -> list[Form]:
-        """Of the vectors that answer these requests."""
-        return [
-            (self._weights[table].dtype, (request.vectors, self._weights[table].shape[1]))
-            for table, request in requests.items()
-        ]
-
-    def _exchange_requests(self) -> None:
-        """A packed buffer starts with the length of each table's rows, lengths and scales."""
-        tables, packs = len(self._weights), []
-        for requests in self._sent:
-            fields = [field for table in range(tables) for field in requests.get(table, (None,) * 3)]
-            header = torch.tensor(
-                [_ABSENT if field is None else field.shape[0] for field in fields], device=self._device
+        self._keyed = [table_shard(weight).keyed for weight in self._weights]
+        self._kernels = kernels.for_tensor(self._weights[0])
+        facts = [
+            (
+                each.width,
+                each.bags,
+                len(each.ids),
+                query.averages,
+                each.kind != Cuts.NONE and each.target >= 0,
+                each.target,
             )
-            packs.append([header, *(field for field in fields if field is not None)])
-        packs[self._rank] = []
-        buffer = SendBuffer(
-            [[(tensor.dtype, tuple(tensor.shape)) for tensor in packed] for packed in packs],
-            self._rank,
-            self._device,
-        )
-        for targets, packed in zip(buffer.contents, packs, strict=True):
-            for target, tensor in zip(targets, packed, strict=True):
-                target.copy_(tensor)
-        received, complaints = buffer.send(self._comm, self._signature)
-        raise_complaints(complaints)
-        self._served = [
-            self._read_requests(packed) if peer != self._rank else self._sent[peer]
-            for peer, packed in enumerate(received)
+            for query in queries
+            for each in [query.feature]
         ]
-        # The caller may reuse its tensors before the gradient needs them.
-        self._served[self._rank] = {
-            table: Request(*(None if field is None else field.clone() for field in request))  # type: ignore[arg-type]
-            for table, request in self._sent[self._rank].items()
-        }
+        self._widths, self._bags, self._ids, self._averages, goes_whole, self._targets = np.array(
+            facts, np.int64
+        ).T
+        self._is_joined = (goes_whole == 0) | (self._averages == 1)  # the others' replies are their results
+        self._spans = forms.spans_of(self._counts[..., 0], self._counts[..., 1])
+        self._probe: Probe | None = None
+        self._divisors: Tensor | None = None
+        self.is_differentiated = torch.is_grad_enabled()
 
-    def _read_requests(self, packed: Tensor) -> dict[int, Request]:
-        header: Form = torch.int64, (3 * len(self._weights),)
-        sizes = unpack(packed, [header])[0].tolist()
-        dtypes = [dtype for weight in self._weights for dtype in (torch.int64, torch.int64, weight.dtype)]
-        forms = [(dtype, (size,)) for dtype, size in zip(dtypes, sizes, strict=True) if size != _ABSENT]
-        tensors = iter(unpack(packed, [header, *forms])[1:])
-        fields: list[Any] = [None if size == _ABSENT else next(tensors) for size in sizes]
-        return {
-            start // 3: Request(*fields[start : start + 3])
-            for start in range(0, len(sizes), 3)
-            if sizes[start] != _ABSENT
-        }
+    def _buffer(self, size: Any) -> Tensor:
+        return fresh(self._weights[0].detach(), (int(size),))
+
+    def _pool_and_exchange(
+        self,
+        pool: Callable[[Array, list[Tensor]], None],
+        spans: Array,
+        sizes: Array,
+        room: Array,
+        signature: str,
+        note: Any = None,
+    ) -> tuple[Tensor, list[Any]]:
+        """Fill those sizes of vectors and send them. Returns its own and what came; and the notes."""
+        rank, own = self._rank, int(sizes[self._rank].sum())
+        places = forms.own_first(sizes, rank)
+        spans[..., OUT], spans[..., PLACE] = 1, places - own
+        spans[rank, :, OUT], spans[rank, :, PLACE] = 0, places[rank]
+        incoming, outgoing = (
+            self._buffer(room.sum() - room[rank].sum() + own),
+            self._buffer(sizes.sum() - own),
+        )
+        pool(spans[sizes > 0], [incoming, outgoing])
+        by_rank = sizes.sum(1).tolist()
+        by_rank[rank] = 0
+        return incoming, self._comm.exchange(outgoing, by_rank, note, signature, incoming[own:])[1]
 
     def forward(self) -> list[Tensor]:
-        self._exchange_requests()
-        buffer = SendBuffer([self._forms(requests) for requests in self._served], self._rank, self._device)
-        outs = [
-            dict(zip(requests, contents, strict=True))
-            for requests, contents in zip(self._served, buffer.contents, strict=True)
-        ]
-        for table, weight in enumerate(
-            self._weights
-        ):  # table by table, so that popular rows stay in the cache
-            for requests, out in zip(self._served, outs, strict=True):
-                if table in requests:
-                    kernels.for_tensor(weight).pool(weight.detach(), *requests[table], out[table])
-        received, _ = buffer.send(self._comm, f"the reply to {self._signature}")
-        replies = [
-            outs[owner]
-            if owner == self._rank
-            else dict(zip(sent, unpack(received[owner], self._forms(sent)), strict=True))
-            for owner, sent in enumerate(self._sent)
-        ]
-        return [
-            route.join({owner: replies[owner][table] for owner in route.requests})
-            for table, route in enumerate(self._routes)
-        ]
-
-    def _exchange_gradients(
-        self, outputs: Sequence[Tensor | None]
-    ) -> tuple[list[dict[int, Tensor]], list[list[int]]]:
-        """The served vectors' gradients, by rank and table; and the tables that each loss used."""
-        used = [table for table, gradient in enumerate(outputs) if gradient is not None]
-        sent = [{table: requests[table] for table in used if table in requests} for requests in self._sent]
-        buffer = SendBuffer([self._forms(requests) for requests in sent], self._rank, self._device)
-        outs = [
-            dict(zip(requests, contents, strict=True))
-            for requests, contents in zip(sent, buffer.contents, strict=True)
-        ]
-        for table, gradient in enumerate(outputs):
-            if gradient is not None:
-                route = self._routes[table]
-                route.split(gradient, {owner: outs[owner][table] for owner in route.requests})
-        received, uses = buffer.send(self._comm, f"backward through {self._signature}", used)
-        vectors = []
-        for peer, (requests, tables) in enumerate(zip(self._served, uses, strict=True)):
-            served = {table: requests[table] for table in tables if table in requests}
-            vectors.append(
-                outs[peer]
-                if peer == self._rank
-                else dict(zip(served, unpack(received[peer], self._forms(served)), strict=True))
-            )
-        return vectors, uses
-
-    def _terms(self, request: Request, vectors: Tensor) -> SparseRows:
-        count = request.rows.shape[0]
-        if request.lengths is None:
-            return SparseRows.of(request.rows, vectors)
-        return SparseRows(
-            request.rows,
-            kernels.for_tensor(request.lengths).bag_numbers(request.lengths, count),
-            request.scales,
-            vectors,
+        weights, served, absent = [weight.detach() for weight in self._weights], self._served, None
+        if any(self._keyed):
+            tables = list(zip(weights, self._keyed, strict=True))
+            self._probe = Probe(tables, served.ids, self._spans.reshape(-1, 8), self.is_differentiated)
+            served, absent = served._replace(ids=self._probe.rows), self._probe.absent
+        expected = self._asked[..., 1] * self._widths
+        replies, _ = self._pool_and_exchange(
+            lambda spans, outs: self._kernels.pool(weights, served, spans, outs, None, absent),
+            self._spans.copy(),
+            self._counts[..., 1] * self._widths,
+            expected,
+            f"the reply to {self._signature}",
         )
+        sizes = self._bags * self._widths * self._is_joined
+        joined, joined_places = self._buffer(sizes.sum()), forms.starts(sizes)
+        if len(joined):
+            self._join(replies, joined, joined_places, sizes > 0)
+        whole_places = forms.own_first(expected, self._rank)[self._targets, np.arange(len(weights))]
+        places = np.where(self._is_joined, joined_places, whole_places)
+        return [
+            _matrix(joined if is_joined else replies, place, bags, width)
+            for is_joined, place, bags, width in zip(
+                *(each.tolist() for each in (self._is_joined, places, self._bags, self._widths)), strict=True
+            )
+        ]
+
+    def _join(self, replies: Tensor, out: Tensor, places: Array, is_joined: Array) -> None:
+        """A link says at which element its reply starts, so the replies are rows with a stride of 1."""
+        spans = forms.spans_of(self._asked[..., 2].sum(0), self._bags)
+        widths, spans[:, MATRIX] = np.unique(self._widths, return_inverse=True)
+        spans[:, PLACE] = places
+        matrices = [
+            replies.as_strided((max(len(replies) - each + 1, 0), each), (1, 1)) for each in widths.tolist()
+        ]
+        if self._averages.any():
+            averages = gpu.to_device(torch.from_numpy(self._averages.repeat(self._bags)), out.device)
+            self._divisors = (self._routed.sizes * averages).clamp_(min=1)
+        self._kernels.pool(matrices, self._routed.by_bag, spans[is_joined], [out], self._divisors)
+
+    def _exchange_gradients(self, outputs: Sequence[Tensor | None], factor: float) -> tuple[Tensor, Array]:
+        """The served vectors' gradients; and for each rank and table, whether that rank's loss used it."""
+        used = [table for table, gradient in enumerate(outputs) if gradient is not None]
+        nothing, links = self._weights[0].new_empty(0, 1), self._routed.by_request
+        matrices = [
+            nothing if each is None else each if each.stride(1) == 1 else each.contiguous()
+            for each in outputs
+        ]
+        if self._divisors is not None:
+            exact = torch.promote_types(nothing.dtype, torch.float32)
+            links = links._replace(scales=(factor / self._divisors.to(exact)).to(nothing.dtype)[links.ids])
+        elif factor != 1:
+            links = links._replace(scales=nothing.new_full(links.ids.shape, factor))
+        spans = forms.spans_of(self._asked[..., 2], self._asked[..., 1])
+        spans[..., ORIGIN] = forms.starts(self._bags)
+        vectors, uses = self._pool_and_exchange(
+            lambda spans, outs: self._kernels.pool(matrices, links, spans, outs),
+            spans,
+            self._asked[..., 1] * self._widths * [each is not None for each in outputs],
+            self._counts[..., 1] * self._widths,
+            f"backward through {self._signature}",
+            used,
+        )
+        is_used = np.zeros(self._spans.shape[:2], bool)
+        if uses.count(used) == len(uses):
+            is_used[:, used] = True
+        else:
+            for rank, tables in enumerate(uses):
+                is_used[rank, tables] = True
+        return vectors, is_used
 
     def backward(
         self,
@@ -168,46 +175,37 @@ class Lookup:
         factor: float,
     ) -> list[Tensor | None]:
         """The gradient of each weight, and then of each query's scales."""
-        vectors, uses = self._exchange_gradients(outputs)
-        tables = len(self._weights)
-        terms = [
-            {table: self._terms(requests[table], part) for table, part in parts.items()}
-            for requests, parts in zip(self._served, vectors, strict=True)
-        ]
+        vectors, is_used = self._exchange_gradients(outputs, factor)
+        spans, tables = self._spans.copy(), len(self._weights)
+        spans[..., PLACE] = forms.own_first(spans[..., BAGS] * self._widths * is_used, self._rank)
         results: list[Tensor | None] = [None] * (2 * tables)
-        if scaled := [table for table in range(tables) if needed[tables + table]]:
-            for table, gradient in self._scale_gradients(scaled, uses[self._rank], terms).items():
-                results[tables + table] = gradient
-        for table in sorted({table for used in uses for table in used if needed[table]}):
-            weight = self._weights[table]
-            parts = [by_table[table] for by_table in terms if table in by_table]
-            joined = gradients.join_terms(parts) if parts else gradients.RowGradient(weight).terms()
-            if factor != 1:
-                joined.vectors.mul_(factor)
-            results[table] = gradients.deliver(weight, joined, accumulated[table])
+        if any(needed[tables:]):
+            found = self._scale_gradients(vectors, spans, is_used & needed[tables:]) / factor
+            for table, gradient in enumerate(found.split(self._ids.tolist())):
+                results[tables + table] = (
+                    gradient if needed[tables + table] and outputs[table] is not None else None
+                )
+        for table in np.flatnonzero((is_used & needed[:tables]).any(0)).tolist():
+            terms = Terms(self._served, vectors, spans[is_used[:, table], table], self._probe)
+            results[table] = gradients.deliver(self._weights[table], terms, accumulated[table])
         return results
 
-    def _scale_gradients(
-        self, scaled: list[int], used: list[int], terms: list[dict[int, SparseRows]]
-    ) -> dict[int, Tensor]:
+    def _scale_gradients(self, vectors: Tensor, spans: Array, is_wanted: Array) -> Tensor:
         """Only a row's owner can take its product with the gradient, which costs one more exchange."""
-        owed = [{table: each[table] for table in scaled if table in each} for each in terms]
-        forms = [
-            [(self._weights[table].dtype, (len(part.ids),)) for table, part in each.items()] for each in owed
-        ]
-        buffer = SendBuffer(forms, self._rank, self._device)
-        for each, outs in zip(owed, buffer.contents, strict=True):
-            for (table, part), out in zip(each.items(), outs, strict=True):
-                torch.sum(self._weights[table].detach()[part.ids] * part.vectors[part.sources], 1, out=out)
-        received, _ = buffer.send(self._comm, f"per_sample_weights' gradient in {self._signature}")
-        pieces: dict[int, list[Tensor]] = {table: [] for table in scaled if table in used}
-        for owner, sent in enumerate(self._sent):
-            tables = [table for table in pieces if table in sent]
-            expected = [(self._weights[table].dtype, (len(sent[table].rows),)) for table in tables]
-            found = buffer.contents[owner] if owner == self._rank else unpack(received[owner], expected)
-            for table, piece in zip(tables, found, strict=True):
-                pieces[table].append(piece)
-        return {table: self._routes[table].restore_order(torch.cat(parts)) for table, parts in pieces.items()}
+        products = vectors.new_zeros(len(self._served.ids))
+        for span in spans[is_wanted & (spans[..., IDS] > 0)]:
+            weight = self._weights[span[MATRIX]]
+            ids, sources, _, parts = reference.flatten(
+                [Terms(self._served, vectors, span[None])], weight.shape[1]
+            )
+            rows = read_rows(weight, self._keyed[span[MATRIX]], ids)
+            torch.sum(rows * parts[sources], 1, out=products[span[FIRST_ID] : span[FIRST_ID] + len(ids)])
+        sizes, signature = (
+            self._counts[..., 0].sum(1).tolist(),
+            f"per_sample_weights' gradient in {self._signature}",
+        )
+        found, _ = self._comm.exchange(products, sizes, None, signature)
+        return found.new_zeros(int(self._ids.sum())).index_copy_(0, self._routed.order[: len(found)], found)
 
 
 def will_run(accumulator: Any) -> bool:

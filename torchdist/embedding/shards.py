@@ -1,16 +1,21 @@
 """A table's `Sharding`, and the interface of the store that keeps its rows."""
 
+import functools
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.relayed import Alone
+from torchdist.embedding.growing import state
+from torchdist.embedding.growing.rows import KEYS, KeyedRows
+from torchdist.embedding.growing.state import Tensors
+from torchdist.embedding.kernels.forms import Feature
 from torchdist.embedding.layout import Layout
 from torchdist.regions import Region, Stored
 from torchdist.sharding import Pieces, Sharding, sharding_of
@@ -19,12 +24,17 @@ REPLACED = "A sharded table's weight was replaced. Use load_state_dict or from_p
 
 
 class Query(NamedTuple):
-    """One table's part of a lookup, already checked. Bags hold no padding."""
+    """One table's part of a lookup. Its types and shapes are checked; `inputs.settle` checks its values."""
 
     weight: Tensor
-    ids: Tensor  # flat, int64
-    lengths: Tensor | None  # of the bags, which are summed; None for one vector for each id
+    feature: Feature
     scales: Tensor | None  # a weight for each id
+    averages: bool
+    label: Callable[[], str]  # for errors
+    is_unsigned: bool = False
+
+
+Answer = Callable[[], Sequence[Tensor]]  # gives one matrix for each query
 
 
 class FirstRows(NamedTuple):
@@ -45,6 +55,8 @@ class TableStore(ABC):
     tables_made = 0
     across: Communicator | None = None  # None if a weight here has all of its rows, and then perhaps padding
     device: torch.device  # of a new table
+    global_step: Callable[[], int] | None = None
+    may_lag = False  # whether an update may have begun before the last one did
 
     def __deepcopy__(self, memo: Any) -> "TableStore":
         return self
@@ -65,12 +77,17 @@ class TableStore(ABC):
     def look_up(self, queries: Sequence[Query], signature: str) -> Sequence[Tensor]:
         """One matrix for each query."""
 
+    def prefetch(self, queries: Sequence[Query], signature: str) -> Answer:
+        """`look_up` in two parts. The first does whatever does not depend on the rows."""
+        kept = [query._replace(feature=query.feature.copied()) for query in queries]
+        return functools.partial(self.look_up, kept, signature)
+
     @abstractmethod
     def gather(self, rows: Tensor, layout: Layout, to: int | None = None) -> Tensor:
         """The whole of something that is sharded like a table: on all ranks, or only on that one."""
 
-    def refuse(self, error: Exception, signature: str) -> NoReturn:
-        """In place of `look_up`, on a rank whose input is bad. Ranks that wait for it raise too."""
+    def refuse(self, error: Exception, weights: Sequence[Tensor], signature: str, is_async: bool) -> Answer:
+        """In place of a lookup, on a rank whose input is bad. It or its answer raises."""
         raise error
 
     def pieces(self, shard: "Shard", rows: Tensor) -> Pieces:
@@ -80,6 +97,16 @@ class TableStore(ABC):
     def restore(self, shard: "Shard", weight: Tensor, source: Stored) -> Tensor:
         """Load a table from a checkpoint, and return this rank's rows."""
         return Sharding.load(shard, weight, source)
+
+    def step_now(self, keyed: KeyedRows) -> int:
+        """With no strategy, a table counts its own updates."""
+        return keyed.history.clock - keyed.history.offset if self.global_step is None else self.global_step()
+
+    def key_store(self) -> "KeyStore":
+        raise ValueError(
+            "A table that grows (num_embeddings=None) changes its shape, which XLA would compile anew at "
+            "every step. Under the tpu strategy, give it a fixed size and take the ids modulo that."
+        )
 
     def note_table(self, table: Any) -> None:  # noqa: B027 - optional
         """A new one, or a copy."""
@@ -96,6 +123,25 @@ class TableStore(ABC):
         return self.across if self.across is not None and self.rank >= 0 else Alone()
 
 
+class KeyStore(ABC):
+    """What a store does for the tables that grow."""
+
+    @abstractmethod
+    def read(self, shard: "Shard", weight: Tensor, since: int | None = None) -> list[Tensors]:
+        """From every shard: `state.export`, or with `since`, `state.changes`."""
+
+    @abstractmethod
+    def own_part(self, shard: "Shard", weight: Tensor) -> list[Tensors]:
+        """What this rank saves."""
+
+    @abstractmethod
+    def load(self, shard: "Shard", weight: Tensor, whole: dict[str, Any], is_checkpoint: bool) -> None:
+        """From what `state.completed` gives, which every rank passes."""
+
+    def after_update(self, tables: Sequence[tuple["Shard", Tensor]]) -> None:  # noqa: B027 - optional
+        """Evict from those that are full."""
+
+
 @dataclass
 class Shard(Sharding):
     """A table's sharding. Pickled tables hold these fields by name."""
@@ -110,6 +156,7 @@ class Shard(Sharding):
     uses: Tensor | None = None  # of each row since the last update, from a store whose gradients are dense
     number: int = 0  # among its store's tables, so that two with one name and shape are told apart
     loads: int = 0  # `prepare` compares these counts, since a rank can load only its own rows
+    keyed: KeyedRows | None = None  # if the table grows. Its layout then has no rows
 
     def __str__(self) -> str:
         return str(self.layout)
@@ -125,6 +172,22 @@ class Shard(Sharding):
     def region(self) -> Region | None:
         return Region(self.layout.span(self.store.rank), True) if self.is_partial else None
 
+    @property
+    def is_keyed(self) -> bool:
+        return self.keyed is not None
+
+    @property
+    def keys(self) -> KeyedRows:
+        """`keyed`, of a table that is known to grow."""
+        assert self.keyed is not None
+        return self.keyed
+
+    def own_rows(self, entries: dict[str, Any]) -> dict[str, Any]:
+        if KEYS not in entries:
+            raise ValueError("This optimizer's state is not of a table that grows: it has no keys.")
+        is_cut = self.is_partial and self.store.rank >= 0
+        return state.own_rows(entries, self.layout, self.store.rank) if is_cut else entries
+
     def global_shape(self, tensor: Tensor) -> torch.Size:
         return torch.Size((self.layout.rows, *tensor.shape[1:]))
 
@@ -135,6 +198,8 @@ class Shard(Sharding):
         return self.store.restore(self, tensor, source)
 
     def full(self, tensor: Tensor) -> Tensor:
+        if self.is_keyed:  # an optimizer's state, whose keys are gathered in the same order
+            return self.store.peers.all_gather(tensor.to(self.store.device), "state_dict(optimizer)")[0]
         is_whole = not self.is_partial and len(tensor) == self.layout.rows
         return tensor if is_whole else self.store.gather(tensor, self.layout)
 
@@ -146,7 +211,14 @@ class Shard(Sharding):
 
     def check_shape(self, weight: Tensor) -> None:
         """The kernels check no bounds, so this guards them against `weight.data = ...`."""
-        expected = self.store.rows_held(self.layout), self.width
+        expected = (
+            self.store.rows_held(self.layout) if self.keyed is None else len(self.keyed.admitted),
+            self.width,
+        )
+        if self.keyed is not None and self.keyed.is_lost:
+            raise ValueError("its rows were lost with a rank. Pass its model to the Checkpointer")
+        if not weight.is_contiguous():
+            weight.data = weight.detach().contiguous()
         if weight.shape != expected:
             raise ValueError(
                 f"its weight has shape {list(weight.shape)} where this rank's shard needs {list(expected)}. "

@@ -1,5 +1,7 @@
 """Drop-in replacements for nn.Embedding and nn.EmbeddingBag."""
 
+import functools
+import math
 import numbers
 import zlib
 from collections.abc import Callable, Sequence
@@ -12,7 +14,11 @@ from typing_extensions import Self
 
 from torchdist import context, sharding
 from torchdist.eager import eager
-from torchdist.embedding import gradients, initial, inputs
+from torchdist.embedding import gradients, hashing, initial, inputs, keyed_state
+from torchdist.embedding.allocation import prefer_huge_pages
+from torchdist.embedding.growing.rows import KeyedRows
+from torchdist.embedding.growing.state import Changes
+from torchdist.embedding.kernels.forms import Cuts, Feature
 from torchdist.embedding.layout import DISTRIBUTED, parse_mode
 from torchdist.embedding.peers import PeerStore
 from torchdist.embedding.shards import REPLACED, FirstRows, Query, Shard, TableStore, shard_of
@@ -22,6 +28,7 @@ from torchdist.raw import as_bytes
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 Finish = Callable[[Tensor], Tensor]
+Call = tuple[str | None, "Table", tuple[Any, ...]]  # its name in errors, the table, and its arguments
 
 
 def _positive(value: object, name: str) -> int:
@@ -30,12 +37,31 @@ def _positive(value: object, name: str) -> int:
     return int(value)
 
 
+def _padding(padding_idx: object, rows: int | None) -> int | None:
+    if padding_idx is None:
+        return None
+    low, high = (-(1 << 63), 1 << 64) if rows is None else (-rows, rows)
+    if not (isinstance(padding_idx, numbers.Integral) and low <= int(padding_idx) < high):
+        which = "a 64-bit id" if rows is None else f"one of the {rows} rows"
+        raise ValueError(f"padding_idx must be {which}, not {padding_idx!r}.")
+    return hashing.signed(int(padding_idx)) if rows is None else int(padding_idx) % rows
+
+
+def _keyed_rows(max_rows: object, min_count: object, std: Any) -> KeyedRows:
+    if isinstance(std, bool) or not isinstance(std, numbers.Real) or not 0 <= float(std) < math.inf:
+        raise ValueError(f"std must be a finite number, 0 or more, not {std!r}.")
+    if (count := _positive(min_count, "min_count")) >> 31:
+        raise ValueError(f"min_count must be below 2**31, not {count}.")
+    most = None if max_rows is None else _positive(max_rows, "max_rows")
+    return KeyedRows(hashing.Draw(0, float(std)), most, count)
+
+
 class Table(nn.Module):
     """What both kinds of table share. All ranks make one together, and take the chief's seed."""
 
     def __init__(
         self,
-        num_embeddings: int,
+        num_embeddings: int | None,
         embedding_dim: int,
         *,
         mode: str = "distributed",
@@ -43,15 +69,28 @@ class Table(nn.Module):
         padding_idx: int | None = None,
         sparse: bool = False,
         dtype: torch.dtype | None = None,
+        max_rows: int | None = None,
+        min_count: int = 1,
+        std: float = 1.0,
         _values: Tensor | None = None,
     ) -> None:
         super().__init__()
-        rows = self.num_embeddings = _positive(num_embeddings, "num_embeddings")
+        rows = self.num_embeddings = (
+            None if num_embeddings is None else _positive(num_embeddings, "num_embeddings")
+        )
         self.embedding_dim = _positive(embedding_dim, "embedding_dim")
-        if padding_idx is not None and not (
-            isinstance(padding_idx, numbers.Integral) and -rows <= int(padding_idx) < rows
-        ):
-            raise ValueError(f"padding_idx must be one of the {rows} rows, not {padding_idx!r}.")
+        self.padding_idx = _padding(padding_idx, rows)
+        if rows is not None and (max_rows, min_count, std) != (None, 1, 1.0):
+            raise ValueError(
+                "max_rows, min_count and std are for a table that grows. Pass num_embeddings=None, or for a "
+                "fixed table's values, initializer=."
+            )
+        if rows is None and initializer is not None:
+            raise ValueError(
+                "A table that grows takes no initializer, since a row's first values must depend on its key "
+                "alone. Pass std= instead."
+            )
+        keyed = _keyed_rows(max_rows, min_count, std) if rows is None else None
         if (dtype := dtype or torch.get_default_dtype()) not in _DTYPES:
             raise ValueError(f"A table's dtype must be one of {', '.join(map(str, _DTYPES))}, not {dtype}.")
         if initializer is not None and not callable(initializer):
@@ -59,17 +98,15 @@ class Table(nn.Module):
                 "initializer must be a function that fills a tensor. For given values, use from_pretrained."
             )
         self.mode, self.sparse = mode, bool(sparse)
-        self.padding_idx = None if padding_idx is None else int(padding_idx) % rows
         self.name: str | None = None  # in its collection or model
         store = context.find(TableStore) or PeerStore(torch.get_default_device())  # type: ignore[type-abstract]
-        self._shard = Shard(
-            store, parse_mode(mode, rows, store.shards), self.embedding_dim, self.sparse, None
-        )
+        if keyed is not None:
+            store.key_store()  # which raises if it has none
+        layout = parse_mode(mode, rows or 0, store.shards)
+        self._shard = Shard(store, layout, self.embedding_dim, self.sparse, None, keyed=keyed)
         self._shard.number, store.tables_made = store.tables_made, store.tables_made + 1
         self.weight = nn.Parameter(torch.empty(0, self.embedding_dim, dtype=dtype, device=store.device))
-        self._shard.hold(
-            self.weight, self._first_rows(initializer, _values), self._shard.layout, self.padding_idx
-        )
+        self._shard.hold(self.weight, self._first_rows(initializer, _values), layout, self.padding_idx)
         self._adopt_weight()
 
     def _first_rows(self, initializer: Callable[[Tensor], Any] | None, values: Tensor | None) -> Tensor:
@@ -88,10 +125,12 @@ class Table(nn.Module):
                 odd,
             )
         dtype, padding = self.weight.dtype, self.padding_idx
+        if (keyed := self._shard.keyed) is not None:
+            keyed.draw, keyed.name = keyed.draw._replace(seed=seeds[0]), f"The table {declared[0]}"
 
         def make(rank: int, device: torch.device) -> Tensor:
             span = layout.span(rank)
-            rows = torch.empty(len(span), self.embedding_dim, dtype=dtype, device=device)
+            rows = prefer_huge_pages(torch.empty(len(span), self.embedding_dim, dtype=dtype, device=device))
             if values is not None and len(set(seeds)) == 1:
                 return rows.copy_(layout.cut(values, rank))
             if values is not None:  # they differ, so the chief deals out its own
@@ -141,7 +180,8 @@ class Table(nn.Module):
 
     @property
     def global_shape(self) -> torch.Size:
-        return torch.Size((self.num_embeddings, self.embedding_dim))
+        """Of a table that grows: as it was after this rank's last update or load."""
+        return torch.Size((self.num_embeddings or self._shard.keys.total, self.embedding_dim))
 
     @property
     def target_rank(self) -> int:
@@ -158,18 +198,42 @@ class Table(nn.Module):
 
     def key_map(self, ids: Any) -> Tensor:
         """Each id's row in the shard of the rank that holds it."""
+        if self._shard.is_keyed:
+            raise TypeError("The rows of a table that grows move, so it has no key_map. Look the ids up.")
         tensor = torch.as_tensor(ids)
         return tensor // self.num_shards if self.target_rank == DISTRIBUTED else tensor
 
     @eager
     def full_weight(self) -> Tensor:
-        """A copy of the whole table. Call it on every rank."""
+        """A copy of the whole table, in the order of its keys if it grows. Call it on every rank."""
+        if self._shard.is_keyed:
+            return keyed_state.whole(self._shard, self.weight)["weight"]
         return self._shard.store.gather(self.weight, self._shard.layout)
+
+    @eager
+    def changes(self, since: Any = 0) -> Changes:
+        """Return what has changed in a table that grows since that `global_step`. Call it on every rank.
+
+            keys, rows, removed = users.changes(since=last_step)
+
+        `keys` and `rows` are those added or updated, and `removed` is the keys evicted. 0 gives the whole
+        table. Raises ValueError if `since` is in the future, or older than the log of evictions.
+        """
+        if not self._shard.is_keyed:
+            raise TypeError("Only a table that grows (num_embeddings=None) has changes. Use full_weight().")
+        return keyed_state.changes(self._shard, self.weight, since)
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
         sparse = ", sparse=True" if self.sparse else ""
-        return f"{self.num_embeddings}, {self.embedding_dim}, mode='{self._shard.layout}'{padding}{sparse}"
+        keyed = self._shard.keyed
+        limits = (
+            ""
+            if keyed is None
+            else f", max_rows={keyed.max_rows}, min_count={keyed.min_count}, std={keyed.draw.std}"
+        )
+        shape = f"{self.num_embeddings}, {self.embedding_dim}"
+        return f"{shape}, mode='{self._shard.layout}'{padding}{sparse}{limits}"
 
     def _declaration(self) -> str:
         auto = ", auto" if self.mode == "auto" else ""
@@ -181,6 +245,11 @@ class Table(nn.Module):
                 f"This rank holds only a part of the table {prefix}weight. Call strategy.state_dict(model) "
                 "on every rank to get all of it."
             )
+        if self._shard.is_keyed:
+            destination.update(
+                {prefix + name: each for name, each in keyed_state.entries(self._shard, self.weight).items()}
+            )
+            return
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if (
             sharding.state_dict_extent() != "own"
@@ -189,6 +258,9 @@ class Table(nn.Module):
             destination[f"{prefix}weight"] = whole
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: Any, *rest: Any) -> None:
+        if self._shard.is_keyed:
+            keyed_state.load(self._shard, self.weight, state_dict, prefix, *rest[1:])
+            return
         key, errors = f"{prefix}weight", rest[-1]
         is_shard = self._shard.is_partial and sharding.state_dict_extent() == "own"
         if not is_shard and isinstance(whole := state_dict.get(key), Tensor):
@@ -205,44 +277,82 @@ class Table(nn.Module):
             state_dict, prefix, {**local_metadata, "assign_to_params_buffers": False}, *rest
         )
 
-    @property
-    def _id_device(self) -> torch.device:
-        """On XLA, checks and shapes that depend on the ids belong on the host."""
-        return torch.device("cpu") if self.weight.device.type == "xla" else self.weight.device
+    def _feature(self, ids: Tensor, kind: Cuts, cuts: Tensor | None, bags: int) -> Feature:
+        """A fixed table's padding row is read like any other, unless it is in a bag."""
+        rows, target = self.num_embeddings or 0, self._shard.layout.target
+        dropped = None if rows and kind == Cuts.NONE else self.padding_idx
+        return Feature(
+            ids, kind, cuts, bags, rows, self.embedding_dim, target if self.num_shards > 1 else 0, dropped
+        )
 
-    def _query(self, *arguments: Any) -> tuple[Query, Finish]:
-        """The checked query, and how to make the result of its matrix."""
+    @property
+    def _averages(self) -> bool:
+        return False
+
+    def _parse(self, *arguments: Any) -> tuple[Feature, Tensor | None, Finish | None]:
+        """The checked ids and weights, and how to make the result of their matrix if that is not it."""
         raise NotImplementedError
 
+    def _label(self, name: str | None) -> str:
+        return f"Table {self._declaration() if name is None else repr(name)} on rank {self.rank}"
 
-@eager
-def look_up(calls: Sequence[tuple[str | None, Table, tuple[Any, ...]]]) -> list[Tensor]:
-    """One exchange for all these tables. A fault in any rank's arguments is raised on every rank."""
-    complaint: Exception | None = None
-    store, queries, finishes = calls[0][1]._shard.store, [], []
-    for name, table, arguments in calls:
-        if shard_of(table.weight) is not table._shard:
-            raise RuntimeError(REPLACED)
-        try:
-            table._shard.check_shape(table.weight)
-            query, finish = table._query(*arguments)
-        except (IndexError, TypeError, ValueError) as error:
-            label = table._declaration() if name is None else repr(name)
-            complaint = complaint or type(error)(f"Table {label} on rank {store.rank}: {error}.")
-        else:
-            queries.append(query)
-            finishes.append(finish)
+
+def _signature(calls: Sequence[Call]) -> str:
     names = ", ".join(
         f"{name or 'table'} (number {table._shard.number}) {table.num_embeddings}x{table.embedding_dim}"
         for name, table, _ in calls
     )
     if len(names) > 200:
         names = f"{len(calls)} tables (checksum {zlib.crc32(names.encode())})"
+    return f"a lookup in {names}"
+
+
+@eager
+def begin_lookup(calls: Sequence[Call], is_early: bool) -> Callable[[], list[Tensor]]:
+    """One exchange for all these tables. A fault in any rank's arguments is raised on every rank.
+
+    If it `is_early`, the ids travel now, and the rows are read when the result is called.
+    """
+    complaint: Exception | None = None
+    store, signature, queries, finishes = calls[0][1]._shard.store, _signature(calls), [], []
+    weights = [table.weight for _, table, _ in calls]
+    for (name, table, arguments), weight in zip(calls, weights, strict=True):
+        if shard_of(weight) is not table._shard:
+            raise RuntimeError(REPLACED)
+        label = functools.partial(table._label, name)
+        try:
+            table._shard.check_shape(weight)
+            feature, scales, finish = table._parse(*arguments)
+        except (TypeError, ValueError) as error:
+            complaint = complaint or inputs.complaint(label(), error)
+        else:
+            queries.append(
+                Query(weight, feature, scales, table._averages, label, arguments[0].dtype == torch.uint64)
+            )
+            finishes.append(finish)
     if complaint is not None:
-        store.refuse(complaint, f"a lookup in {names}")
-    with torch.autocast(calls[0][1].weight.device.type, enabled=False):
-        matrices = store.look_up(queries, f"a lookup in {names}")
-    return [finish(matrix) for finish, matrix in zip(finishes, matrices, strict=True)]
+        answer = store.refuse(complaint, weights, signature, is_early)
+    else:
+        answer = (
+            store.prefetch(queries, signature)
+            if is_early
+            else functools.partial(store.look_up, queries, signature)
+        )
+
+    @eager
+    def results() -> list[Tensor]:
+        for (_, table, _), weight in zip(calls, weights, strict=True) if is_early else ():
+            table._shard.check_shape(weight)
+        with torch.autocast(weights[0].device.type, enabled=False):
+            matrices = answer()
+        return [finish(each) if finish else each for finish, each in zip(finishes, matrices, strict=True)]
+
+    return results
+
+
+@eager
+def look_up(calls: Sequence[Call]) -> list[Tensor]:
+    return begin_lookup(calls, False)()
 
 
 class ShardedEmbedding(Table):
@@ -255,6 +365,9 @@ class ShardedEmbedding(Table):
         mode: "distributed" puts row `r` on rank `r % N`, and "localized:K" all rows on rank K. With "auto" an
             `EmbeddingCollection` decides.
         initializer: Fills this rank's shard in place, as the functions of `nn.init` do.
+        max_rows, min_count, std: For `num_embeddings=None`, which makes a table that grows and takes any
+            64-bit id. A key gets a row once `min_count` updates have seen it, and the least recently updated
+            rows are evicted to stay within `max_rows`. First values are N(0, `std`). It needs `td.optim`.
 
     Raises ValueError if the ranks declare different tables. A bad id raises IndexError on every rank.
     """
@@ -262,13 +375,15 @@ class ShardedEmbedding(Table):
     def forward(self, input: Tensor) -> Tensor:
         return look_up([(self.name, self, (input,))])[0]
 
-    def _query(self, *arguments: Any) -> tuple[Query, Finish]:
+    def _parse(self, *arguments: Any) -> tuple[Feature, Tensor | None, Finish | None]:
         if len(arguments) != 1:
             raise TypeError("it takes ids alone. For offsets, use a ShardedEmbeddingBag")
-        ids = inputs.check_ids(arguments[0], self.num_embeddings, self._id_device)
-        return Query(self.weight, ids, None, None), lambda matrix: matrix.view(
-            *arguments[0].shape, self.embedding_dim
+        ids = inputs.integers(arguments[0], "ids")
+        feature, shape = (
+            self._feature(ids.ravel(), Cuts.NONE, None, ids.numel()),
+            (*ids.shape, self.embedding_dim),
         )
+        return feature, None, None if ids.dim() == 1 else lambda matrix: matrix.view(shape)
 
 
 class ShardedEmbeddingBag(Table):
@@ -276,40 +391,51 @@ class ShardedEmbeddingBag(Table):
 
         vectors = td.ShardedEmbeddingBag(10_000_000, 64, pooling="sum")(ids, offsets)
 
-    Its other arguments and its errors are those of `ShardedEmbedding`.
+    It takes `lengths=` in place of offsets. Its other arguments and its errors are `ShardedEmbedding`'s.
     """
 
+    include_last_offset = False  # for tables that were pickled without it
+
     def __init__(
-        self, num_embeddings: int, embedding_dim: int, *, pooling: str = "mean", **options: Any
+        self,
+        num_embeddings: int | None,
+        embedding_dim: int,
+        *,
+        pooling: str = "mean",
+        include_last_offset: bool = False,
+        **options: Any,
     ) -> None:
         if pooling not in ("sum", "mean"):
             raise ValueError(f"Unknown pooling {pooling!r}. Use 'sum' or 'mean'.")
-        self.pooling = pooling
+        self.pooling, self.include_last_offset = pooling, bool(include_last_offset)
         super().__init__(num_embeddings, embedding_dim, **options)
 
     def forward(
-        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+        self,
+        input: Tensor,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+        *,
+        lengths: Tensor | None = None,
     ) -> Tensor:
-        return look_up([(self.name, self, (input, offsets, per_sample_weights))])[0]
+        return look_up([(self.name, self, (input, offsets, per_sample_weights, lengths))])[0]
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, pooling={self.pooling!r}"
+        last = ", include_last_offset=True" if self.include_last_offset else ""
+        return f"{super().extra_repr()}, pooling={self.pooling!r}{last}"
 
-    def _query(self, *arguments: Any) -> tuple[Query, Finish]:
-        if not 1 <= len(arguments) <= 3:
+    @property
+    def _averages(self) -> bool:
+        return self.pooling == "mean"
+
+    def _parse(self, *arguments: Any) -> tuple[Feature, Tensor | None, Finish | None]:
+        if not 1 <= len(arguments) <= 4:
             raise TypeError("it takes ids, (ids, offsets) or (ids, offsets, per_sample_weights)")
-        given, (offsets, scales) = arguments[0], (*arguments, None, None)[1:3]
-        weight = self.weight
-        ids = inputs.check_ids(given, self.num_embeddings, self._id_device)
-        lengths = inputs.bag_lengths(given, offsets, self._id_device)
-        if scales is not None:
-            scales = inputs.check_scales(scales, given, self.pooling, weight)
-        if self.padding_idx is not None:
-            ids, lengths, scales = inputs.drop_padding(ids, lengths, scales, self.padding_idx)
-        query = Query(weight, ids, lengths, scales)
-        return (
-            query,
-            lambda sums: (
-                sums if self.pooling == "sum" else sums / lengths.clamp(min=1)[:, None].to(sums.device)
-            ),
+        ids, (offsets, scales, lengths) = (
+            inputs.integers(arguments[0], "ids"),
+            (*arguments, None, None, None)[1:4],
         )
+        cuts = inputs.cuts_of(ids, offsets, lengths, self.include_last_offset)
+        if scales is not None:
+            scales = inputs.check_scales(scales, ids, self.pooling, self.weight)
+        return self._feature(ids if ids.dim() == 1 else ids.ravel(), *cuts), scales, None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchdist.embedding.kernels.reference import Rule, UpdateArgs
+from torchdist.embedding.kernels.forms import Rule, UpdateArgs
 from torchdist.optim.base import Group, RowOptimizer, count_step, table_state
 
 
@@ -43,6 +43,9 @@ class Adagrad(RowOptimizer, torch.optim.Adagrad):
         defaults = torch.optim.Adagrad([torch.zeros(1, device="cpu")], *args, **options).defaults
         torch.optim.Optimizer.__init__(self, params, defaults)
 
+    def _first_state(self, group: Group) -> float:
+        return float(group["initial_accumulator_value"])
+
     def _step_dense(self) -> None:
         for group in self.param_groups:
             for parameter in group["params"]:
@@ -56,7 +59,7 @@ class Adagrad(RowOptimizer, torch.optim.Adagrad):
 
     def _plan(self, group: Group, table: Tensor) -> tuple[Rule, UpdateArgs, list[Tensor]]:
         shape = table.shape[:1] if self._rule == Rule.ROWWISE_ADAGRAD else table.shape
-        squares = table_state(self, table, "sum", shape, group["initial_accumulator_value"])
+        squares = table_state(self, table, "sum", shape, self._first_state(group))
         rate = float(group["lr"]) / (1 + (count_step(self, table) - 1) * group["lr_decay"])
         return self._rule, UpdateArgs(rate, decay=group["weight_decay"], eps=group["eps"]), [squares]
 

@@ -16,7 +16,7 @@ from torchdist.errors import CheckpointError, quote
 from torchdist.strategies.parameter_server.rpc import wire
 from torchdist.strategies.parameter_server.server.state import ServerState
 
-VERSION = 1
+VERSION = 2
 _MAGIC = b"torchdist journal"
 _HEAD = struct.Struct("<17sH")
 _SIZES = struct.Struct("<QQQ")  # of the record and of its JSON, and the record's checksum

@@ -18,7 +18,12 @@ from torchdist.strategies.parameter_server.server.journal import Journal
 from torchdist.strategies.parameter_server.server.service import Replied, Service
 from torchdist.strategies.parameter_server.server.state import Reply, ServerState
 from torchdist.strategies.parameter_server.server.tasks import Tasks
-from torchdist.strategies.parameter_server.server.training import Membership, Training, Variables
+from torchdist.strategies.parameter_server.server.training import (
+    GrowingTables,
+    Membership,
+    Training,
+    Variables,
+)
 from torchdist.strategies.parameter_server.server.workers import NotYet, Workers
 
 _TICK_SECONDS = 0.05
@@ -55,7 +60,8 @@ class Server:
         self._outlasted: dict[int, Any] = {}  # signals, and their handlers before
         self.stopping = False
         services = [
-            kind(state, self.workers, journal) for kind in (Membership, Variables, Training, Exchanges, Tasks)
+            kind(state, self.workers, journal)
+            for kind in (Membership, Variables, Training, GrowingTables, Exchanges, Tasks)
         ]
         self._calls: dict[str, Callable[..., Any]] = {
             name: method

@@ -34,7 +34,8 @@ RECORDS = {
     "schedule": "_schedule", "assign": "_assign", "complete": "_complete", "acknowledge": "_acknowledge",
     "make_pieces": "weights.make_pieces", "make_table": "weights.make_table", "write": "weights.write",
     "make_optimizer": "weights.make_optimizer", "write_state": "weights.write_state",
-    "write_shared_state": "weights.write_shared_state",
+    "write_shared_state": "weights.write_shared_state", "clear_keys": "weights.keyed.clear",
+    "write_keys": "weights.keyed.write", "evict": "weights.keyed.evict", "changes": "weights.keyed.changes",
 }  # fmt: skip
 
 

@@ -5,6 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from torchdist.embedding.growing import state as keyed_state
+from torchdist.embedding.growing.probing import read_rows
+from torchdist.embedding.shards import table_shard
 from torchdist.errors import ReplicaMismatchError
 from torchdist.strategies.parameter_server.rpc.base import Sender
 from torchdist.strategies.parameter_server.server.service import Service, result_of
@@ -14,7 +17,9 @@ from torchdist.strategies.parameter_server.server.workers import NotYet, incarna
 _MAKERS = ("make_variable", "make_pieces", "make_table", "make_optimizer")
 
 
-def _add(total: Tensor, part: Tensor) -> Tensor:
+def _add(total: Any, part: Any) -> Any:
+    if isinstance(total, list):  # a growing table's keys and vectors
+        return total + part
     return part + total if total.is_sparse else total.add_(part)
 
 
@@ -100,6 +105,29 @@ class Variables(Service):
         return current if result is None else result
 
 
+class GrowingTables(Service):
+    """Calls that read, load and evict the keys of tables that grow."""
+
+    def read_keys(self, sender: Sender, key: str, part: int, parts: int) -> dict[str, Tensor]:
+        return keyed_state.part_of(self.state.weights.keyed.export(key), part, parts)
+
+    def read_changes(self, sender: Sender, **arguments: Any) -> Any:
+        """It is a change too, since later updates' stamps depend on it."""
+        return self.change("changes", **arguments)
+
+    def census(self, sender: Sender, key: str, is_waiting: bool, **digit: Any) -> Tensor:
+        return self.state.weights.keyed.rows(key).key_set(is_waiting).census(**digit)
+
+    def evict(self, sender: Sender, **arguments: Any) -> None:
+        self.change("evict", **arguments)
+
+    def clear_keys(self, sender: Sender, **arguments: Any) -> None:
+        self.change("clear_keys", **arguments)
+
+    def write_keys(self, sender: Sender, **arguments: Any) -> None:
+        self.change("write_keys", **arguments)
+
+
 class Training(Service):
     """Calls that read, write and update the weights and the optimizers' state."""
 
@@ -115,7 +143,7 @@ class Training(Service):
 
     def read_rows(self, sender: Sender, rows: list[tuple[str, Tensor]]) -> list[Tensor]:
         pieces = self.state.weights.pieces
-        return [pieces[key].detach().index_select(0, ids) for key, ids in rows]
+        return [read_rows(pieces[key], table_shard(pieces[key]).keyed, ids) for key, ids in rows]
 
     def read_block(self, sender: Sender, key: str, block: list[int]) -> Tensor:
         return self.state.weights.read_block(key, *block)
@@ -184,7 +212,9 @@ class Training(Service):
             options = self.once(
                 tag, "step", worker=worker, edits=pushes[0]["edits"], gradients=gradients, **update
             )
-        return {"weights": self.state.weights.lend(update["groups"]), "options": options or {}}
+        options = dict(options or {})
+        sizes = {key: options.pop(key) for key in list(options) if isinstance(key, str)}
+        return {"weights": self.state.weights.lend(update["groups"]), "options": options, "sizes": sizes}
 
     def skip_step(self, sender: Sender, tag: Tag) -> None:
         worker = sender.rank // self.state.job["replicas"]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchdist.embedding import initial, shards
+from torchdist.embedding.allocation import prefer_huge_pages
 from torchdist.embedding.layout import DISTRIBUTED, Layout
 from torchdist.embedding.peers import PeerStore
 from torchdist.optim.base import RowOptimizer
@@ -15,6 +16,7 @@ from torchdist.sharding import mark
 from torchdist.strategies.common.sharded_updater import is_elementwise
 from torchdist.strategies.parameter_server import optimizers, placement
 from torchdist.strategies.parameter_server.optimizers import Group
+from torchdist.strategies.parameter_server.server.keyed import KeyedTables
 
 Entries = dict[str, Any]  # one piece's state in an optimizer
 
@@ -78,6 +80,7 @@ class Weights:
     def __init__(self) -> None:
         self.pieces: dict[str, Tensor] = {}
         self._tables: dict[str, bool] = {}  # whether each one's gradient is to be sparse
+        self.keyed = KeyedTables()
         self._updaters: dict[str, _Updater] = {}
         self._trained: set[str] = set()  # the others need not travel
         self._lent: list[tuple[str, weakref.ref[Tensor]]] = []
@@ -90,9 +93,14 @@ class Weights:
 
     def make_table(self, key: str, rows: Tensor | dict[str, Any], sparse: bool) -> None:
         """From its rows, or from how to draw them."""
+        if not isinstance(rows, Tensor) and "grows" in rows:
+            self.make_pieces({key: self.keyed.make(key, **rows)})
+            return
         if not isinstance(rows, Tensor):
             recipe, span = rows, range(*rows["span"])
-            rows = torch.empty(len(span), recipe["width"], dtype=recipe["dtype"], device="cpu")
+            rows = prefer_huge_pages(
+                torch.empty(len(span), recipe["width"], dtype=recipe["dtype"], device="cpu")
+            )
             initial.fill_normal(rows, span, recipe["seed"])
             initial.clear_padding(rows, span, recipe["padding"])
         self.make_pieces({key: rows})
@@ -131,13 +139,22 @@ class Weights:
             self._trained.add(key)
 
     def write_state(
-        self, optimizer: str, groups: list[Group], key: str, start: int, entries: Entries, blocks: Entries
+        self,
+        optimizer: str,
+        groups: list[Group],
+        key: str,
+        start: int,
+        entries: Entries,
+        blocks: Entries,
     ) -> None:
         """`blocks` are rows from `start` on. The call for row 0 replaces the piece's state."""
         updater, piece = self._updaters[optimizer], self.pieces[key]
         updater.own = {}
         updater.configure(groups)
         state = updater.optimizer.state
+        if key in self.keyed.weights and blocks:
+            self.keyed.write_state(state[piece], start, blocks)
+            return
         if start == 0:
             state[piece] = entries | {
                 name: block.new_empty(len(piece), *block.shape[1:]) for name, block in blocks.items()
@@ -155,10 +172,12 @@ class Weights:
         self,
         optimizer: str,
         groups: list[Group],
-        gradients: dict[str, Tensor],
+        gradients: dict[str, Any],
         attributes: dict[str, Any] | None = None,
-    ) -> dict[int, Group]:
-        updater = self._updaters[optimizer]
+        global_step: int = 0,
+    ) -> dict[Any, Any]:
+        """Returns the options that have changed, by group; and the growing tables' sizes, by key."""
+        updater, self.keyed.global_step = self._updaters[optimizer], global_step
         vars(updater.optimizer).update(attributes or {})
         updater.configure(groups)
         if not any(updater.keys):
@@ -167,12 +186,17 @@ class Weights:
         by_rows = isinstance(updater.optimizer, RowOptimizer)
         try:
             for key, gradient in gradients.items():
+                if isinstance(gradient, list):
+                    gradient = self.keyed.gradient(key, gradient)
                 densify = self._tables.get(key) is False and not by_rows
                 self.pieces[key].grad = gradient.to_dense() if densify else gradient
             self._trained.update(
                 gradients if updater.is_known else (key for keys in updater.keys for key in keys)
             )
-            return updater.step()
+            return {
+                **updater.step(),
+                **{key: self.keyed.sizes(key) for key in gradients.keys() & self.keyed.weights},
+            }
         finally:
             for key in gradients.keys() & self.pieces.keys():
                 self.pieces[key].grad = None
@@ -183,7 +207,9 @@ class Weights:
         """Those pieces that have been trained. While one is held, updates go to a copy of it."""
         keys = (key for group in groups for key in group["params"])
         lent = {
-            key: self.pieces[key].detach() for key in keys if key in self._trained and key not in self._tables
+            key: self.pieces[key].detach()
+            for key in keys
+            if key in self._trained and not shards.shard_of(self.pieces[key])
         }
         self._lent = [pair for pair in self._lent if pair[1]() is not None]
         self._lent += [(key, weakref.ref(tensor)) for key, tensor in lent.items()]
@@ -204,6 +230,8 @@ class Weights:
         entries = dict(self._updaters[optimizer].optimizer.state.get(piece, {}))
         if block is None:
             return entries, {}
+        if key in self.keyed.weights:
+            return self.keyed.read_state(key, entries, *block)
         by_rows = [name for name, value in entries.items() if optimizers.has_rows(name, value, len(piece))]
         return entries, {
             name: entries.pop(name).to_dense()[placement.block(len(piece), *block)] for name in by_rows
@@ -214,7 +242,8 @@ class Weights:
 
     def snapshot(self) -> dict[str, Any]:
         return {
-            "pieces": self.pieces,
+            "pieces": {key: piece for key, piece in self.pieces.items() if key not in self.keyed.weights},
+            "keyed": self.keyed.snapshot(),
             "tables": self._tables,
             "trained": self._trained,
             "optimizers": {key: updater.snapshot() for key, updater in self._updaters.items()},
@@ -224,6 +253,8 @@ class Weights:
         self.make_pieces(snapshot["pieces"])
         for key, sparse in snapshot["tables"].items():
             self.make_table(key, self.pieces[key], sparse)
+        self.keyed.resume(snapshot.get("keyed", {}))
+        self.make_pieces(self.keyed.weights)
         self._trained = snapshot["trained"]
         for key, saved in snapshot["optimizers"].items():
             self.make_optimizer(key, **saved)

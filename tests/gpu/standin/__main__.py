@@ -46,6 +46,7 @@ def main():
         folder = build()
         variables = {
             "HOST_GPU_COUNT": "4",
+            "TORCHDIST_TRITON": "0",  # it cannot run compiled kernels
             "TORCH_CPP_LOG_LEVEL": "ERROR",
             **os.environ,
             "HOST_GPU_LIBRARIES": str(folder),

@@ -1,10 +1,12 @@
-"""The loops over rows: compiled for CPUs, and in torch operations for everything else.
+"""The loops over ids and rows: Numba's for CPUs, Triton's for GPUs, and torch operations for the rest.
 
-`reference` defines what each does. All index tensors are contiguous int64.
+`reference` defines what each kernel does, and `forms` what it takes.
 """
 
 import functools
 import importlib
+import logging
+import os
 from typing import Any
 
 import torch
@@ -12,6 +14,11 @@ from torch import Tensor
 
 from torchdist.callsite import warn
 from torchdist.embedding.kernels import reference
+from torchdist.errors import quote
+
+logger = logging.getLogger("torchdist")
+
+_COMPILED_DTYPES = (torch.float32, torch.float64, torch.int64)
 
 
 @functools.cache
@@ -26,10 +33,27 @@ def _compiled() -> Any:
         return reference
 
 
+@functools.cache
+def _for_gpu(device: torch.device) -> Any:
+    if os.environ.get("TORCHDIST_TRITON", "").strip().lower() in ("0", "false", "no", "off"):
+        return reference
+    try:
+        launching = importlib.import_module("torchdist.embedding.kernels.launching")
+        launching.check(device)
+    except Exception as error:
+        logger.warning("torchdist: tables will be slower, since Triton cannot be used (%s)", quote(error))
+        return reference
+    return launching
+
+
 def for_tensor(tensor: Tensor) -> Any:
-    fits = (
-        tensor.is_cpu
-        and tensor.dtype in (torch.float32, torch.float64, torch.int64)
-        and tensor.is_contiguous()
-    )
+    """The module of kernels for a table, or for keys."""
+    if tensor.is_cuda:
+        return _for_gpu(tensor.device)
+    fits = tensor.is_cpu and tensor.dtype in _COMPILED_DTYPES
     return _compiled() if fits else reference
+
+
+def index_device(weight: Tensor) -> torch.device:
+    """Where a growing table's index is kept. In torch operations, every probe would wait for a GPU."""
+    return torch.device("cpu") if for_tensor(weight) is reference else weight.device

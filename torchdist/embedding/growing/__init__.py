@@ -1,0 +1,1 @@
+"""Tables that grow: rows keyed by raw ids, which updates admit and evict."""
