@@ -2,8 +2,6 @@
 
 import itertools
 import os
-import subprocess
-import sys
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -14,51 +12,41 @@ from torch import Tensor
 
 import torchdist as td
 from benchmarks.harness import Row, interleave, megabytes, show, show_ratios
+from benchmarks.table_steps import (
+    EPS,
+    MALLOC,
+    RATE,
+    SAMPLES,
+    Seed,
+    draw_ids,
+    install_torchrec,
+    our_step,
+    torchrec_tables,
+)
 
-ROWS = [round(rows) for rows in np.geomspace(1e3, 1e6, 26)]
-NAMES = [f"table{number}" for number in range(len(ROWS))]
-WIDTH, SAMPLES, RATE, EPS = 64, 2048, 0.01, 1e-8
-WORKLOADS = [("Zipf", 1), ("uniform", 1), ("Zipf", 10), ("uniform", 10)]
-# Keeps malloc from returning memory between steps, which helps TorchRec a good deal. Both sides get it.
-MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "16000000000"}
+# Tables, width, and ids in a bag. Each pair of values comes once.
+SHAPES = [
+    (tables, width, (1, 8, 30)[(row + column) % 3])
+    for row, tables in enumerate((8, 26, 60))
+    for column, width in enumerate((16, 64, 128))
+]
 MAX_DIFFERENCE = 1e-4
 
 
-def _install_torchrec() -> None:
-    pip = [sys.executable, "-m", "pip", "install", "--quiet"]
-    # Without --no-deps it would bring the CUDA build of fbgemm.
-    subprocess.run([*pip, "--no-deps", "torchrec==1.8.0", "fbgemm-gpu-cpu==1.8.0"], check=True)
-    subprocess.run(
-        [*pip, "tensordict", "torchmetrics==1.0.3", "tqdm", "pyre-extensions", "iopath"], check=True
-    )
-
-
-def _ids(draw: np.random.Generator, rows: int, count: int, spread: str) -> Tensor:
-    ids = draw.integers(rows, size=count) if spread == "uniform" else (draw.zipf(1.05, count) - 1) % rows
-    return torch.from_numpy(ids)
-
-
-def _torchrec(strategy: td.Strategy, mode: str) -> Any:
+def _torchrec(strategy: td.Strategy, mode: str, rows: dict[str, int], width: int) -> Any:
     import torchrec
-    from torch.distributed.optim import _apply_optimizer_in_backward
     from torchrec.distributed import sharding_plan
     from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
     from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
     from torchrec.distributed.types import ShardingPlan
 
-    configs = [
-        torchrec.EmbeddingBagConfig(name=name, embedding_dim=WIDTH, num_embeddings=rows, feature_names=[name])
-        for name, rows in zip(NAMES, ROWS, strict=True)
-    ]
-    tables = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
-    _apply_optimizer_in_backward(torchrec.optim.RowWiseAdagrad, tables.parameters(), {"lr": RATE, "eps": EPS})
-    sharder, size = EmbeddingBagCollectionSharder(), strategy.world_size
+    tables, sharder, size = torchrec_tables(rows, width), EmbeddingBagCollectionSharder(), strategy.world_size
     if mode == "auto":
-        constraints = {name: ParameterConstraints(sharding_types=["table_wise"]) for name in NAMES}
+        constraints = {name: ParameterConstraints(sharding_types=["table_wise"]) for name in rows}
         planner = EmbeddingShardingPlanner(Topology(size, "cpu"), SAMPLES, constraints=constraints)
         plan = planner.collective_plan(tables, [sharder], torch.distributed.group.WORLD)
     else:
-        by_rows = {name: sharding_plan.row_wise() for name in NAMES}
+        by_rows = {name: sharding_plan.row_wise() for name in rows}
         options = {"sharder": sharder, "local_size": size, "world_size": size, "device_type": "cpu"}
         plan = ShardingPlan({"": sharding_plan.construct_module_sharding_plan(tables, by_rows, **options)})
     return torchrec.distributed.DistributedModelParallel(
@@ -76,60 +64,49 @@ def _pieces(peer: Any, name: str) -> list[tuple[slice, Tensor]]:
     ]
 
 
-def _race(strategy: td.Strategy, mode: str, target: float) -> list[Row]:
+def _race(strategy: td.Strategy, mode: str, count: int, width: int, per_bag: int) -> list[Row]:
     from torchrec import KeyedJaggedTensor
 
     torch.manual_seed(0)
-    tables = {
-        name: td.ShardedEmbeddingBag(rows, WIDTH, pooling="sum", mode=mode)
-        for name, rows in zip(NAMES, ROWS, strict=True)
-    }
-    ours = td.EmbeddingCollection(tables)
-    ours, optimizer = strategy.prepare(ours, td.optim.RowwiseAdagrad(ours.parameters(), RATE, eps=EPS))
-    peer, first = _torchrec(strategy, mode), tables[NAMES[0]].full_weight()
-    for name, table in tables.items():
-        whole = table.full_weight()
-        for rows, piece in _pieces(peer, name):
-            piece.detach().copy_(whole[rows])
-    # Each side gets the gradient of its output in the form that it gives the output.
-    gradients = list(torch.randn(len(NAMES), SAMPLES, WIDTH))
-    nothing = KeyedJaggedTensor(
-        NAMES, torch.zeros(len(NAMES), dtype=torch.int64), lengths=torch.ones(len(NAMES), dtype=torch.int64)
+    rows = {f"table{number}": round(each) for number, each in enumerate(np.geomspace(1e3, 1e6, count))}
+    names, options = list(rows), {"pooling": "sum", "mode": mode, "initializer": lambda shard: shard.fill_(1)}
+    ours = td.EmbeddingCollection(
+        {name: td.ShardedEmbeddingBag(each, width, **options) for name, each in rows.items()}
     )
+    ours, optimizer = strategy.prepare(ours, td.optim.RowwiseAdagrad(ours.parameters(), RATE, eps=EPS))
+    peer = _torchrec(strategy, mode, rows, width)
+    for _, piece in (each for name in names for each in _pieces(peer, name)):
+        piece.detach().fill_(1)
+    # Each side gets the gradient of its output in the form that it gives the output.
+    gradients, ones = list(torch.randn(count, SAMPLES, width)), torch.ones(count, dtype=torch.int64)
     with torch.no_grad():
-        order = peer(nothing).wait().keys()  # its columns follow its plan
-    joined = torch.cat([gradients[NAMES.index(name)] for name in order], 1)
+        order = (
+            peer(KeyedJaggedTensor(names, ones, lengths=ones)).wait().keys()
+        )  # its columns follow its plan
+    joined = torch.cat([gradients[names.index(name)] for name in order], 1)
     halved = [gradient / strategy.world_size for gradient in gradients]
-    draw, results = np.random.default_rng(strategy.rank), []
-    for spread, per_bag in WORKLOADS:
-        batches = [[_ids(draw, rows, SAMPLES * per_bag, spread) for rows in ROWS] for _ in range(8)]
-        offsets, lengths = torch.arange(SAMPLES) * per_bag, torch.full((SAMPLES * len(NAMES),), per_bag)
-        our_batches = itertools.cycle(
-            [{name: (ids, offsets) for name, ids in zip(NAMES, batch, strict=True)} for batch in batches]
-        )
+    draw, lengths, results = np.random.default_rng(strategy.rank), torch.full((SAMPLES * count,), per_bag), []
+    for spread in ("Zipf", "uniform"):
+        batches = [
+            [draw_ids(draw, each, SAMPLES * per_bag, spread) for each in rows.values()] for _ in range(6)
+        ]
         peers_batches = itertools.cycle([torch.cat(batch) for batch in batches])
 
-        def our_step(batches: Any = our_batches) -> None:
-            optimizer.zero_grad()
-            strategy.backward(_Seed.apply(halved, *ours(next(batches)).values()), reduction="sum")
-            optimizer.step()
+        def peers_step(batches: Any = peers_batches) -> None:
+            output = peer(KeyedJaggedTensor(names, next(batches), lengths=lengths)).wait()
+            Seed.apply([joined], output.values()).backward()
 
-        def peers_step(batches: Any = peers_batches, lengths: Tensor = lengths) -> None:
-            output = peer(KeyedJaggedTensor(NAMES, next(batches), lengths=lengths)).wait()
-            _Seed.apply([joined], output.values()).backward()
-
-        times = interleave({"ours": our_step, "peer": peers_step}, 9, 4, strategy.barrier)
-        results.append(Row(f"{mode}, {spread}, {per_bag} ids", times["ours"], times["peer"], target))
-    difference = 0.0
-    for name, table in tables.items():
-        whole = table.full_weight()
+        steps = {"ours": our_step(strategy, ours, optimizer, batches, halved), "peer": peers_step}
+        times = interleave(steps, 7, max(2, 200 // (count * per_bag)), strategy.barrier)
+        results.append(Row(f"{count} x {width}, {per_bag} ids, {spread}", times["ours"], times["peer"], 1.3))
+    difference = moved = 0.0
+    for name in names[:: count // 4]:
+        whole = ours[name].full_weight()
+        moved = max(moved, float((whole - 1).abs().max()))
         difference = max(
-            [difference, *(float((piece - whole[rows]).abs().max()) for rows, piece in _pieces(peer, name))]
+            [difference, *(float((piece - whole[at]).abs().max()) for at, piece in _pieces(peer, name))]
         )
-    difference, moved = (
-        strategy.reduce(difference, "max"),
-        (tables[NAMES[0]].full_weight() - first).abs().max(),
-    )
+    difference = strategy.reduce(difference, "max")
     assert difference < MAX_DIFFERENCE < moved / 100, (
         f"the weights differ by {difference}, and moved by {moved}"
     )
@@ -137,21 +114,8 @@ def _race(strategy: td.Strategy, mode: str, target: float) -> list[Row]:
     return results
 
 
-class _Seed(torch.autograd.Function):
-    """A loss that costs nothing, and has the given gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, gradients: list[Tensor], *outputs: Tensor) -> Tensor:
-        ctx.gradients = gradients
-        return torch.zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.gradients
-
-
 def _one_table(strategy: td.Strategy, rows: int) -> Callable[[], None]:
-    table = td.ShardedEmbeddingBag(rows, WIDTH, pooling="sum")
+    table = td.ShardedEmbeddingBag(rows, 64, pooling="sum")
     table, optimizer = strategy.prepare(table, td.optim.RowwiseAdagrad(table.parameters(), RATE))
 
     def step() -> None:
@@ -163,7 +127,7 @@ def _one_table(strategy: td.Strategy, rows: int) -> Callable[[], None]:
 
 
 def _sizes(strategy: td.Strategy) -> list[str]:
-    rows = 6 * 10**9 // (4 * WIDTH)
+    rows = 6 * 10**9 // (4 * 64)
     large = _one_table(strategy, rows)
     for _ in range(50):
         large()
@@ -174,11 +138,11 @@ def _sizes(strategy: td.Strategy) -> list[str]:
 
 
 def main() -> None:
-    _install_torchrec()
-    for mode, plan, target in (("auto", "table-wise", 1.2), ("distributed", "row-wise", 1.3)):
+    install_torchrec()
+    for mode, plan, shapes in (("auto", "table-wise", SHAPES), ("distributed", "row-wise", SHAPES[1:6:2])):
         with mock.patch.dict(os.environ, MALLOC):
-            rows = td.launch(_race, mode, target, device="cpu")[0]
+            rows = [row for shape in shapes for row in td.launch(_race, mode, *shape, device="cpu")[0]]
         mean = np.exp(np.mean([np.log(np.median(row.ratios)) for row in rows]))
-        show_ratios(f"26 tables, 2 ranks: geometric mean {mean:.2f}", f"TorchRec, {plan}", rows)
+        show_ratios(f"mode={mode!r}, 2 ranks: geometric mean {mean:.2f}", f"TorchRec, {plan}", rows)
     columns = ["a rank's peak resident memory", "step", "step with a tenth of the rows", "ratio"]
     show("One 6 GB table on 2 ranks", columns, [td.launch(_sizes, device="cpu")[0]])

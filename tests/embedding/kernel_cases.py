@@ -70,7 +70,7 @@ class Launches(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         makes_no_values = (
-            func.is_view or "empty" in func.__name__ or func.__name__.startswith(("lift", "_local"))
+            func.is_view or "empty" in func.__name__ or func.__name__.startswith(("lift", "promote_types"))
         )
         self.count += not (makes_no_values or self.is_paused)
         return func(*args, **(kwargs or {}))

@@ -18,7 +18,7 @@ from torchdist.embedding.kernels import compiled, reference
 
 
 def requests_of(routed):
-    """For each owner and feature: its requests' ids and bags, in any order. And where each bag's replies are."""
+    """For each owner and feature, its requests' ids and bags, in any order; and each bag's counts."""
     counts = routed.counts[:-1].view(-1, 3)
     ids, links = iter(routed.requests.ids.tolist()), iter(routed.by_request.ids.tolist())
     sizes, order = (

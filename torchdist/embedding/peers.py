@@ -53,7 +53,7 @@ class PeerStore(TableStore):
             layout = Layout(shard.layout.rows, self.shards, target if target < 0 else target % self.shards)
             if shard.keyed is not None:
                 shard.keyed.clear(weight)
-                shard.layout, shard.keyed.is_lost = layout, True
+                shard.layout, shard.keyed.is_lost, weight.grad = layout, True, None
                 continue
             weight.data = weight.new_empty(0, shard.width)  # first, or both would be in memory
             # Not zeros: a table that no checkpoint restores must not pass for one that has values.

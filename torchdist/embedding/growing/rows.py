@@ -94,7 +94,7 @@ class KeyedRows:
             if state := optimizer.state.get(weight):
                 state.setdefault(KEYS, self.admitted.keys)
         self.admitted, self.waiting, self.total = KeySet(), KeySet(), 0
-        weight.data, weight.grad = weight.new_empty(0, weight.shape[1]), None
+        weight.data = weight.new_empty(0, weight.shape[1])
         self.generation += 1
         self.follow_device(weight)
 

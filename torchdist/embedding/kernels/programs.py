@@ -12,7 +12,7 @@ from torchdist.embedding.kernels.forms import Rule
 GOLDEN = tl.constexpr(hashing.signed(hashing.GOLDEN))
 FIRST_MULTIPLIER = tl.constexpr(hashing.signed(hashing.FIRST_MULTIPLIER))
 SECOND_MULTIPLIER = tl.constexpr(hashing.signed(hashing.SECOND_MULTIPLIER))
-LEVEL_BITS = tl.constexpr(hashing.LEVEL_BITS)
+LEVEL_BITS, LEVEL_MASK = tl.constexpr(hashing.LEVEL_BITS), tl.constexpr((1 << hashing.LEVEL_BITS) - 1)
 SGD, MOMENTUM, NESTEROV, ADAGRAD, ROWWISE_ADAGRAD, ADAM = (tl.constexpr(int(each)) for each in Rule)
 
 
@@ -57,7 +57,7 @@ def pool(
             if tl.min(row) < 0:
                 stream = _mix(tl.load(keys + index, mask=is_live, other=0)) ^ tl.load(job + 5)
                 bits = _mix(stream[:, None] + (columns >> 2) * GOLDEN)
-                level = tl.load(levels + ((bits >> (columns & 3) * LEVEL_BITS) & ((1 << LEVEL_BITS) - 1)))
+                level = tl.load(levels + ((bits >> (columns & 3) * LEVEL_BITS) & LEVEL_MASK))
                 first = level.to(tl.float64) * tl.load(job + 6).to(tl.float64, bitcast=True)
                 values = tl.where(row[:, None] < 0, first.to(EXACT).to(DTYPE).to(EXACT), values)
         if IS_SCALED:
