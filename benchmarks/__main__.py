@@ -8,6 +8,7 @@ SUITES = (
     "scale",
     "namespaces",
     "embeddings",
+    "growing_tables",
     "checkpoints",
     "buckets",
     "elastic",

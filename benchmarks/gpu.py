@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchdist as td
+from benchmarks import gpu_tables
 from benchmarks.harness import Row, interleave, show, show_ratios
 from tests.gpu import standin
 
@@ -142,6 +143,7 @@ def main() -> None:
         show_ratios(f"one_device on {where}", "plain", rows)
         columns = ["first save's stall", "its write", "second save's stall", "its write"]
         show("A checkpoint of the weights", columns, [_checkpoint_stalls(strategy, size)])
+        show_ratios(f"Tables on {where}", "the peer", gpu_tables.compare(strategy, size is TOY))
     if (gpus := torch.cuda.device_count()) > 1:
         torch.cuda.empty_cache()
         cases: dict[str, float | None] = dict.fromkeys(

@@ -1,10 +1,10 @@
 """Reads a file of ratings, in the forms that people have them."""
 
-import codecs
 import csv
 import re
 from pathlib import Path
 
+import charset_normalizer
 import pandas as pd
 
 SEPARATORS = ("::", "\t", ";", ",")
@@ -21,14 +21,12 @@ class BadRatings(ValueError):
 
 def _text(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        text = charset_normalizer.from_path(path).best()
     except OSError as error:
         raise BadRatings(f"it cannot be read: {error.strerror}") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    if b"\0" in data:
+    if text is None or "\0" in str(text):
         raise BadRatings("it is not plain text. Unpack it, or save it as CSV")
-    return data.decode("utf-8-sig", errors="surrogateescape")  # ids need only stay distinct
+    return str(text)
 
 
 def _numbers(column: pd.Series) -> pd.Series:
@@ -63,9 +61,18 @@ def _named_columns(header: list[str]) -> list[int]:
 def read(path: Path) -> pd.DataFrame:
     """The columns user, item and rating. Raises BadRatings, saying why."""
     lines = {number: line for number, line in enumerate(_text(path).splitlines(), 1) if line.strip(" \t,;")}
-    lines = {number: line for number, line in lines.items() if not line.startswith("sep=")}  # Excel's hint
-    first = next(iter(lines.values()), "")
-    separator = next((each for each in SEPARATORS if first.count(each) >= 2), None)
+    # Lines above the first with three cells are a title, or Excel's hint of the separator.
+    top, separator = next(
+        (
+            (number, each)
+            for number, line in lines.items()
+            for each in SEPARATORS
+            if sum(bool(cell.strip()) for cell in line.split(each)) >= 3
+        ),
+        (0, None),
+    )
+    title = [number for number, line in lines.items() if number < top and not line.startswith("sep=")]
+    lines = {number: line for number, line in lines.items() if number >= top}
     if separator is None:
         raise BadRatings(
             "it must hold a user, an item and a rating on each line, apart by ::, tabs, ; or commas"
@@ -85,6 +92,8 @@ def read(path: Path) -> pd.DataFrame:
     table = pd.DataFrame([(row + [""] * width)[:width] for row in cells], index=list(lines), dtype=object)
     if _numbers(table[2][:1]).isna().all() and not re.search("[0-9]", table.iloc[0, 0]):
         table, columns = table[1:], _named_columns(cells[0])
+    elif title:
+        raise BadRatings(f"line {title[0]} lacks a user, an item or a rating. If it is a title, add a header")
     ratings = table[columns].set_axis(list(COLUMNS), axis=1)
     ratings["rating"] = _numbers(ratings["rating"])
     faulty = ~(ratings["rating"].abs() < float("inf")) | (ratings["user"] == "") | (ratings["item"] == "")

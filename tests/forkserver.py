@@ -7,16 +7,21 @@ import atexit
 import contextlib
 import functools
 import gc
+import importlib
 import os
 import runpy
 import signal
 import subprocess
 import sys
+import threading
 import types
 from multiprocessing import connection, reduction
 
 # Libraries read these as they load, so each mix of their values has a server of its own.
 READ_EARLY = ("CUDA_", "HOST_GPU_", "OMP_", "PYTORCH_", "TORCH_", "PYTHON", "LD_")
+
+
+_lock = threading.Lock()
 
 
 class Forked:
@@ -62,9 +67,9 @@ def _server(variables):
 
 def start(arguments, environment, folder, log):
     """In a session of its own. `arguments` starts with a script, or with -m."""
-    server = _server(frozenset(item for item in environment.items() if item[0].startswith(READ_EARLY)))
     ours, theirs = connection.Pipe()
-    with theirs:
+    with theirs, _lock:
+        server = _server(frozenset(item for item in environment.items() if item[0].startswith(READ_EARLY)))
         server.send((arguments, environment, folder, log))
         reduction.send_handle(server, theirs.fileno(), None)
     return Forked(ours)
@@ -99,6 +104,8 @@ def main():
     import torch._dynamo
     import torch.distributed.run
 
+    if module := os.environ.get("PYTHON_PRELOAD"):
+        importlib.import_module(module)
     gc.freeze()  # or each child would spend half a second on collecting it all as it exits
     arguments, environment, folder, log = _fork_on_request(connection.Connection(int(sys.argv[1])))
     with open(log, "a") as output:

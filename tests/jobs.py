@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 import signal
 import socket
@@ -17,6 +18,9 @@ from tests import forkserver
 
 ROOT = Path(__file__).parents[1]
 PREAMBLE = "import os, sys, time, signal, torch, torchdist as td\n"
+
+
+_serials = itertools.count()
 
 
 class Jobs:
@@ -123,7 +127,7 @@ class Hosts:
 
     def __init__(self, count=3):
         self.addresses = tuple(f"10.77.0.{number + 1}" for number in range(count))
-        self._names = [f"torchdist-{os.getpid()}-{number}" for number in range(len(self.addresses))]
+        self._names = [f"torchdist-{os.getpid()}-{next(_serials)}" for _ in self.addresses]
         self.prefixes = [("ip", "netns", "exec", name) for name in self._names]
 
     def _ip(self, host, *arguments):

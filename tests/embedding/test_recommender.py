@@ -18,6 +18,7 @@ def written(separator, header=(), end="\n", cell=str):
         written("::", end="::1365029107\n").encode(),
         written("\t", end="\r\n\r\n").encode("utf-16"),
         written(",", [("userId", "movieId", "rating")], "\r\n").encode("utf-8-sig"),
+        ("Ratings, 2016,,\n\n" + written(",", [("User", "Item", "Rating")])).encode(),
         written(", ", cell='"{}"'.format).encode(),
         ("sep=;\n" + written(";", [("a", "b", "c")]).replace(".", ",") + ";;\n").encode(),
         ("rating,user,item\n" + "".join(f"{rating},{user},{item}\n" for user, item, rating in ROWS)).encode(),
@@ -37,6 +38,7 @@ def test_files_as_people_have_them(tmp_path, data):
         (b"1 2 3\n", "tabs"),
         (b"id,who,what,rating\n1,2,3,4\n", "Name three columns"),
         (("u0,m0,N/A\n" + written(",")).encode(), "line 1"),
+        (("ann,7,\n" + written(",")).encode(), "line 1"),
         (b"PK\3\4\0\0", "not plain text"),
         (b"user,item,rating\n", "0 ratings"),
         ((written(",") + "\nann,7,good\n").encode(), "line 7"),
@@ -54,4 +56,4 @@ def test_it_beats_the_biases_on_movielens(jobs):
     flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={jobs.port()}"]
     output = finish(jobs.torchrun(ROOT / "examples/recommender.py", *flags))
     baseline, ours = (float(line.split()[-1]) for line in output.splitlines() if line.startswith("Test RMSE"))
-    assert ours < baseline < 0.9
+    assert ours < 0.87 < baseline < 0.9

@@ -1,16 +1,17 @@
-"""One loop with any of the features that must work under every strategy, and drawn ones."""
+"""One loop with any of the features that must work together, and drawn ones."""
 
 import random
 
 import torch
 from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchdist as td
 from tests.strategies import loops
 from tests.strategies.plain import Plain
 
-FEATURES = ("shard_update", "tables", "checkpoints", "compile", "run")
+FEATURES = ("shard_update", "tables", "growing", "checkpoints", "compile", "run")
 # fp16 comes last, since a strategy scales every later loss too.
 CASES = [
     *([each] for each in FEATURES),
@@ -20,31 +21,61 @@ CASES = [
     ["fp16"],
     ["fp16", *FEATURES],
 ]
+# With momentum, td.optim matches torch only if every batch uses every row.
+RULES = {"SGD": {"lr": 0.05, "momentum": 0.5}, "Adagrad": {"lr": 0.03, "initial_accumulator_value": 0.1}}
+KEY_STEP = 1 << 60  # between the raw ids of a growing table
 
 
 class Model(nn.Module):
-    def __init__(self, table):
+    def __init__(self, features, is_plain):
         super().__init__()
-        self.table, self.dense = table, loops.mlp(nn.BatchNorm1d(9))
+        kind = td.ShardedEmbedding if "tables" in features and not is_plain else nn.Embedding
+        self.table = kind.from_pretrained(torch.randn(5, 6), freeze=False)
+        self.blocks = nn.Sequential(
+            loops.mlp(nn.BatchNorm1d(9)), nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 3))
+        )
+        self.grows = "growing" in features and not is_plain
+        with torch.random.fork_rng([]):
+            self.keyed = (
+                td.ShardedEmbedding(None, 6, std=0.0)
+                if self.grows
+                else nn.Embedding.from_pretrained(torch.zeros(3, 6), freeze=False)
+            )
 
     def forward(self, x, ids):
-        return self.dense(x + self.table(ids))
+        return self.blocks(x + self.table(ids % 5) + self.keyed(ids % 3 * (KEY_STEP if self.grows else 1)))
+
+
+def prepared(strategy, features, backend="aot_eager", rule="SGD"):
+    """The model, what to call it through, and its optimizer."""
+    torch.manual_seed(0)
+    model = Model(features, is_plain := isinstance(strategy, Plain))
+    if "tensor_parallel" in features and not is_plain:
+        plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        parallelize_module(model.blocks[1].to(strategy.device), strategy.device_mesh["tensor"], plan)
+    optimizer = getattr(td.optim if model.grows else torch.optim, rule)(model.parameters(), **RULES[rule])
+    sharding = {name: name in features for name in ("shard_update", "shard_weights")}
+    precision = next((each for each in features if "16" in each), None)
+    strategy.prepare(model, optimizer, precision=precision, **sharding)
+    compiles = "compile" in features and not is_plain
+    return model, torch.compile(model, backend=backend) if compiles else model, optimizer
+
+
+def change_in(weights):
+    """From the first weights."""
+    torch.manual_seed(0)
+    start = Model([], True).state_dict()
+    return torch.cat([(weights[name].cpu() - start[name]).ravel() for name in start if "tracked" not in name])
 
 
 def with_features(strategy, features, folder, backend="aot_eager"):
     """The change in the weights. With checkpoints, it stops half way and goes on with new objects."""
     is_plain = isinstance(strategy, Plain)
-    for stop in (4, None) if "checkpoints" in features and not is_plain else (None,):
-        torch.manual_seed(0)
-        kind = td.ShardedEmbedding if "tables" in features and not is_plain else nn.Embedding
-        model = Model(kind.from_pretrained(torch.randn(5, 6), freeze=False))
-        start = {name: value.to("cpu", copy=True) for name, value in strategy.state_dict(model).items()}
-        precision = next((each for each in features if "16" in each), None)
-        optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.5)
-        strategy.prepare(model, optimizer, shard_update="shard_update" in features, precision=precision)
-        forward = torch.compile(model, backend=backend) if "compile" in features and not is_plain else model
+    saves = "checkpoints" in features and not is_plain
+    for stop in (4, None) if saves else (None,):
+        model, forward, optimizer = prepared(strategy, features, backend)
         x, y = loops.rows(46)
-        loader = strategy.distribute(DataLoader(TensorDataset(x, torch.arange(46) % 5, y), 16))
+        loader = strategy.distribute(DataLoader(TensorDataset(x, torch.arange(46), y), 16))
 
         def step(x, ids, y, model=model, forward=forward, optimizer=optimizer):
             optimizer.zero_grad()
@@ -53,10 +84,9 @@ def with_features(strategy, features, folder, backend="aot_eager"):
             optimizer.step()
 
         saver = None
-        if "checkpoints" in features and not is_plain:
-            saver = td.Checkpointer(
-                folder / "+".join(features), model=forward, optimizer=optimizer, loader=loader
-            )
+        if saves:
+            objects = {"model": forward, "optimizer": optimizer, "loader": loader}
+            saver = td.Checkpointer(f"{folder}/{'+'.join(features)}", **objects)
             assert saver.restore() == (stop is None)
         for batch in (batch for _ in (loader.epochs(2) if saver else range(2)) for batch in loader):
             strategy.run(step, *batch) if "run" in features and not is_plain else step(*batch)
@@ -66,21 +96,17 @@ def with_features(strategy, features, folder, backend="aot_eager"):
                     saver.save()
                     saver.wait()
                     break
-    return torch.cat(
-        [
-            (value.cpu() - start[name]).reshape(-1).float()
-            for name, value in strategy.state_dict(model).items()
-            if "tracked" not in name
-        ]
-    )
+    return change_in(strategy.state_dict(model))
 
 
-def check(features, change):
-    """Against float32 in one process, from which 16 bits differ by their own rounding."""
-    expected = with_features(Plain(), features, None)
-    tolerance = 0.02 if "bf16" in features else 0.003 if "fp16" in features else 1e-5
-    assert (change - expected).abs().max() < tolerance * expected.abs().max(), features
-    assert not any("16" in each for each in features) or not torch.equal(change, expected)
+def check(features, change, expected=None):
+    """Against one process at full precision, from which 16 bits differ by their own rounding."""
+    expected = with_features(Plain(), features, None) if expected is None else expected
+    exact = 1e-9 if expected.dtype == torch.float64 else 1e-5
+    tolerance = 0.02 if "bf16" in features else 0.003 if "fp16" in features else exact
+    error = float((change - expected).abs().max() / expected.abs().max())
+    assert error < tolerance, (features, error)
+    assert not any("16" in each for each in features) or error
 
 
 def drawn(strategy, prepare, seed):

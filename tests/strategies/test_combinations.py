@@ -41,6 +41,22 @@ def test_each_feature_alone_and_all_together(tasks, tmp_path, setup):
         combined.check(features, change)
 
 
+@pytest.mark.parametrize(
+    "layout", [["shard_weights"], ["tensor_parallel"], ["shard_weights", "tensor_parallel"]], ids="+".join
+)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpus(4))])
+def test_each_layout_with_all_other_features(tasks, tmp_path, device, layout):
+    cases = [[*layout, *combined.FEATURES, *precision] for precision in ([], ["bf16"], ["fp16"])]
+    options = {"ranks": 4, "tensor_parallel": 2} if "tensor_parallel" in layout else {}
+
+    def work(strategy):
+        return [combined.with_features(strategy, features, tmp_path) for features in cases]
+
+    job = tasks(work, **SETUPS["mirrored"], device=device, **options)
+    for features, change in zip(cases, job.results()[0], strict=True):
+        combined.check(features, change)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_drawn_models_loaders_and_replicas(tasks, seed):
     draw, seeds = random.Random(seed), range(100 * seed, 100 * seed + 6)

@@ -98,6 +98,21 @@ def test_two_tables_and_batches_that_do_not_divide(strategy, sharded, shard_upda
     assert_same(found, expected, FLOAT64_TOLERANCE)
 
 
-@pytest.mark.parametrize("features", [each for each in combined.CASES if "fp16" not in each], ids="+".join)
+FIXED = [each for each in combined.FEATURES if each != "growing"]
+CASES = [
+    *([each] for each in FIXED),
+    FIXED,
+    ["bf16"],
+    ["bf16", *FIXED],
+    ["bf16", "shard_weights", *FIXED[1:]],
+]
+
+
+def test_a_table_that_grows_is_refused(strategy):
+    with pytest.raises(ValueError, match="num_embeddings"):
+        td.ShardedEmbedding(None, 4)
+
+
+@pytest.mark.parametrize("features", CASES, ids="+".join)
 def test_each_feature_alone_and_all_together(strategy, tmp_path, features):
     combined.check(features, combined.with_features(strategy, features, tmp_path, backend="openxla"))

@@ -223,7 +223,7 @@ class Archive:
             training.before_saving()
         states = {item.name: (item.kind, item.state(training)) for item in self.items}
         training.confirm([item.held for item in self.items])
-        share = Share(states, items.frozen_paths(self.items), comm)
+        share = Share(states, items.frozen_paths(self.items), comm, training.replica_size)
         self.claim(call := f"checkpointer.save({name!r}) at step {steps}")
         fields, present, topic = self._by_chief(
             call,

@@ -37,7 +37,9 @@ def digest(tree: Any, tensors: list[Tensor]) -> str:
 class Share:
     """What this rank writes of `states`, which has each item's kind and state. All make one together."""
 
-    def __init__(self, states: dict[str, tuple[str, Any]], frozen: set[str], comm: Communicator) -> None:
+    def __init__(
+        self, states: dict[str, tuple[str, Any]], frozen: set[str], comm: Communicator, replica_size: int
+    ) -> None:
         """`frozen` names the tensors that are not expected to change."""
         self.tensors: dict[str, Tensor] = {}  # by their names in this rank's file
         self.index: dict[str, Any] = {}
@@ -68,7 +70,7 @@ class Share:
             name = manifest.own_name(name, comm.rank) if comm.rank else name
             self._add(name, tensor.shape, tensor.dtype, [(everything(tensor.shape), tensor)])
         keyed = [name for name, leaf in placed.items() if leaf.sharding.is_keyed]
-        self._line_up({name: placed.pop(name) for name in keyed}, comm)
+        self._line_up({name: placed.pop(name) for name in keyed}, comm, comm.rank % replica_size == 0)
         replicated = {}
         for name, leaf in placed.items():
             tensor, sharding = leaf.tensor, leaf.sharding
@@ -96,11 +98,14 @@ class Share:
                 piece["file"], fresh[piece["name"]] = file, tensor
         return fresh, files
 
-    def _line_up(self, leaves: dict[str, Placed], comm: Communicator) -> None:
-        """The ranks' blocks go end to end, so each must learn how many rows the others have."""
+    def _line_up(self, leaves: dict[str, Placed], comm: Communicator, writes: bool) -> None:
+        """The ranks' blocks go end to end, so each must learn how many rows the others have.
+
+        A replica's ranks all hold the same blocks, and only one of them `writes`.
+        """
         if not leaves:
             return
-        blocks = [leaf.sharding.blocks(leaf.tensor) for leaf in leaves.values()]
+        blocks = [leaf.sharding.blocks(leaf.tensor) if writes else [] for leaf in leaves.values()]
         counts = torch.tensor([[sum(map(len, each)) for each in blocks]], device="cpu")
         if comm.size > 1:
             counts = comm.all_gather(counts, "a save of tables that grow")[0]

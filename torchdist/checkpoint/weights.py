@@ -9,6 +9,7 @@ from torchdist import values
 from torchdist.checkpoint import choosing, folder
 from torchdist.checkpoint.storage import storage_at
 from torchdist.checkpoint.training import default_timeout
+from torchdist.embedding.growing.state import sorted_by_key
 from torchdist.errors import CheckpointError, CheckpointMismatchError
 from torchdist.regions import Stored
 
@@ -51,7 +52,7 @@ def load_weights(
         if not (entries := choosing.matching(listed, name, step)):
             raise FileNotFoundError(choosing.absence(place, listed, name, step))
         try:
-            return place.first_whole(entries, functools.partial(_read, place, item))
+            return sorted_by_key(place.first_whole(entries, functools.partial(_read, place, item)))
         except CheckpointError:
             if place.entries() == listed:  # otherwise a running job has rotated them meanwhile
                 raise

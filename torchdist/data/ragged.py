@@ -1,6 +1,6 @@
 """Finds ragged bags in a batch: flat values, with lengths or offsets that say which row each belongs to.
 
-docs/data.md has the forms. `Bags.marked` replaces them with columns that count and cut by rows.
+docs/embeddings.md has the forms. `Bags.marked` replaces them with columns that count and cut by rows.
 """
 
 import re

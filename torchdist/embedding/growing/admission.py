@@ -15,7 +15,7 @@ from torchdist.embedding.growing.keys import give_slots
 from torchdist.embedding.growing.probing import Probe
 from torchdist.embedding.growing.rows import KeyedRows
 from torchdist.embedding.kernels import forms
-from torchdist.embedding.kernels.forms import FIRST_ID, IDS, MATRIX, OUT, PLACE, Absent, Bags, Terms
+from torchdist.embedding.kernels.forms import FIRST_ID, IDS, MATRIX, OUT, PLACE, Absent, Array, Bags, Terms
 
 
 class Learner(NamedTuple):
@@ -117,23 +117,29 @@ def _add_rows(learners: Sequence[Learner], new_keys: Sequence[Tensor]) -> None:
 
 def admit(learners: Sequence[Learner]) -> list[list[Terms]]:
     """For tables of one dtype and device, whose clocks have ticked. Returns their terms, by row."""
-    probed, growing, new_keys = _probed(learners), [], []
+    probed, growing, new_keys, patches = _probed(learners), [], [], list[tuple[_Probed, Array, Array]]()
     for learner, parts in zip(learners, probed, strict=True):
         missing = [probe.missing(terms.spans, offset) for terms, probe, offset in parts]
         if not any(len(keys) for _, keys in missing):
             continue
-        absent = torch.from_numpy(np.unique(np.concatenate([keys for _, keys in missing])))
+        absent, numbers = np.unique(np.concatenate([keys for _, keys in missing]), return_inverse=True)
         with naming_if_full(learner.keyed):
-            due = learner.keyed.admit(absent, learner.keyed.history.clock)
-        if len(due):
-            growing.append((learner, parts, missing, len(learner.weight)))
-            new_keys.append(due)
+            is_due = learner.keyed.admit(torch.from_numpy(absent), learner.keyed.history.clock).numpy()
+        if is_due.any():
+            rows = np.where(is_due, len(learner.weight) - 1 + is_due.cumsum(), -1)[numbers]
+            places = [each for each, _ in missing]
+            patches += zip(
+                parts,
+                places,
+                np.split(rows, np.cumsum([len(each) for each in places[:-1]], dtype=int)),
+                strict=True,
+            )
+            growing.append(learner)
+            new_keys.append(torch.from_numpy(absent[is_due]))
     if growing:
-        _add_rows([each[0] for each in growing], new_keys)
-    for (_, parts, missing, first_row), due in zip(growing, new_keys, strict=True):
-        for part, (places, keys) in zip(parts, missing, strict=True):
-            numbers = due.numpy().searchsorted(keys).clip(max=len(due) - 1)
-            part.probe.patch(places, np.where(due.numpy()[numbers] == keys, first_row + numbers, -1))
+        _add_rows(growing, new_keys)
+    for part, found_at, new_rows in patches:
+        part.probe.patch(found_at, new_rows)
     return [
         [
             terms._replace(bags=terms.bags._replace(ids=probe.patched_rows()[offset:]))

@@ -99,9 +99,9 @@ class KeyedRows:
         self.follow_device(weight)
 
     def admit(self, absent: Tensor, stamp: int) -> Tensor:
-        """Count an update for these keys, distinct and sorted, which have no rows. Returns those now due."""
-        if self.min_count == 1 or not len(absent):
-            return absent
+        """Count an update for these distinct keys, which have no rows. Returns whether each is now due."""
+        if self.min_count == 1:
+            return torch.ones_like(absent, dtype=torch.bool)
         waiting = self.waiting
         places = waiting.find(absent)
         known, new = places[places >= 0], absent[places < 0]
@@ -110,10 +110,9 @@ class KeyedRows:
         is_due = counts >= self.min_count
         waiting.uses[known, 0], waiting.uses[known, 1] = counts * ~is_due, stamp
         waiting.left += int(is_due.sum()) - int((counts == 1).sum())
-        due = waiting.keys[known[is_due]]
         if waiting.left > len(waiting) // 4 + 1024:
             waiting.keep(waiting.uses[:, 0] > 0)
-        return due
+        return (places >= 0).masked_scatter(places >= 0, is_due)
 
     def key_set(self, is_waiting: bool) -> KeySet:
         return self.waiting if is_waiting else self.admitted

@@ -104,6 +104,15 @@ def joined(shards: Sequence[Tensors], device: torch.device) -> Tensors:
     return whole
 
 
+def sorted_by_key(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """A model's stored state, in which each growing table is the shards' blocks end to end."""
+    for prefix in [name.removesuffix(HEADER) for name in state_dict if str(name).endswith(HEADER)]:
+        if all(prefix + name in state_dict for name in NAMES):
+            table = joined([{name: state_dict[prefix + name] for name in NAMES}], torch.device("cpu"))
+            state_dict.update({prefix + name: each for name, each in table.items()})
+    return state_dict
+
+
 # Loading
 
 

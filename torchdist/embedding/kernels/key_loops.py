@@ -43,26 +43,32 @@ def draw(key: int, seed: int, std: float, levels: Array, out: Any, width: int) -
 def find(indexes: Array, keys: Array, spans: Array, out: Array) -> None:
     """`indexes` has each one's addresses of slots and keys, and its number of slots.
 
-    Waiting for memory is most of the work, so each pass asks early for what the next one reads.
+    Waiting for memory is most of the work. So each round looks at one slot for every key still sought,
+    with no branch on what it finds, and asks early for what it will read.
     """
     small = np.empty(0, np.int32)
     for number, first, count in spans:
         slots_at, keys_at, mask = indexes[number, 0], indexes[number, 1], indexes[number, 2] - 1
-        slots, held = pointer(slots_at, small), pointer(keys_at, keys)
+        slots, sought = pointer(slots_at, small), np.empty(count, np.uint64)
         asked, found = keys[first : first + count], out[first : first + count]
         for place in range(count):
-            found[place] = mix(asked[place]) & mask
-        for place in range(-2 * _AHEAD, count):
-            if place + 2 * _AHEAD < count:
-                prefetch(slots_at + 4 * found[np.uint64(place + 2 * _AHEAD)])
-            if 0 <= place + _AHEAD < count:
-                slot = found[np.uint64(place + _AHEAD)]
-                prefetch(keys_at + 8 * (slots[slot] - 1))
-            if place >= 0:
-                slot, key = found[np.uint64(place)], asked[np.uint64(place)]
-                while slots[slot] and held[slots[slot] - 1] != key:
-                    slot = (slot + 1) & mask
-                found[np.uint64(place)] = slots[slot] - 1
+            found[place], sought[place] = mix(asked[place]) & mask, place
+        while count:
+            left = 0
+            for turn in range(-2 * _AHEAD, count):
+                if turn + 2 * _AHEAD < count:
+                    prefetch(slots_at + 4 * found[sought[np.uint64(turn + 2 * _AHEAD)]])
+                if 0 <= turn + _AHEAD < count:
+                    prefetch(keys_at + 8 * (slots[found[sought[np.uint64(turn + _AHEAD)]]] - 1))
+                if turn >= 0:
+                    at = sought[np.uint64(turn)]
+                    row = np.int64(slots[found[at]] - 1)
+                    held = pointer(keys_at + 8 * row if row >= 0 else slots_at, keys)[0]
+                    is_another = (row >= 0) & (held != asked[at])
+                    found[at] = (found[at] + 1) & mask if is_another else row
+                    sought[np.uint64(left)] = at
+                    left += is_another
+            count = left
 
 
 @jit
