@@ -52,9 +52,7 @@ def main() -> int:
         list(pool.map(work, range(args.parallel)))
     for kind in sorted({kind for kind, _ in counts}):
         print(f"{kind}: {counts[kind, True]} trained through, {counts[kind, False]} named and resumed")
-    print(
-        f"{counts.total()} faults on {device} ended at the plain loop's weights. Failed seeds: {failed or 'none'}"
-    )
+    print(f"{counts.total()} faults on {device} ended at the plain weights. Failed seeds: {failed or 'none'}")
     return bool(failed)
 
 

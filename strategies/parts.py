@@ -31,7 +31,7 @@ class Parts:
         self.device, self.gradients, self.replicator = device, gradients, replicator
         self.distributor = distributor or Distributor(mesh.batch, device, setup.tracker, setup.seeds)
         self.tables = setup.prepared.store = tables or PeerStore(
-            device, mesh.grad, gradients.table_factor, mesh.guest
+            device, mesh.grad, gradients.table_factor, mesh.guest, mesh.replica_size > 1
         )
         self.variables = variables or VariableHome(mesh.grad, device, setup.tracker.note_combining)
         setup.feeds.append(self.distributor.feeds)

@@ -51,7 +51,11 @@ def _join_own_worker(cluster: Cluster, role: Role, replicas: int, timeout: float
     if cluster.launcher == "tf_config" and replicas > 1 and (own := torchrun.resolve(os.environ)):
         return World.join(own, timeout)
     own = dataclasses.replace(
-        cluster, rank=cluster.rank % replicas, world_size=replicas, local_world_size=replicas
+        cluster,
+        rank=cluster.rank % replicas,
+        world_size=replicas,
+        local_world_size=replicas,
+        local_rank=cluster.local_rank or cluster.rank % replicas,  # a launcher may give none
     )
     return World.join(
         own, timeout, role.store and dist.PrefixStore(f"worker {cluster.rank // replicas}", role.store)

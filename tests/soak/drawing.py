@@ -38,7 +38,9 @@ def draw_setting(draw, device, is_root, has_bucket):
     features = [each for each in ("tables", "growing") if draw.random() < 0.5]
     features += draw.choice([[], [], [], ["bf16"], ["fp16"]])
     storage = draw.choice(["small disk" if is_root else "disk"] * 3 + ["bucket"] * has_bucket)
-    return Setting(device, features, is_root and storage != "bucket" and draw.random() < 0.5, storage)
+    # Neither the S3 server nor the stand-in's NCCL reaches into a namespace.
+    has_hosts = is_root and storage != "bucket" and device == "cpu" and draw.random() < 0.5
+    return Setting(device, features, has_hosts, storage)
 
 
 def draw_launch(draw, setting, is_last):
@@ -47,7 +49,7 @@ def draw_launch(draw, setting, is_last):
         not setting.has_hosts
     )
     name = draw.choice(names)
-    options, ranks = {**STRATEGIES[name], "device": setting.device}, draw.choice([2, 2, 3, 4])
+    options, ranks = dict(STRATEGIES[name]), draw.choice([2, 2, 3, 4])
     chances = {"shard_update": 0.4, "run": 0.4, "compile": 0.1, "shard_weights": 0.35}
     if options["name"] == "parameter_server":
         options["num_ps"], ranks, chances["shard_weights"] = draw.choice([1, 2]), min(ranks, 3), 0

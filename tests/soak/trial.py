@@ -16,7 +16,7 @@ import torch
 from tests.jobs import Hosts, Jobs, wait_for
 from tests.soak import drawing, loop
 from tests.strategies import combined
-from torchdist.status import report
+from torchdist.status import command as status
 
 LAUNCHES = 4
 # What some process must print if the fault ends the job. Each also goes with the victim's name.
@@ -68,6 +68,8 @@ class Launch:
             variables["NAMESPACE"] = self._hosts.prefixes[self._host_of(rank)][-1]
         if self._drawn.options["timeout"] < 60:
             variables["TORCHDIST_SILENCE_LIMIT"] = drawing.SILENCE_LIMIT
+        if self._trial.setting.device == "cuda":  # its own, also for a joiner
+            variables["TORCHDIST_DEVICE"] = f"cuda:{len(self._workers) % torch.cuda.device_count()}"
         return self._jobs.start(self._script, NAME=name, **self._trial.variables, **variables)
 
     def _host_of(self, rank):
@@ -118,7 +120,7 @@ class Launch:
 
     def _check_status(self):
         def shows_it():
-            jobs = [job for job in report.jobs() if self._script.name in job["script"]]
+            jobs = [job for job in status.jobs() if self._script.name in job["script"]]
             return any("loop.py" in (rank["where"] or "") for job in jobs for rank in job["ranks"])
 
         wait_for(shows_it, self.output)

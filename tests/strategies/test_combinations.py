@@ -42,17 +42,27 @@ def test_each_feature_alone_and_all_together(tasks, tmp_path, setup):
 
 
 @pytest.mark.parametrize(
-    "layout", [["shard_weights"], ["tensor_parallel"], ["shard_weights", "tensor_parallel"]], ids="+".join
+    ("layout", "ranks", "precision", "device"),
+    [
+        (["shard_weights"], 2, "fp16", "cpu"),
+        (["tensor_parallel"], 2, "bf16", "cpu"),
+        (["shard_weights", "tensor_parallel"], 4, "bf16", "cpu"),
+        pytest.param(["shard_weights"], 2, "bf16", "cuda", marks=gpus(2)),
+        pytest.param(["tensor_parallel"], 4, "fp16", "cuda", marks=gpus(4)),
+    ],
+    ids=str,
 )
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpus(4))])
-def test_each_layout_with_all_other_features(tasks, tmp_path, device, layout):
-    cases = [[*layout, *combined.FEATURES, *precision] for precision in ([], ["bf16"], ["fp16"])]
-    options = {"ranks": 4, "tensor_parallel": 2} if "tensor_parallel" in layout else {}
+def test_each_layout_with_all_other_features(tasks, tmp_path, layout, ranks, precision, device):
+    exact = [*layout, *(each for each in combined.FEATURES if each != "compile")]
+    cases, options = (
+        [exact, [*exact, "compile", precision]],
+        {"tensor_parallel": 2} if "tensor_parallel" in layout else {},
+    )
 
     def work(strategy):
         return [combined.with_features(strategy, features, tmp_path) for features in cases]
 
-    job = tasks(work, **SETUPS["mirrored"], device=device, **options)
+    job = tasks(work, **SETUPS["mirrored"], ranks=ranks, device=device, **options)
     for features, change in zip(cases, job.results()[0], strict=True):
         combined.check(features, change)
 

@@ -28,17 +28,19 @@ class PeerStore(TableStore):
         comm: Communicator | None = None,
         gradient_factor: Callable[[], float] = lambda: 1.0,
         seat: tuple[int, int] | None = None,
+        has_copies: bool = False,
     ) -> None:
         """The ranks' gradients are summed, and then multiplied by `gradient_factor()`.
 
         A joiner gives the rank and size to assume until it is admitted, so that it never holds a whole table.
+        With `has_copies`, ranks outside `comm` hold the same rows, so even one shard is not a plain parameter.
         """
         self.device, self._gradient_factor = device, gradient_factor
-        self._comm = comm if comm is not None and comm.is_plural else Alone()
+        self._comm = comm if comm is not None and (comm.is_plural or has_copies) else Alone()
         self.rank, self.shards = self._comm.rank, self._comm.size
         if seat is not None:
             self.rank, self.shards = min(seat[0], seat[1] - 1), seat[1]
-        self.across = self._comm if self._comm.is_plural else None
+        self.across = self._comm if self._comm is comm else None
         self._term = 0  # counts the groups of ranks
         self._tables = weakref.WeakKeyDictionary[Any, int | None]()  # each one's target in the first group
 
