@@ -16,6 +16,7 @@ SUITES = (
     "tpu",
     "memory",
     "gpu",
+    "whole_job",
 )
 
 parser = argparse.ArgumentParser(prog="scripts/bench", description="Time torchdist beside its peers.")

@@ -18,7 +18,10 @@ from benchmarks.checkpoints import report, save_and_restore
 
 
 @contextlib.contextmanager
-def _minio(folder: str) -> Iterator[None]:
+def minio(folder: str) -> Iterator[None]:
+    """Inside, `s3://` leads to a server of its own."""
+    if not shutil.which("minio"):
+        sys.exit("This needs minio on the PATH, such as conda-forge's minio-server.")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{(port := probe.getsockname()[1])}"
     user, password = secrets.token_hex(8), secrets.token_hex(8)
@@ -44,8 +47,6 @@ def _minio(folder: str) -> Iterator[None]:
 
 
 def main() -> None:
-    if not shutil.which("minio"):
-        sys.exit("This needs minio on the PATH, such as conda-forge's minio-server.")
-    with tempfile.TemporaryDirectory(dir=".") as scratch, _minio(scratch):
+    with tempfile.TemporaryDirectory(dir=".") as scratch, minio(scratch):
         fsspec.filesystem("s3").mkdir("bench")
         report("1 GB of state on 2 ranks, in MinIO", td.launch(save_and_restore, "s3://bench")[0])

@@ -53,7 +53,7 @@ with checkpointer.watch():
             is_last = (checkpointer.steps + 1) % args.accumulate == 0
             with contextlib.nullcontext() if is_last else strategy.no_sync():
                 loss = model(**batch).loss
-                strategy.backward(loss / args.accumulate, count=tokens)
+                strategy.backward(loss / args.accumulate)
             if is_last:
                 strategy.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()

@@ -1,6 +1,6 @@
 """Fine-tunes a language model that does not fit in one rank's memory.
 
-torchrun --nproc-per-node 4 examples/large_model.py text.txt --memory-cap 3200
+torchrun --nproc-per-node 4 examples/large_model.py text.txt --memory-cap 2500
 """
 
 import argparse
@@ -17,6 +17,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("text", type=Path, help="one example on each line")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--output", type=Path, default=Path("runs/large_model"))
+parser.add_argument("--checkpoints", help="a directory or a bucket's URL (default: the output)")
 parser.add_argument("--epochs", type=int, default=1)
 parser.add_argument("--batch-size", type=int, default=8)
 parser.add_argument("--save-every", type=int, default=200, help="batches")
@@ -51,20 +52,22 @@ def collate(lines: list[str]) -> dict[str, torch.Tensor]:
 lines = [line for line in args.text.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
 loader = strategy.distribute(DataLoader(lines, args.batch_size, shuffle=True, collate_fn=collate))
 checkpointer = td.Checkpointer(
-    args.output, model=model, optimizer=optimizer, loader=loader, every=args.save_every
+    args.checkpoints or args.output, model=model, optimizer=optimizer, loader=loader, every=args.save_every
 )
 checkpointer.restore()
 
 with checkpointer.watch():
     for epoch in loader.epochs(args.epochs):
         for batch in loader:
-            tokens = batch["attention_mask"][:, 1:].sum()  # the loss is a mean over these
             loss = model(**batch, use_cache=False).loss
-            strategy.backward(loss, count=tokens)
+            strategy.backward(loss)
             strategy.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-            strategy.print(f"epoch {epoch}: loss {strategy.reduce(loss, count=tokens):.4f}")
+            mean = strategy.reduce(
+                loss, count=batch["attention_mask"][:, 1:].sum()
+            )  # it is a mean over tokens
+            strategy.print(f"epoch {epoch}, step {checkpointer.steps}: loss {mean:.6f}", flush=True)
             checkpointer.step()
 
 weights = strategy.state_dict(model, chief_only=True)

@@ -19,8 +19,20 @@ loader, held_out = DataLoader(rows, 8, shuffle=True), DataLoader(rows, 8)
 """
 
 
-def of(page):
-    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+def of(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def sides(page):
+    """The script in the page's diff: before it, and after."""
+    lines = of(page, "diff")[0].splitlines()
+    return ["".join(f"{line[1:]}\n" for line in lines if line[:1] != other) for other in "+-"]
+
+
+def tutorial(loader="", before_run=""):
+    """Its last train.py, with that code put before the checkpointer, and that before the training."""
+    head, rest = sides("docs/tutorial.md")[1].partition("for epoch")[0], of("docs/tutorial.md")[0]
+    return head + loader + rest.replace("checkpointer.run(", f"{before_run}checkpointer.run(")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import torchdist as td
+from tests import language
 from tests.gpu.marks import gpus
 from tests.jobs import ROOT, finish
 from tests.strategies.test_same_answer import TOLERANCE, assert_same
@@ -61,19 +62,8 @@ def test_the_demo(jobs, device):
     ("script", "flags"), [("language_model.py", ["--no-dropout"]), ("large_model.py", [])]
 )
 def test_the_language_models(tasks, tmp_path, device, script, flags):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
-
-    words, draw = ["<end>", *"abcdefghij"], random.Random(0)
-    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<end>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(tmp_path / "tiny")
-    config = GPT2Config(vocab_size=len(words), n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
-    config.resid_pdrop = config.embd_pdrop = config.attn_pdrop = 0.1 * len(flags)
-    GPT2LMHeadModel(config).double().save_pretrained(tmp_path / "tiny")
-    (tmp_path / "text").write_text(
-        "\n".join(" ".join(draw.choices(words[1:], k=draw.randint(1, 9))) for _ in range(41))
-    )
+    language.save_model(tmp_path / "tiny", 0.1 * len(flags))
+    language.save_text(tmp_path / "text")
     arguments = [
         tmp_path / "text",
         "--model",

@@ -10,12 +10,15 @@ from tests.snippets import ROOT
 from tests.strategies.loops import run_loop
 from tests.strategies.test_same_answer import TOLERANCE, assert_same, oracle
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
+TESTED_APART = ("architecture", "tutorial", "recipes")
 # What a page's first snippet follows, where that is not the README's loop.
 BEFORE = {"README.md": "", "docs/parameter-servers.md": "", "docs/migrating.md": "", "docs/embeddings.md": ""}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets.of(page) and "architecture" not in page])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if snippets.of(page) and not any(map(page.count, TESTED_APART))]
+)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpus(2))])
 def test_its_snippets_run_on_two_ranks(tasks, tmp_path, page, device):
     """Returns normally only if every line has run."""

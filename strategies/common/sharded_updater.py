@@ -73,6 +73,8 @@ def _cut(gradient: Tensor, span: range) -> Tensor:
 
 def _own_part(value: Tensor, parameter: Tensor) -> Tensor:
     """A DTensor's state is kept as a plain tensor, whether it came as that, whole, or as a DTensor."""
+    if is_dtensor(value) and value.placements != parameter.placements:  # type: ignore[attr-defined]
+        value = value.full_tensor()  # type: ignore[attr-defined]  # it was made before the weight was sharded
     if is_dtensor(value) or value.shape != parameter.shape or value.shape == local(parameter).shape:
         return local(value)
     region = sharding_of(parameter).region

@@ -69,6 +69,30 @@ def train(way, strategy, prepare):
     return norms, rows
 
 
+def test_state_that_an_optimizer_made_before_split_layers_were_sharded():
+    def loop(strategy, prepare):
+        model = split(strategy, Tower())
+        model, optimizer = prepare(
+            model, torch.optim.Adagrad(model.parameters(), initial_accumulator_value=0.1)
+        )
+        for batch in loops.epochs(strategy, loops.loader()):
+            optimizer.zero_grad()
+            strategy.backward(loops.classify(model, batch))
+            optimizer.step()
+
+    found = pool.run(
+        loops.run_loop,
+        loop,
+        False,
+        torch.float64,
+        {"shard_weights": True},
+        replicas=4,
+        tensor_parallel=2,
+        device="cpu",
+    )
+    assert_same(found[0], loops.run_loop(Plain(), loop, False), TOLERANCE)
+
+
 @pytest.mark.parametrize(
     ("way", "shards", "setup"),
     [

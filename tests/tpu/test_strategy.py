@@ -13,6 +13,7 @@ from torch_xla.core.xla_model import wait_device_ops
 from torch_xla.debug import metrics
 
 import torchdist as td
+from tests import snippets
 from tests.jobs import finish
 from tests.strategies import loops
 from tests.strategies.plain import Plain
@@ -341,3 +342,12 @@ def test_a_plain_embeddings_ids_and_a_tied_table_are_refused(strategy):
         strategy.prepare(model)
     with pytest.raises(IndexError, match="99"):
         strategy.prepare(nn.Embedding(10, 2))(next(iter(strategy.distribute([torch.tensor([99])]))))
+
+
+def test_the_recipe_runs_the_tutorial(jobs):
+    *variables, _, script = snippets.of("docs/recipes/tpu-pod.md", "sh")[0].split()
+    jobs.script(snippets.tutorial().replace("epochs(20)", "epochs(3)") + "print(strategy.name)")
+    *_, last_epoch, name = finish(
+        jobs.start(script, **dict(each.split("=") for each in variables))
+    ).splitlines()
+    assert name == "tpu" and float(last_epoch.split()[-1]) > 0.9

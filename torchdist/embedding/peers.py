@@ -33,7 +33,7 @@ class PeerStore(TableStore):
         """The ranks' gradients are summed, and then multiplied by `gradient_factor()`.
 
         A joiner gives the rank and size to assume until it is admitted, so that it never holds a whole table.
-        With `has_copies`, ranks outside `comm` hold the same rows, so even one shard is not a plain parameter.
+        With `has_copies`, ranks outside `comm` hold the same rows, so one shard is no plain parameter.
         """
         self.device, self._gradient_factor = device, gradient_factor
         self._comm = comm if comm is not None and (comm.is_plural or has_copies) else Alone()
