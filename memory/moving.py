@@ -106,7 +106,7 @@ class Mover:
         self._device, self._plan, self._storages = device, plan, storages
         self._edges = _edges(plan.regions)
         self._plugs: list[UntypedStorage] = []
-        self.moved = self.through_host = 0
+        self.moved = 0
 
     def _find_room(self, size: int) -> bool:
         """Have the next request of that size land outside the regions, by plugging what is offered inside."""
@@ -135,7 +135,7 @@ class Mover:
         copy.copy_(storage)
         _staged.append(_Staged(storage, copy, self._device, pool.stream))
         storage.resize_(0)
-        self.moved, self.through_host = self.moved + copy.nbytes(), self.through_host + copy.nbytes()
+        self.moved += copy.nbytes()
 
     def _move_all(self, blocks: list[tuple[Pool, Block]]) -> list[tuple[Pool, Block]]:
         """Returns those that found no room."""

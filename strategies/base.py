@@ -321,8 +321,8 @@ class Strategy(ABC):
 
             accuracy = strategy.reduce((model(x).argmax(1) == y).float().mean())
 
-        `op` is "sum", "min", "max" or "mean", which is weighted by `count` and `batch` as in `backward`.
-        Raises ValueError for any other.
+        `op` is "sum", "min", "max" or "mean". The mean weighs each replica by `count`, or else by its rows,
+        so pass `count` for a mean over tokens. `batch` is as in `backward`. Another `op` is a ValueError.
         """
         self._mesh.batch.check_allowed("reduce()")
         part = self._step.slice_for("reduce", batch, weighs=op == "mean" and count is None)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from configparser import ConfigParser
 from typing import Any, NamedTuple
 
 import torch
@@ -28,10 +29,9 @@ def _seconds(value: Any) -> float:
 
 
 def _switch(value: Any) -> bool:
-    word = str(value).lower()
-    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+    if (found := ConfigParser.BOOLEAN_STATES.get(str(value).lower())) is None:
         raise ValueError(f"{value!r} is neither on nor off. Use true or false.")
-    return word in ("1", "true", "yes", "on")
+    return found
 
 
 def _whole(low: int) -> Callable[[Any], int]:

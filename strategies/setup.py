@@ -73,8 +73,9 @@ class Setup:
 
     def finish(self, error: BaseException | None) -> None:
         """Complete what is under way, such as a save."""
-        for closer in reversed(self.before_leaving):
-            closer(error)
+        with contextlib.ExitStack() as stack:
+            for closer in self.before_leaving:
+                stack.callback(closer, error)
 
     def close(self, error: BaseException | None) -> None:
         if self.is_closed or os.getpid() != self._pid:  # a forked child must leave the job alone

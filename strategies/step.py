@@ -81,6 +81,8 @@ class Step:
         if scales_loss and self.scaler is None:
             self.scaler = LossScaler(self._parts.device, self._setup.prepared)
             self._gradients.is_scaled = True
+            guard = register_optimizer_step_pre_hook(eager(self.scaler.guard_unprepared))
+            self._setup.patches.hook(Change.ANY_STEP, None, guard)
             self.scaler.resume(**self._restored_scale)
         for optimizer in optimizers:
             if optimizer not in self._setup.prepared.optimizers:

@@ -33,7 +33,7 @@ LAYERS = [
     {"sharding"},
     {"variables", "data", "embedding", "updater"},
     {"checkpoint", "optim"},
-    {"utils"},
+    {"utils", "weights"},
     {"strategies"},
     {"cli"},
 ]

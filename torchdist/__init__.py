@@ -4,7 +4,7 @@ The names listed here and in `torchdist.memory`, `torchdist.optim` and `torchdis
 """
 
 from torchdist import memory, optim, utils
-from torchdist.checkpoint import Checkpointer, load_weights
+from torchdist.checkpoint import Checkpointer
 from torchdist.collectives import CancelScope, Group, OrderingToken, abort, reset
 from torchdist.context import has_strategy, in_cross_replica_context
 from torchdist.embedding import EmbeddingCollection, ShardedEmbedding, ShardedEmbeddingBag, hash_ids
@@ -28,6 +28,7 @@ from torchdist.strategies.parameter_server import Coordinator, ParameterServerSt
 from torchdist.strategies.tpu import TPUStrategy
 from torchdist.variables import Variable
 from torchdist.version import VERSION
+from torchdist.weights import load_weights
 
 __version__ = VERSION
 

@@ -20,3 +20,8 @@ def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
 def takes_hooks(optimizer: Optimizer) -> bool:
     """False of a wrapper, such as Lookahead, that derives from Optimizer but never runs its constructor."""
     return hasattr(optimizer, "_optimizer_state_dict_pre_hooks")
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    """Whether that buffer of its own is in its `state_dict`. torch has no public accessor."""
+    return buffer not in module._non_persistent_buffers_set

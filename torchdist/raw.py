@@ -63,3 +63,7 @@ def split_into(source: Tensor, outs: Sequence[Tensor]) -> None:
 def is_writable(tensor: Tensor) -> bool:
     """Sparse buffers and expanded views are constants that cannot be written in place."""
     return tensor.layout == torch.strided and (0 not in tensor.stride() or tensor.numel() <= 1)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -15,13 +15,15 @@ from torchdist.values import read_all
 
 State = dict[str, Any]
 
-_PER_TENSOR_STATE = ("step", "mu_product", "eta", "mu")
+_PER_TENSOR_STATE = ("step", "mu_product")
+_ASGD_SCALARS = ("eta", "mu")  # other optimizers give these names to their moments
 _HARDWARE_OPTIONS = ("fused", "foreach", "capturable")  # a checkpoint does not bring these along
 
 
 def is_per_element(key: str, value: Any) -> bool:
     """Whether this entry of an optimizer's state is cut as its parameter is."""
-    return isinstance(value, Tensor | Stored) and key not in _PER_TENSOR_STATE
+    is_tensor = isinstance(value, Tensor | Stored) and key not in _PER_TENSOR_STATE
+    return is_tensor and (key not in _ASGD_SCALARS or len(value.shape) > 0)
 
 
 def has_usual_form(state: Any) -> bool:

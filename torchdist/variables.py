@@ -151,7 +151,7 @@ class Variable:
         seen.assign_add(len(x))  # every replica calls it, and gets the total
 
     Args:
-        value: The first value. All replicas get the chief's.
+        value: The first value. All replicas get the chief's, but with "on_read" each keeps its own.
         name: For messages.
         aggregation: How the replicas' amounts make one update: "sum", "mean" or "only_first".
         synchronization: With "on_read", updates stay on this replica, and `read()` combines them.
@@ -227,7 +227,7 @@ class Variable:
 
     @eager
     def assign(self, value: Any) -> Tensor:
-        """Replace the value by the first replica's, and return it."""
+        """Replace the value by the chief's, or with "on_read" by this replica's own, and return it."""
         return self._store.write(self._agreed(self._conform(value), "only_first", "assign"))
 
     @eager

@@ -17,6 +17,7 @@ from torchdist.collectives.transfers import Transfers
 from torchdist.errors import name_ranks
 from torchdist.memory import undo
 from torchdist.memory.allocator import is_capturing
+from torchdist.parameters import is_persistent
 from torchdist.raw import is_dtensor, local
 from torchdist.sharding import is_partial, sharding_of
 from torchdist.strategies.setup import Setup
@@ -94,7 +95,7 @@ class Audit:
         }
         for prefix, module in model.named_modules():
             for name, buffer in () if module in self._local else module.named_buffers(recurse=False):
-                if name not in module._non_persistent_buffers_set:  # it has no public accessor
+                if is_persistent(module, name):
                     found["buffer", f"{prefix}.{name}".lstrip(".")] = buffer
         return {
             key: each

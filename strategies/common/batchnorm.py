@@ -176,6 +176,10 @@ class GlobalBatchNorm:
         self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._models = itertools.count()
 
+    def regroup(self, term: int) -> None:
+        """A joiner has not prepared the models that the loop did."""
+        self._models = itertools.count(term << 32)
+
     def local_layers(self, model: nn.Module) -> dict[str, nn.Module]:
         layers = ((name, module) for name, module in model.named_modules() if keeps_statistics(module))
         return {name: layer for name, layer in layers if not self._patches.has(Change.BATCH_NORM, layer)}

@@ -35,7 +35,9 @@ def local_norm(parameters: Iterable[Tensor], norm_type: float = 2.0) -> Tensor:
 
 def global_norm(parameters: Iterable[Tensor], norm_type: float = 2.0) -> Tensor:
     """With a sharded parameter among them, every rank that shares it must make this call."""
-    groups = by_owners(dict.fromkeys(parameters))
+    groups = by_owners(parameters)  # one that is listed twice counts twice, as in torch
+    if norm_type <= 0 and any(ranks is not None for ranks in groups):
+        raise ValueError(f"norm_type={norm_type} cannot be taken of sharded gradients. Use one above 0.")
     norm = local_norm(groups.get(None, ()), norm_type)
     for ranks, sharded in groups.items():
         if ranks is not None:

@@ -107,6 +107,19 @@ class LossScaler:
                 "With precision='fp16', small gradients vanish unless they come from strategy.backward(loss)."
             )
             found = self._overflowed_here(optimizer)
+        return self._on_any_rank(found, optimizer)
+
+    def guard_unprepared(self, optimizer: Optimizer, *_: object) -> None:
+        """Before any optimizer's step. An unprepared one skips an overflow by losing its gradients."""
+        if optimizer in self._models.optimizers or set(self._models.parameters()).isdisjoint(
+            parameters_of(optimizer)
+        ):
+            return
+        if overflow := self._on_any_rank(self._overflowed_here(optimizer), optimizer):
+            optimizer.zero_grad()
+            self.adjust(optimizer, overflow)
+
+    def _on_any_rank(self, found: Tensor, optimizer: Optimizer) -> Tensor:
         for comm in by_owners(parameters_of(optimizer)):
             if comm is not None and comm.size > 1:
                 found = comm.all_reduce(found.float(), "max", "the overflow of sharded gradients").to(found)

@@ -46,6 +46,7 @@ class Replicas(Replicator):
         self.gradients, self.comm = gradients, setup.mesh.step
         self.stateless = weakref.WeakSet[Optimizer]()  # whose state the replicas will not keep
         self._batch_norm = GlobalBatchNorm(setup.mesh.grad, setup.tracker, setup.patches)
+        setup.on_regroup.append(self._batch_norm.regroup)
 
     def check(self, model: nn.Module, optimizers: tuple[Optimizer, ...], choices: Choices) -> None:
         super().check(model, optimizers, choices)

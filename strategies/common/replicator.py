@@ -62,7 +62,7 @@ class Replicator:
 
     def check(self, model: nn.Module, optimizers: tuple[Optimizer, ...], choices: Choices) -> None:
         """Raise for what `add` could not do, before anything is changed."""
-        choosing.replicas_to_a_copy(choices.shard_weights, None)
+        choosing.shard_group_size(choices.shard_weights, None)
         if any(map(is_dtensor, model.parameters())):
             self._check_takes_dtensors("A model from fully_shard or parallelize_module")
         for optimizer in filter(holds_dtensors, optimizers):

@@ -19,7 +19,7 @@ from torchdist.collectives.peers import PeerCommunicator
 from torchdist.eager import eager
 from torchdist.errors import from_record, to_record
 from torchdist.memory.allocator import is_capturing
-from torchdist.parameters import takes_hooks
+from torchdist.parameters import is_persistent, takes_hooks
 from torchdist.patches import Change, Patches
 
 
@@ -160,7 +160,7 @@ class Soundness:
     def _before_loading(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
         """A partial load, as of an adapter, mends only the modules that it covers."""
         trained = [name for name, each in module.named_parameters(recurse=False) if each.requires_grad]
-        buffers = dict(module.named_buffers(recurse=False)).keys() - module._non_persistent_buffers_set
+        buffers = [name for name, _ in module.named_buffers(recurse=False) if is_persistent(module, name)]
         if all(prefix + name in state for name in (*trained, *buffers)):
             self._note_loaded(module)
 

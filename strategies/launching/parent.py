@@ -202,7 +202,7 @@ def launch(
             f"The function or its arguments cannot be sent to other processes ({error}). "
             "Make files, locks and connections inside the function."
         ) from error
-    saving.hand_over()  # the replicas may go on from this process's checkpoints
+    saving.finish_and_release()  # the replicas may go on from this process's checkpoints
     passed: list[int] = []
     caught: deque[int] = deque()
     were_handled, ignored = True, signals.harmless()

@@ -29,10 +29,10 @@ class MirroredReplicas(Replicas):
     def _weights(self) -> ShardedWeights:
         return ShardedWeights(self.setup, self.device, self.gradients)
 
-    def _to_a_copy(self, model: nn.Module, choices: Choices) -> int | None:
+    def _shard_group_size(self, model: nn.Module, choices: Choices) -> int | None:
         """The replicas over which this call is to shard the weights, if it is to."""
         replicas, asked = self.setup.mesh.grad.size, choices.shard_weights
-        count = choosing.replicas_to_a_copy(asked, replicas if replicas > 1 else None)
+        count = choosing.shard_group_size(asked, replicas if replicas > 1 else None)
         is_done = any(map(fsdp.is_unit, model.modules())) or any(
             map(self.gradients.registry.is_sharded, model.parameters())
         )
@@ -41,7 +41,10 @@ class MirroredReplicas(Replicas):
 
     def check(self, model: nn.Module, optimizers: tuple[Optimizer, ...], choices: Choices) -> None:
         super().check(model, optimizers, choices)
-        shards, is_ours = self._to_a_copy(model, choices) is not None, self.gradients.registry.is_sharded
+        shards, is_ours = (
+            self._shard_group_size(model, choices) is not None,
+            self.gradients.registry.is_sharded,
+        )
         if (elasticity := self.setup.elasticity) is not None:
             if any(is_dtensor(each) and not is_ours(each) for each in model.parameters()):
                 elasticity.refuse("A model that was not sharded by prepare(shard_weights=...)")
@@ -76,7 +79,7 @@ class MirroredReplicas(Replicas):
         made = set(filter(self.gradients.registry.is_sharded, parameters))
         if mesh.replica_size > 1 and model not in self.setup.prepared:
             warn_of_broken_ties(model)
-        if (replicas := self._to_a_copy(model, choices)) is not None:
+        if (replicas := self._shard_group_size(model, choices)) is not None:
             replication.compare(model, optimizers, choices.describe(model), self.comm)
             for optimizer in optimizers:
                 replication.copy_optimizer_from_chief(optimizer, self.comm)

@@ -16,6 +16,7 @@ from torchdist import gpu
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.operations import describe
 from torchdist.embedding.shards import shard_of
+from torchdist.parameters import is_persistent
 from torchdist.raw import is_writable, memory_of
 from torchdist.strategies.parameter_server.placement import Need, Piece, Planner
 from torchdist.strategies.parameter_server.servers import Servers
@@ -89,7 +90,7 @@ class Copies:
         for prefix, module in () if self._in_step else model.named_modules():
             for name, buffer in module.named_buffers(recurse=False):
                 known = self._buffers.get((id(module), name))
-                persistent = name not in module._non_persistent_buffers_set  # it has no public accessor
+                persistent = is_persistent(module, name)
                 if persistent and is_writable(buffer) and (known is None or known.find() is None):
                     copy = Copy(f"{prefix}.{name}", _buffer_finder(module, name), self._planner.whole(buffer))
                     self._buffers[id(module), name] = copy

@@ -136,3 +136,15 @@ def test_a_workers_subprocess_gets_its_signals():
         DataLoader(Decoding(), num_workers=1, multiprocessing_context="fork")
     )
     assert [list(map(int, batch)) for batch in loader] == [[-15, 15]]
+
+
+@pytest.mark.parametrize(
+    "row", ["line {}".format, lambda number: {"ids": [number, 7]}], ids=["text", "tokens"]
+)
+def test_lists_that_each_rank_has_shuffled_in_its_own_way_get_a_warning(row):
+    def work(strategy, shuffles):
+        rows = [row(number) for number in range(9)]
+        strategy.distribute(DataLoader(rows[:: -1 if shuffles and strategy.rank else 1], 4))
+
+    assert "hold other values" in pool.run_with_warnings(work, True, device="cpu")[1][0][0]
+    pool.run(work, False, device="cpu")

@@ -7,10 +7,12 @@ import random
 import numpy as np
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, IterableDataset
 
 import torchdist as td
 from tests import pool
+from torchdist.data import batches, ragged
 
 Pair = collections.namedtuple("Pair", "values offsets")
 
@@ -138,3 +140,48 @@ def test_sharded_streams_are_weighed_by_their_bags():
         assert whole.any()
 
     pool.run(work)
+
+
+def halves(*stream):
+    """Of its last batch, with tensors as lists."""
+    bags = ragged.Bags()
+    *_, marked = (bags.marked(pytree.tree_map_only(str, numbers, each)) for each in stream)
+    rows = batches.count_rows(marked, False)
+    cut = [batches.cut(marked, *span, False) for span in ((0, rows // 2), (rows // 2, rows))]
+    return pytree.tree_map_only(torch.Tensor, lambda each: "".join(map(str, each.tolist())), cut)
+
+
+def numbers(digits):
+    return torch.tensor(list(map(int, digits))).to(torch.uint64)
+
+
+@pytest.mark.parametrize(
+    ("stream", "expected"),
+    [
+        ([{"ids": "5678", "offset": "0123"}], [{"ids": "56", "offset": "01"}, {"ids": "78", "offset": "23"}]),
+        (
+            [{"ids": "5678", "lengths": "0022"}],
+            [{"ids": "56", "lengths": "00"}, {"ids": "78", "lengths": "22"}],
+        ),
+        (
+            [(("5678", "0001"), ("123456", "0134"))],
+            [(("56", "00"), ("123", "01")), (("78", "01"), ("456", "01"))],
+        ),
+        (
+            [{"values": "12345", "offsets": "0135"}],
+            [{"values": "123", "offsets": "01"}, {"values": "45", "offsets": "02"}],
+        ),
+        (
+            [{"values": "12", "lengths": "20", "at": "67"}, {"values": "123", "lengths": "21", "at": "678"}],
+            [{"values": "12", "lengths": "2", "at": "67"}, {"values": "3", "lengths": "1", "at": "8"}],
+        ),
+    ],
+    ids=["a column named offset", "one named lengths", "labels", "an empty last bag", "a field for each id"],
+)
+def test_batches_that_could_be_misread(stream, expected):
+    assert halves(*stream) == expected
+
+
+def test_cuts_that_fit_as_offsets_and_as_lengths_are_refused():
+    with pytest.raises(ValueError, match="offsets or its lengths"):
+        halves(("12345", "0122", "0101"))

@@ -43,4 +43,4 @@ def test_some_ranks_make_a_copy_only_with_every_shard_of_every_model():
     held = [[[2, rank % 2], [3, rank % 3]] for rank in range(6)]
     for ranks in (each for count in range(1, 7) for each in itertools.combinations(range(6), count)):
         is_whole = len({each % 2 for each in ranks}) == 2 and len({each % 3 for each in ranks}) == 3
-        assert shards.make_a_copy(held[each] for each in ranks) == is_whole
+        assert shards.cover_every_shard(held[each] for each in ranks) == is_whole

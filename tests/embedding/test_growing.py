@@ -334,3 +334,25 @@ def test_a_table_that_outgrows_its_gpu_says_so():
             standin.resize(16 << 30)
 
     work(td.get_strategy(device="cuda"))
+
+
+def test_a_copy_that_saw_updates_which_a_restart_has_lost_is_refused(tmp_path):
+    def run(*keys):
+        strategy, table = td.get_strategy(device="cpu"), td.ShardedEmbedding(None, 2)
+        table, optimizer = strategy.prepare(table, td.optim.SGD(table.parameters(), 0.1))
+        checkpointer = td.Checkpointer(tmp_path, every=2, model=table, optimizer=optimizer)
+        checkpointer.restore()
+        for key in keys:
+            table.changes(0) if key == 7 else None
+            optimizer.zero_grad()
+            strategy.backward(table(torch.tensor([key])).sum())
+            optimizer.step()
+            checkpointer.step()
+        return table
+
+    run(1, 2, 3).changes(0)
+    td.current_strategy().close()
+    table = run(5, 6, 7)
+    with pytest.raises(ValueError, match="restored"):
+        table.changes(3)
+    assert [table.changes(since).keys.tolist() for since in (2, 4)] == [[5, 6, 7], [7]]

@@ -423,3 +423,19 @@ def test_a_wide_table_does_not_unbalance_the_bytes():
         return sum(parameter.numel() for parameter in tables.parameters())
 
     assert sorted(pool.run(work)) == [16_000, 16_256]
+
+
+def test_an_optimizer_may_call_its_moment_mu():
+    class Summing(torch.optim.Optimizer):
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                self.state[parameter]["mu"] = parameter.grad.clone()
+
+    def work(strategy):
+        table = td.ShardedEmbedding(3, 1)
+        table, optimizer = strategy.prepare(table, Summing(table.parameters(), {}))
+        strategy.backward(table(torch.tensor([0, 1, 1])).sum(), reduction="sum")
+        optimizer.step()
+        return strategy.state_dict(optimizer)["state"][0]["mu"].tolist()
+
+    assert pool.run(work, device="cpu") == [[[2], [4], [0]]] * 2

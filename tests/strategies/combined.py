@@ -58,7 +58,8 @@ def prepared(strategy, features, backend="aot_eager", rule="SGD"):
     precision = next((each for each in features if "16" in each), None)
     strategy.prepare(model, optimizer, precision=precision, **sharding)
     compiles = "compile" in features and not is_plain
-    return model, torch.compile(model, backend=backend) if compiles else model, optimizer
+    dynamic = False if {"tensor_parallel", "shard_weights"} <= {*features} else None  # as the manual says
+    return model, torch.compile(model, backend=backend, dynamic=dynamic) if compiles else model, optimizer
 
 
 def change_in(weights):

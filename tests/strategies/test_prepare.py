@@ -383,3 +383,32 @@ def test_the_compiler_leaves_communicating_functions_alone():
 
     with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
         assert torch.compile(caller, backend="eager")(torch.zeros(())) == 15
+
+
+def test_an_optimizer_made_after_prepare_skips_an_fp16_overflow():
+    def work(strategy):
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+        _, _kept = strategy.prepare(model, torch.optim.SGD(model[0].parameters(), 0.1), precision="fp16")
+        late, first, moves = torch.optim.SGD(model[1].parameters(), 0.1), model[1].bias.item(), []
+        for _ in range(8):  # until the scale has shrunk enough
+            model.zero_grad()
+            strategy.backward(model(torch.ones(2, 2)).mean() * 8)
+            late.step()
+            moves.append(first - model[1].bias.item())
+        return moves[0], next(filter(None, moves))
+
+    assert [work(td.get_strategy(device="cpu")), *pool.run(work, device="cpu")] == [
+        (0, pytest.approx(0.8))
+    ] * 3
+
+
+def test_a_parameter_that_is_listed_twice_is_clipped_as_torch_clips_it():
+    def work(strategy):
+        found = []
+        for clip in (strategy.clip_grad_norm_, nn.utils.clip_grad_norm_):
+            model = strategy.prepare(nn.Linear(2, 1))
+            strategy.backward(model(torch.ones(2, 2)).mean())
+            found.append([clip([model.weight, *model.parameters()], 0.5), model.weight.grad.clone()])
+        torch.testing.assert_close(*found)
+
+    pool.run(work, device="cpu")

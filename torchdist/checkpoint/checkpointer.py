@@ -77,7 +77,7 @@ class Checkpointer:
     @eager
     @activity.shown_as("checkpointer.restore", activity.SAVING)
     def restore(self, name: str | None = None, *, step: int | None = None) -> bool:
-        """Load the newest whole checkpoint, or the one with that name or of that step.
+        """Load the checkpoint of that name or step. By default: the newest unnamed one, or else a named one.
 
         Returns False, and says so, if there is none. Raises `CheckpointError` if `step` is not among those
         kept, or if the directory cannot be used.

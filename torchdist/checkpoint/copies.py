@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchdist.checkpoint import items
+from torchdist.parameters import is_persistent
 from torchdist.raw import local
 from torchdist.variables import store_of
 
@@ -159,7 +160,7 @@ def _of_module(held: nn.Module) -> Copier:
         (module._buffers, name)
         for module in held.modules()
         for name in module._buffers
-        if name not in module._non_persistent_buffers_set  # it has no public accessor
+        if is_persistent(module, name)
     ]
 
     def take(uncopied: list[Tensor]) -> PutBack:

@@ -118,7 +118,7 @@ class Deputy:
 
     # After a loss
 
-    def stand_in(self, standing: Standing) -> None:
+    def take_chiefs_place(self, standing: Standing) -> None:
         """Give this process the generators and the loaders' places that the chief had."""
         for generator, state in zip(self._generators, standing.draws, strict=True):
             randomness.set_state(generator, state)

@@ -11,9 +11,10 @@ from typing import Any, NoReturn, Protocol, TypeVar
 import torch
 import torch.distributed as dist
 
-from torchdist import activity, trees
+from torchdist import activity
 from torchdist.checkpoint import handover, joining, ownership, shards
 from torchdist.checkpoint.archive import Archive
+from torchdist.checkpoint.completeness import check_complete
 from torchdist.checkpoint.keeping import Keeper, spread_item
 from torchdist.checkpoint.modes import Modes
 from torchdist.checkpoint.preemption import EXIT_CODE, Watch
@@ -29,7 +30,6 @@ from torchdist.errors import (
     name_ranks,
     quote,
 )
-from torchdist.raw import is_dtensor
 from torchdist.sharding import is_partial
 
 T = TypeVar("T")
@@ -108,46 +108,6 @@ class ElasticRun:
 
     # Before the first call
 
-    def _check_objects(self) -> None:
-        held = [item.held for item in self._items]
-        for optimizer in self._elasticity.optimizers():
-            if not any(each is optimizer for each in held):
-                raise ValueError(
-                    f"With min_replicas, the Checkpointer must hold every prepared optimizer, but lacks a "
-                    f"{type(optimizer).__name__}. Pass it too, or a rank that joins would not get its state."
-                )
-        covered = {
-            id(each) for item in self._items if item.kind == "module" for each in item.held.parameters()
-        }
-        others = [item.held.state_dict() for item in self._items if item.kind == "object"]
-        if any(
-            map(
-                is_dtensor,
-                trees.tensors([others, [item.held for item in self._items if item.kind == "dict"]]),
-            )
-        ):
-            self._elasticity.refuse("A copy of sharded weights outside a prepared model, such as an average,")
-        addresses = {each.data_ptr() for each in trees.tensors(others) if each.layout == torch.strided}
-        for name, each in (pair for model in self._training.models() for pair in model.named_parameters()):
-            if (
-                (each.requires_grad or is_partial(each))
-                and id(each) not in covered
-                and each.data_ptr() not in addresses
-            ):
-                raise ValueError(
-                    "With min_replicas, the Checkpointer must hold every model that is trained or sharded, "
-                    f"but lacks the one with {name}. Pass it too, or freeze it with requires_grad_(False)."
-                )
-        for item in self._items:
-            if item.kind == "loader" and (
-                isinstance(item.held.loader, Iterator) or item.held.position.under_way
-            ):
-                raise ValueError(
-                    f"With min_replicas, {item.name} must be able to start a pass again. Distribute a "
-                    "DataLoader or another iterable, not an iterator, and call iter() on it only inside "
-                    "the function."
-                )
-
     def _start(self, restores: bool) -> None:
         self._is_unsaved = not restores
         has_restored = restores and self._stepper.restore()
@@ -171,7 +131,7 @@ class ElasticRun:
     def run(self, fn: Callable[[], T], restores: bool, settle: Callable[[], None]) -> T:
         """`settle` is the last call that the ranks make together."""
         try:
-            self._check_objects()
+            check_complete(self._items, self._training, self._elasticity)
             self._description = joining.describe(
                 self._items, self._elasticity.feeds(), self._elasticity.facts()
             )
@@ -292,7 +252,7 @@ class ElasticRun:
         leavers = [rank for rank, is_leaving in enumerate(leaving) if is_leaving]
         if leavers and self._comm.size - len(leavers) < self._elasticity.min_replicas:
             return None
-        if not all(wholes) or not shards.make_a_copy(
+        if not all(wholes) or not shards.cover_every_shard(
             each for rank, each in enumerate(holdings) if rank not in leavers
         ):
             self._keeper.forget()
@@ -355,7 +315,7 @@ class ElasticRun:
         for each in reports:
             if each["whole"] is not None:
                 holdings.setdefault(each["whole"][0], []).append(each["shards"])
-        complete = {steps for steps, each in holdings.items() if shards.make_a_copy(each)}
+        complete = {steps for steps, each in holdings.items() if shards.cover_every_shard(each)}
         best = max((each for each in wholes if each is not None and each[0] in complete), default=None)
         needy = [
             rank for rank, whole in enumerate(wholes) if best is None or whole is None or whole[0] != best[0]
@@ -379,8 +339,8 @@ class ElasticRun:
                 or any(is_partial(each) for model in self._training.models() for each in model.parameters())
             ):
                 raise CheckpointError(
-                    f"No survivor holds a whole step, and {self._archive.folder} has no checkpoint. Start "
-                    "the job again."
+                    "The remaining ranks lack the complete state of any one step, and "
+                    f"{self._archive.folder} has no checkpoint. Start the job again."
                 )
             if self._archive.newest_steps() is None:
                 self._stepper.save()

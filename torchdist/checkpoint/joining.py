@@ -13,6 +13,7 @@ from torchdist.data.feed import Feed
 from torchdist.data.reader import is_indexed
 from torchdist.errors import ReplicaMismatchError
 from torchdist.parameters import parameters_of
+from torchdist.raw import dtype_name
 from torchdist.sharding import global_shape, is_partial, state_dicts_hold
 
 _MEMBERS = ".members"  # addresses only. It holds no secret
@@ -48,7 +49,7 @@ def _outline(item: items.Item) -> dict[str, str]:
             found[f"{item.name}'s entries"] = " ".join(item.held.state_dict(keep_vars=True))
         for name, each in item.held.named_parameters():
             spread = ", sharded" * is_partial(each)
-            found[f"{item.name}.{name}"] = f"{str(each.dtype)[6:]}{list(global_shape(each))}{spread}"
+            found[f"{item.name}.{name}"] = f"{dtype_name(each.dtype)}{list(global_shape(each))}{spread}"
     elif isinstance(item, items.OptimizerItem):
         found[f"{item.name}'s first parameter"] = str(global_shape(next(parameters_of(item.held))))
     return found

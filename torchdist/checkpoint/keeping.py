@@ -183,4 +183,4 @@ class Keeper:
         for put_back in self._kept.put_backs:
             put_back()
         if as_chief:
-            self._deputy.stand_in(self._kept.standing)
+            self._deputy.take_chiefs_place(self._kept.standing)

@@ -137,7 +137,7 @@ class Save:
         self._report(next(filter(None, self._comm.gather_values(self.fault, "checkpointer.wait()")), None))
 
 
-def hand_over() -> None:
+def finish_and_release() -> None:
     """Let the saves under way end, and leave their directories free for other processes."""
     for save in list(_unreported):
         save.join()

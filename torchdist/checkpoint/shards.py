@@ -28,7 +28,7 @@ def held_here(held: list[items.Item]) -> list[list[int]]:
     return [[each.size, each.rank] for each in owners]
 
 
-def make_a_copy(holdings: Iterable[list[list[int]]]) -> bool:
+def cover_every_shard(holdings: Iterable[list[list[int]]]) -> bool:
     """Of some ranks, from what `held_here` gave them."""
     found = {(count, index) for each in holdings for count, index in each}
     return all((count, index) in found for count in {count for count, _ in found} for index in range(count))

@@ -12,7 +12,7 @@ from torchdist import values
 from torchdist.checkpoint import manifest
 from torchdist.checkpoint.frozen import FrozenFiles
 from torchdist.collectives.communicator import Communicator
-from torchdist.raw import dense, is_dtensor, memory_of
+from torchdist.raw import dense, dtype_name, is_dtensor, memory_of
 from torchdist.regions import Region, everything
 from torchdist.sharding import Pieces, Placed, sharding_of
 
@@ -161,4 +161,4 @@ class Share:
                 if name in self._frozen:
                     self._frozen_pieces.append(pieces[-1])
         if pieces or self._rank == 0 or not shape.numel():
-            self.index[name] = {"dtype": str(dtype)[6:], "shape": list(shape), "pieces": pieces}
+            self.index[name] = {"dtype": dtype_name(dtype), "shape": list(shape), "pieces": pieces}

@@ -8,12 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from torchdist.checkpoint import choosing, load_weights
+from torchdist.checkpoint import choosing
 from torchdist.checkpoint.folder import Entry, Folder
 from torchdist.checkpoint.storage import storage_at
 from torchdist.checkpoint.training import default_timeout
 from torchdist.cli import command
 from torchdist.errors import CheckpointError
+from torchdist.weights import load_weights
 
 
 def add_to(commands: Any) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from torchdist import trees, values
 from torchdist.collectives.matching import Payload
-from torchdist.raw import dense, memory_of
+from torchdist.raw import dense, dtype_name, memory_of
 
 _LENGTH = struct.Struct("<Q")
 
@@ -37,7 +37,7 @@ def encode(value: Any) -> bytes:
     tree = encoder.encode(value, "The value")
     tensors = {name: dense(tensor.cpu()) for name, tensor in encoder.tensors.items()}
     text = json.dumps(
-        [tree, [[name, str(each.dtype)[6:], each.shape] for name, each in tensors.items()]]
+        [tree, [[name, dtype_name(each.dtype), each.shape] for name, each in tensors.items()]]
     ).encode()
     return b"".join([_LENGTH.pack(len(text)), text, *map(memory_of, tensors.values())])
 

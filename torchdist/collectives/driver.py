@@ -224,7 +224,7 @@ class CallDriver:
 
     # Transfers that the host has left to a GPU
 
-    def dooms(self, call: int, since: float) -> bool:
+    def should_abort(self, call: int, since: float) -> bool:
         """The transfers of a call that has returned get their chance, since every peer has launched them."""
         waited, trouble = clock.now() - since, self.failure or self._failures.abortion()
         is_grave = isinstance(trouble, PeerLostError | CollectiveTimeoutError) or bool(

@@ -7,7 +7,6 @@ from typing import Any
 import xxhash
 
 from torchdist.collectives.communicator import Communicator
-from torchdist.collectives.control import job as jobs
 from torchdist.collectives.control.job import this_process
 from torchdist.collectives.flat import FlatCalls
 from torchdist.collectives.peers import PeerCommunicator
@@ -44,11 +43,6 @@ class Mesh:
             None  # the rank and size that a joiner shows until it is admitted
         )
         self._backend = "gloo"  # of the default group
-
-    @property
-    def generation(self) -> int:
-        """How often the job's groups have formed anew, as they do at `td.reset`. The roles outlast that."""
-        return jobs.current().generation
 
     @property
     def local_size(self) -> int:

@@ -19,7 +19,7 @@ from torchdist.collectives.transports.backend import reduces_natively
 from torchdist.collectives.transports.base import combine
 from torchdist.collectives.transports.nccl import Nccl
 from torchdist.collectives.transports.selection import Transports
-from torchdist.raw import as_bytes, dense
+from torchdist.raw import as_bytes, dense, dtype_name
 
 REDUCE_OPS = ("sum", "mean", "min", "max", "prod")
 INLINE_BYTES = 32 << 10  # for all members together
@@ -35,7 +35,7 @@ def _describe(dtype: torch.dtype, shape: torch.Size, device: torch.device, any_r
     sizes = [str(size) for size in shape]
     if any_rows and sizes:
         sizes[0] = "*"
-    return f"{str(dtype)[6:]}[{', '.join(sizes)}]{'' if device.type == 'cpu' else ' on ' + device.type}"
+    return f"{dtype_name(dtype)}[{', '.join(sizes)}]{'' if device.type == 'cpu' else ' on ' + device.type}"
 
 
 def describe(tensor: Tensor, any_rows: bool = False) -> str:

@@ -1,6 +1,8 @@
 """Checks that every replica was given the same dataset, without loading any row."""
 
+import os
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -30,19 +32,39 @@ def length_of(value: Any) -> int | None:
         return None
 
 
+def _parts(rows: Any) -> Iterator[Any]:
+    """The columns of a few rows."""
+    for index in range(0, len(rows), max(1, len(rows) // _SAMPLED_ROWS)):
+        row = rows[index]
+        yield from [row] if isinstance(row, list) else (trees.fields(row) or {0: row}).values()
+
+
 def _sample(rows: Any) -> list[float]:
     """A few numbers that change if the rows or their order do."""
     numbers = []
-    for index in range(0, len(rows), max(1, len(rows) // _SAMPLED_ROWS)):
-        row = rows[index]
-        for part in (trees.fields(row) or {0: row}).values() if not isinstance(row, list) else [row]:
-            if isinstance(part, Tensor) and part.layout == torch.strided and not part.is_meta:
-                numbers.append(float(part.detach().reshape(-1)[:_SAMPLED_COLUMNS].cpu().abs().double().sum()))
-            elif isinstance(part, np.ndarray) and part.dtype.kind in "biuf":
-                numbers.append(float(np.abs(part.flat[:_SAMPLED_COLUMNS].astype(float)).sum()))
-            elif isinstance(part, int | float | np.integer | np.floating):
-                numbers.append(float(part))
+    for part in _parts(rows):
+        if isinstance(part, Tensor) and part.layout == torch.strided and not part.is_meta:
+            numbers.append(float(part.detach().reshape(-1)[:_SAMPLED_COLUMNS].cpu().abs().double().sum()))
+        elif isinstance(part, np.ndarray) and part.dtype.kind in "biuf":
+            numbers.append(float(np.abs(part.flat[:_SAMPLED_COLUMNS].astype(float)).sum()))
+        elif isinstance(part, int | float | np.integer | np.floating):
+            numbers.append(float(part))
     return numbers
+
+
+def _checksum(value: Any) -> float:
+    return zlib.crc32(repr(value).encode()) % 997  # small, since it is compared as a float
+
+
+def _sample_text(rows: Any) -> list[float]:
+    """The same for strings and lists of tokens. A path's folder may differ between hosts."""
+    found = []
+    for part in _parts(rows):
+        if isinstance(part, str | os.PathLike):
+            found.append(_checksum(os.path.basename(part)[:_SAMPLED_COLUMNS]))
+        elif isinstance(part, list):
+            found.append(_checksum([each for each in part[:_SAMPLED_COLUMNS] if isinstance(each, int)]))
+    return found
 
 
 def _fingerprint(dataset: Any) -> tuple[list[int], list[float], list[float]]:
@@ -60,20 +82,20 @@ def _fingerprint(dataset: Any) -> tuple[list[int], list[float], list[float]]:
     if isinstance(dataset, TensorDataset):
         return [], [number for tensor in dataset.tensors for number in _sample(tensor)], []
     if type(dataset) in (list, tuple, range) or isinstance(dataset, Tensor | np.ndarray):
-        return [], _sample(dataset), []
+        return [], _sample(dataset), _sample_text(dataset)
     if type(dataset).__module__ == "datasets.arrow_dataset":  # it has no public way to say which rows it kept
         table, order = dataset.data, dataset._indices
         kept = [] if order is None else [zlib.crc32(order.column(0).to_numpy().tobytes())]
         places = range(0, len(table), max(1, len(table) // _SAMPLED_ROWS))
-        # Small numbers, since they are compared as floats. A path or a vector may differ between hosts.
-        return kept, [], [zlib.crc32(repr(table.slice(row, 1).to_pylist()).encode()) % 997 for row in places]
+        # A path or a vector may differ between hosts.
+        return kept, [], [_checksum(table.slice(row, 1).to_pylist()) for row in places]
     size = length_of(dataset)
     columns = [
         value
         for value in getattr(dataset, "__dict__", {}).values()
         if isinstance(value, Tensor | np.ndarray | list) and length_of(value) == size
     ]
-    return [], [], [number for column in columns for number in _sample(column)]
+    return [], [], [number for column in columns for number in (*_sample(column), *_sample_text(column))]
 
 
 def _close(first: list[float], second: list[float]) -> bool:

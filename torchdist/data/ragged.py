@@ -3,6 +3,7 @@
 docs/embeddings.md has the forms. `Bags.marked` replaces them with columns that count and cut by rows.
 """
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
@@ -18,6 +19,8 @@ Path = tuple[Any, ...]
 
 _CUTS = re.compile(r"(.*?)[\W_]*(offsets?|lengths?|lens)", re.IGNORECASE)
 _VALUES = re.compile(r"(.*?)[\W_]*(values|ids|indices|weights|per_sample_weights)?", re.IGNORECASE)
+
+_BAGS_OWN = re.compile(r"(values|indices)$", re.IGNORECASE)
 
 
 class Column:
@@ -35,7 +38,8 @@ class Column:
         first, last = int(self._edges[start]), int(self._edges[stop])
         if self._kind is None:
             return self._held[first:last]
-        return self._held[start : stop + (self._kind != "offsets")] - first
+        offsets, held = self._edges[start : stop + (self._kind != "offsets")] - first, self._held
+        return offsets.to(held) if isinstance(held, Tensor) else offsets.numpy().astype(held.dtype)
 
 
 class Bag(NamedTuple):
@@ -93,7 +97,13 @@ def _named(path: Path, contents: dict[Any, Any], rows: int) -> Iterator[Bag]:
         kinds: tuple[Kind, ...] = (
             ("offsets", "offsets with the last") if "offset" in key.lower() else ("lengths",)
         )
-        if any(_are_integers(contents[each]) for each in values):
+        # A column of ids beside one of lengths is common, so with one for each row the names must say more.
+        is_plain = not longer and len(contents[key]) == rows and not key.lower().endswith("offsets")
+        if any(
+            _are_integers(contents[each])
+            and not (is_plain and len(contents[each]) == rows and not _BAGS_OWN.search(each))
+            for each in values
+        ):
             yield from (Bag(path, key, kind, tuple(values)) for kind in kinds)
 
 
@@ -104,7 +114,7 @@ def _in_turn(path: Path, contents: dict[Any, Any], rows: int) -> Iterator[Bag]:
         if not (_are_integers(ids) and _are_integers(cuts)):
             continue
         is_alone = bool(path) and key == 1 and len(contents) <= 3
-        if len(contents[key - 1]) != rows or is_alone:
+        if len(contents[key - 1]) != rows or (is_alone and contents[key].tolist() == list(range(rows))):
             has_weights = (
                 _is_array(after)
                 and not _are_integers(after)
@@ -133,8 +143,9 @@ class Bags:
         if len(lengths) < 2 and not self._known and not has_names:
             return batch
         readings = []
-        for rows in sorted(lengths | {length - 1 for length in lengths if length > 1}):
-            bags, columns = self._read(containers, rows, len(lengths) > 1)
+        counts = lengths | {length - 1 for length in lengths if length > 1}
+        for rows, known in itertools.product(counts, (self._known, [])[: 1 + bool(self._known)]):
+            bags, columns = _read(containers, rows, len(lengths) > 1, known)
             arrays = [
                 (path, key, item) for path, contents in containers.items() for key, item in contents.items()
             ]
@@ -143,37 +154,49 @@ class Bags:
                 for path, key, item in arrays
                 if _is_array(item) and (*path, key) not in columns
             ):
-                readings.append(
-                    ((-sum(each in self._known for each in bags), len(columns), rows), bags, columns)
-                )
+                # Offsets leave out the last one, as in torch, unless another column says otherwise.
+                rank = -sum(each in self._known for each in bags), len(columns), -rows
+                readings.append((rank, bags, columns))
         if not readings:
             return batch
         _, bags, columns = min(readings, key=lambda each: each[0])
+        for bag in (each for each in bags if each not in self._known):
+            _refuse_if_unclear(bag, containers[bag.container])
         self._known = list(dict.fromkeys([*bags, *self._known]))
         return _replaced(batch, columns, ())
 
-    def _read(
-        self, containers: dict[Path, dict[Any, Any]], rows: int, is_uneven: bool
-    ) -> tuple[list[Bag], dict[Path, Any]]:
-        """The bags that fit that number of rows. Unnamed ones count only in a batch that needs them."""
-        candidates, bags, columns = list(self._known), [], dict[Path, Any]()
-        for path, contents in containers.items():
-            candidates += _named(path, contents, rows)
-            if is_uneven and 0 in contents:
-                candidates += _in_turn(path, contents, rows)
-        for bag in candidates:
-            contents, keys = containers.get(bag.container, {}), (bag.cuts, *bag.values)
-            if any((*bag.container, key) in columns or not _is_array(contents.get(key)) for key in keys):
-                continue
-            totals, cuts = {len(contents[key]) for key in bag.values}, contents[bag.cuts]
-            edges = _edges(cuts, bag.kind, min(totals)) if len(totals) == 1 and _are_integers(cuts) else None
-            if edges is not None and len(edges) == rows + 1:
-                bags.append(bag)
-                columns |= {(*bag.container, key): Column(contents[key], edges, None) for key in bag.values}
-                columns[(*bag.container, bag.cuts)] = (
-                    cuts if bag.kind == "lengths" else Column(cuts, edges, bag.kind)
-                )
-        return bags, columns
+
+def _read(
+    containers: dict[Path, dict[Any, Any]], rows: int, is_uneven: bool, known: list[Bag]
+) -> tuple[list[Bag], dict[Path, Any]]:
+    """The bags that fit that number of rows. Unnamed ones count only in a batch that needs them."""
+    candidates, bags, columns = list(known), [], dict[Path, Any]()
+    for path, contents in containers.items():
+        candidates += _named(path, contents, rows)
+        if is_uneven and 0 in contents:
+            candidates += _in_turn(path, contents, rows)
+    for bag in candidates:
+        contents, keys = containers.get(bag.container, {}), (bag.cuts, *bag.values)
+        if any((*bag.container, key) in columns or not _is_array(contents.get(key)) for key in keys):
+            continue
+        totals, cuts = {len(contents[key]) for key in bag.values}, contents[bag.cuts]
+        edges = _edges(cuts, bag.kind, min(totals)) if len(totals) == 1 and _are_integers(cuts) else None
+        if edges is not None and len(edges) == rows + 1:
+            bags.append(bag)
+            columns |= {(*bag.container, key): Column(contents[key], edges, None) for key in bag.values}
+            columns[(*bag.container, bag.cuts)] = (
+                cuts if bag.kind == "lengths" else Column(cuts, edges, bag.kind)
+            )
+    return bags, columns
+
+
+def _refuse_if_unclear(bag: Bag, contents: dict[Any, Any]) -> None:
+    if bag.kind == "offsets" and isinstance(bag.cuts, int):
+        cuts, total = contents[bag.cuts], len(contents[bag.values[0]])
+        if total and _edges(cuts, "lengths", total) is not None:
+            raise ValueError(
+                f"item {bag.cuts} could be a bag's offsets or its lengths. Put them in a dict, by that name"
+            )
 
 
 def _replaced(value: Any, columns: dict[Path, Any], path: Path) -> Any:

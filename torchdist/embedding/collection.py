@@ -63,8 +63,10 @@ def _rows(table: Table) -> str:
 
 
 def _arguments(feature: Any) -> tuple[Any, ...]:
-    if isinstance(feature, Mapping) and feature.keys() <= set(_FIELDS):
-        return tuple(map(feature.get, _FIELDS))
+    if isinstance(feature, Mapping):
+        named = {"values" if name in ("ids", "indices") else name: each for name, each in feature.items()}
+        if len(named) == len(feature) and named.keys() <= set(_FIELDS):
+            return tuple(map(named.get, _FIELDS))
     return tuple(feature) if isinstance(feature, tuple | list) else (feature,)
 
 

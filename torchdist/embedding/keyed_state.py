@@ -70,7 +70,7 @@ def changes(shard: Shard, weight: Tensor, since: Any) -> state.Changes:
     if len(found["refused"]):
         oldest = int(found["refused"].max())
         why = (
-            "it has been loaded since"
+            "it has been loaded since, or restored to an earlier step"
             if oldest > now
             else f"its log of removals goes back only to step {oldest}"
         )

@@ -23,7 +23,7 @@ from torchdist.embedding.layout import DISTRIBUTED, parse_mode
 from torchdist.embedding.peers import PeerStore
 from torchdist.embedding.shards import REPLACED, FirstRows, Query, Shard, TableStore, shard_of
 from torchdist.errors import ReplicaMismatchError, dissenters
-from torchdist.raw import as_bytes
+from torchdist.raw import as_bytes, dtype_name
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
@@ -237,7 +237,7 @@ class Table(nn.Module):
 
     def _declaration(self) -> str:
         auto = ", auto" if self.mode == "auto" else ""
-        return f"{type(self).__name__}({self.extra_repr()}, {str(self.weight.dtype)[6:]}{auto})"
+        return f"{type(self).__name__}({self.extra_repr()}, {dtype_name(self.weight.dtype)}{auto})"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if self._shard.is_partial and sharding.state_dict_extent() is None:

@@ -11,7 +11,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torchdist.embedding.shards import shard_of
 
 
-def replicas_to_a_copy(shard_weights: Any, replicas: int | None) -> int:
+def shard_group_size(shard_weights: Any, replicas: int | None) -> int:
     """1 if nothing is to be sharded. `replicas` is None where any number will do."""
     if isinstance(shard_weights, bool) or shard_weights is None:
         return (replicas or 1) if shard_weights else 1

@@ -21,7 +21,7 @@ class Layout:
     parameters: dict[nn.Module, list[Tensor]]  # by the module that `fully_shard` was given, inner ones first
     units: dict[nn.Module, Unit] = field(default_factory=dict)
 
-    def replicas_to_a_copy(self, replicas: int) -> int:
+    def shard_group_size(self, replicas: int) -> int:
         """No shard may be larger than the user asked for, unless too few ranks are left."""
         sizes = range(self.least or replicas, replicas)
         return next((size for size in sizes if replicas % size == 0), replicas)

@@ -13,6 +13,7 @@ from torchdist.collectives import process_group
 from torchdist.collectives.control.families import UNIT
 from torchdist.collectives.mesh import Mesh
 from torchdist.eager import eager
+from torchdist.strategies.common.gradients.ddp_reducer import current_pass
 from torchdist.strategies.common.sharded.fsdp import Slot, State
 
 _next_node: Callable[[], int] = vars(torch.autograd)["_get_sequence_nr"]  # it has no public name
@@ -81,7 +82,7 @@ class Unit:
                 state.intercept(method, around)
 
     def _gather(self, result: Tensor, own: Tensor) -> None:
-        is_backward = torch._C._current_graph_task_id() != -1
+        is_backward = current_pass() != -1
         self._calls.all_gather(
             result, own, f"{self.label} in the {'backward' if is_backward else 'forward'} pass"
         )
@@ -105,7 +106,7 @@ class Unit:
     @eager
     def open(self, opener: object, args: Any, kwargs: Any) -> Any:
         """Returns the arguments to run it with."""
-        if torch._C._current_graph_task_id() == -1:
+        if current_pass() == -1:
             self._check_untouched()
             self.state.release()  # it may have stayed gathered for a backward pass that never came
         try:
@@ -157,7 +158,7 @@ class Unit:
             if torch.is_grad_enabled() and self.slots:
                 self._passes.note_call(self, range(self._first_node, _next_node()))
         output = self.state.after_forward(output)
-        if not self.is_in_backward and torch._C._current_graph_task_id() == -1:
+        if not self.is_in_backward and current_pass() == -1:
             self.show(is_whole=False)
             if not (torch.is_grad_enabled() or self.is_pinned or self._is_lent):
                 self.state.release()

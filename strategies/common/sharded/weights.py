@@ -101,7 +101,7 @@ class ShardedWeights:
 
     def _reshard(self, term: int) -> None:
         for layout in self._layouts:
-            replicas = layout.replicas_to_a_copy(self._mesh.step.size)
+            replicas = layout.shard_group_size(self._mesh.step.size)
             layout.reshard(meshes.of_term(self._mesh, self._device, replicas, term), self._device)
             for unit in layout.units.values():
                 _lower_precision(unit)

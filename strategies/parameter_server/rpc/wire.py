@@ -16,7 +16,7 @@ from torch import Tensor
 from torchdist import values
 from torchdist.checkpoint import tensorfile
 from torchdist.errors import quote
-from torchdist.raw import dense, memory_of
+from torchdist.raw import dense, dtype_name, memory_of
 
 VERSION = 1
 FRAME_BYTES = 4 << 20
@@ -28,7 +28,7 @@ _GREETING = struct.Struct("<4sH")  # the same in every version
 PREFIX = struct.Struct("<4sHQQQI")  # then the message's number, its JSON's size, the frame's offset and size
 _ADOPTED = "/gradients/"  # these are soon dropped, so it does not matter how their memory was allocated
 _PACKED_BYTES = 32 << 10  # smaller parts share a frame
-_DTYPES = {str(dtype)[6:]: dtype for dtype in (*tensorfile.CODES, torch.complex64, torch.complex128)}
+_DTYPES = {dtype_name(dtype): dtype for dtype in (*tensorfile.CODES, torch.complex64, torch.complex128)}
 
 
 class ProtocolError(ValueError):
@@ -46,7 +46,7 @@ def serialise(message: Any) -> list[memoryview]:
     tensors = {path: dense(leaf).cpu() for path, leaf in found.tensors.items() if isinstance(leaf, Tensor)}
     # Small ones first, so that they all share the JSON's frame.
     tensors = dict(sorted(tensors.items(), key=lambda item: item[1].nbytes >= _PACKED_BYTES))
-    forms = [[path, str(tensor.dtype)[6:], tensor.shape] for path, tensor in tensors.items()]
+    forms = [[path, dtype_name(tensor.dtype), tensor.shape] for path, tensor in tensors.items()]
     text = json.dumps([tree, forms], separators=(",", ":")).encode()
     if len(text) > MAX_TEXT_BYTES:
         raise ValueError(

@@ -37,7 +37,7 @@ class Participant(Protocol):
     def close(self, error: CollectiveError) -> None: ...
 
 
-def this_process(rank: int, node_rank: int | None = None, address: str = "127.0.0.1") -> Process:
+def this_process(rank: int, node_rank: int | None = None) -> Process:
     # Shared memory is opened through /proc, so containers count as hosts of their own.
     try:
         kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -45,7 +45,7 @@ def this_process(rank: int, node_rank: int | None = None, address: str = "127.0.
     except OSError:
         kernel, spaces = "", []
     host = socket.gethostname()
-    return Process(rank, host, os.getpid(), f"{host} {kernel} {spaces} {node_rank}", address)
+    return Process(rank, host, os.getpid(), f"{host} {kernel} {spaces} {node_rank}", "127.0.0.1")
 
 
 class Job:

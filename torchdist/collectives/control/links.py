@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from torchdist import activity, clock
 from torchdist.collectives.control import liveness
@@ -17,6 +17,17 @@ _TICK_SECONDS = 0.1
 _MANY = 64  # connections, which are then looked over only at each beat
 _GREETING_SECONDS = 60.0
 FAREWELL_SECONDS = 5.0  # for what is still unsent on leaving
+
+
+def callers_of(listener: socket.socket) -> Iterator[socket.socket]:
+    """Until it is shut down."""
+    while True:
+        try:
+            yield listener.accept()[0]
+        except ConnectionAbortedError:
+            continue
+        except OSError:
+            return
 
 
 def listening_socket(loopback: bool) -> socket.socket:

@@ -11,6 +11,7 @@ import xxhash
 from torchdist.collectives.control import census
 from torchdist.collectives.control import job as jobs
 from torchdist.collectives.control.groups import Process
+from torchdist.collectives.control.links import callers_of
 from torchdist.collectives.control.wire import Message
 from torchdist.status import protocol
 
@@ -36,11 +37,7 @@ class Window:
         _open.add(self)
 
     def _serve(self) -> None:
-        while True:
-            try:
-                caller = self._listener.accept()[0]
-            except OSError:
-                return
+        for caller in callers_of(self._listener):
             with caller, contextlib.suppress(OSError):
                 if protocol.peer_of(caller)[1]:
                     caller.settimeout(1)

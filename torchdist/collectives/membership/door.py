@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from torchdist.collectives.control.links import listening_socket
+from torchdist.collectives.control.links import callers_of, listening_socket
 from torchdist.collectives.control.wire import MAX_FRAME_BYTES, Message
 from torchdist.collectives.membership.views import Member
 
@@ -43,13 +43,7 @@ class Door:
         _open.add(self)
 
     def _serve(self) -> None:
-        while True:
-            try:
-                caller = self._listener.accept()[0]
-            except ConnectionAbortedError:
-                continue
-            except OSError:
-                return
+        for caller in callers_of(self._listener):
             threading.Thread(target=self._attend, args=(caller,), name="door-call", daemon=True).start()
 
     def _attend(self, caller: socket.socket) -> None:

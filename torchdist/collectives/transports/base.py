@@ -42,7 +42,7 @@ class Watchdog(Protocol):
     def give_up(self, what: str, error: BaseException) -> None:
         """Fail the group, for a fault of this member's own."""
 
-    def dooms(self, call: int, since: float) -> bool:
+    def should_abort(self, call: int, since: float) -> bool:
         """Whether a GPU's transfer will never complete, in which case the group has failed."""
 
     def note_unfinished(self, call: int) -> None:

@@ -181,8 +181,8 @@ class Nccl(Backend):
             )
             return True
         if oldest is None:
-            return self.watchdog.dooms(self.watchdog.completed, self.last_start)
-        return self.watchdog.dooms(oldest.call, oldest.since)
+            return self.watchdog.should_abort(self.watchdog.completed, self.last_start)
+        return self.watchdog.should_abort(oldest.call, oldest.since)
 
     def _stand_guard(self) -> None:
         torch.cuda.set_device(self._device)  # or asking about an event would make a context on the first GPU

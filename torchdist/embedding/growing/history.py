@@ -33,12 +33,17 @@ class History:
         self.is_rewound = False  # whether a copy may hold what the table has since forgotten
         self.is_loaded = False  # and not yet updated
         self._logged = 0
+        # After a load, a copy from later than this stamp may be of a lost run, unless it was made here.
+        self._loaded_at: int | None = None
+        self._answered: set[int] = set()
 
     def _align(self, step: int, may_lag: bool) -> None:
         """`global_step` goes back when it is reset, or when a new run loads the table."""
         if step < self.step and (self.is_loaded or not may_lag):
             self.step, self.offset = step, self.clock - step
             self.horizon, self.is_rewound = self.clock, self.served is not None
+        if self.is_loaded and self._loaded_at is None and not may_lag:
+            self._loaded_at = max(self.clock, step + self.offset)
 
     def tick(self, step: int, may_lag: bool) -> int:
         """The stamp of an update that began at that step. An asynchronous worker's step may lag."""
@@ -50,12 +55,16 @@ class History:
     def serve(self, since: int, now: int, may_lag: bool) -> int | None:
         """The stamp after which a copy needs the changes, or None if the log cannot tell what it lacks."""
         self._align(now, may_lag)
-        if since and (self.is_rewound or since + self.offset < self.horizon):
+        stamp = since + self.offset
+        is_doubtful = self._loaded_at is not None and stamp > self._loaded_at and stamp not in self._answered
+        if since and (self.is_rewound or is_doubtful or stamp < self.horizon):
             return None
+        if self._loaded_at is not None:
+            self._answered.add(now + self.offset)
         # A late update must still be newer than what this copy has.
         self.served = self.clock = max(self.clock, now + self.offset)
         self.is_rewound = False
-        return since + self.offset if since else -1
+        return stamp if since else -1
 
     def log(self, total: int, keys: Tensor, most: int) -> None:
         """It forgets by the whole table's counts, and so alike on any number of ranks."""

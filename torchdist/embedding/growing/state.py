@@ -73,7 +73,8 @@ def changes(keyed: KeyedRows, weight: Tensor, since: int, now: int, may_lag: boo
     """This shard's part. If it cannot answer for that step, "refused" has the oldest that it could."""
     history, held = keyed.history, keyed.admitted
     stamp = history.serve(since, now, may_lag)
-    oldest = now + 1 if history.is_rewound else history.horizon - history.offset
+    is_too_old = since + history.offset < history.horizon and not history.is_rewound
+    oldest = history.horizon - history.offset if is_too_old else now + 1
     after = history.clock + 1 if stamp is None else stamp
     rows = (held.uses[:, 1] > after).nonzero()[:, 0]
     removed = history.removed_after(after)[0].unique().to(held.keys.device)

@@ -30,6 +30,7 @@ from torchdist.embedding.kernels.forms import (
     one_span,
     starts,
 )
+from torchdist.raw import dtype_name
 
 route, sum_terms = reference.route, reference.sum_terms
 
@@ -47,7 +48,10 @@ def _bits(numbers: Any) -> Array:
 
 def _types(dtype: torch.dtype) -> dict[str, Any]:
     """What is stored, and what sums and optimizers' states are kept in."""
-    return {"DTYPE": getattr(tl, str(dtype)[6:]), "EXACT": tl.float64 if dtype.itemsize == 8 else tl.float32}
+    return {
+        "DTYPE": getattr(tl, dtype_name(dtype)),
+        "EXACT": tl.float64 if dtype.itemsize == 8 else tl.float32,
+    }
 
 
 def _tile(width: int) -> dict[str, int]:
