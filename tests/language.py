@@ -2,6 +2,8 @@
 
 import random
 
+import torch
+
 WORDS = ["<end>", *"abcdefghij"]
 
 
@@ -16,6 +18,7 @@ def save_model(folder, dropout=0.0):
     )
     config = GPT2Config(vocab_size=len(WORDS), n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
     config.resid_pdrop = config.embd_pdrop = config.attn_pdrop = dropout
+    torch.manual_seed(0)  # its loss is in float32, whose rounding Adam magnifies more for some weights
     GPT2LMHeadModel(config).double().save_pretrained(folder)
 
 
