@@ -39,6 +39,7 @@ class Change(enum.Enum):
     DTENSORS = "DTensor's .data, .item(), slices and random fills act on the whole tensor"
     BUILDING = "inside building(), hooks move each new parameter to a file"
     GRAPH_CUTS = "torch.compile cuts its graphs at the buckets, as it does for DDP"
+    XLA_INPUTS = "torch_xla's compiler finds a graph's inputs by their buffers, or it would freeze some"
     XLA_TORCH = "torch.xla gets the generator that checkpointing needs, and nn.GRU is torch's own again"
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchdist.callsite import warn
 from torchdist.patches import Change, Patches
-from torchdist.strategies.tpu import detection
+from torchdist.strategies.tpu import compiling, detection
 
 
 def plain_class(kind: type) -> type:
@@ -50,6 +50,7 @@ class Runtime:
         self.hosts: int = xr.process_count()
         self.launches = 0
         self._register_generator(patches)
+        compiling.mend_inputs(patches)
         patches.set(Change.XLA_TORCH, torch.nn, "GRU", plain_class(torch.nn.GRU))
 
     def _register_generator(self, patches: Patches) -> None:

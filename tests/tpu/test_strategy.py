@@ -351,3 +351,11 @@ def test_the_recipe_runs_the_tutorial(jobs):
         jobs.start(script, **dict(each.split("=") for each in variables))
     ).splitlines()
     assert name == "tpu" and float(last_epoch.split()[-1]) > 0.9
+
+
+def test_a_graph_break_does_not_freeze_an_input(strategy):
+    uncompiled = torch.compiler.disable(lambda tensor: tensor)
+    compiled = torch.compile(lambda ids: uncompiled(ids % 5) + ids % 3, backend="openxla")
+    batches = torch.arange(12).split(4)
+    for ids, plain in zip(strategy.distribute(batches), batches, strict=True):
+        assert strategy.gather(compiled(ids)).tolist() == (plain % 5 + plain % 3).tolist()

@@ -43,6 +43,8 @@ def integers(value: Any, role: str) -> Tensor:
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{role} must be a dense tensor")
     ids: Tensor = value if value.is_cpu or (copy := host_copy(value)) is None else copy
+    if not (ids.is_cpu or ids.is_cuda):  # on XLA each operation on them would be another program
+        ids = ids.cpu()
     if ids.dtype == torch.int64 or ids.dtype == torch.int32:
         return ids
     if ids.dtype not in _INTEGERS and ids.numel():  # torch.tensor([]) is float
