@@ -105,6 +105,9 @@ def install(unit: Unit, modules: tuple[nn.Module, ...], is_alone: Callable[[], b
     for module in filter(is_callable, {*modules, *parts}):
         entry = _Entry(unit, is_part=module not in modules)
         module.register_forward_pre_hook(entry.before, prepend=True, with_kwargs=True)
+        # torch 2.9's compiler reads hooks in the order of their insertion, and so would confuse them.
+        for key in list(hooks := module._forward_pre_hooks):
+            hooks[key] = hooks.pop(key)
         module.register_forward_hook(entry.after, always_call=True)
     for module in modules:
         for name in _own_methods(module) if unit.slots else ():
