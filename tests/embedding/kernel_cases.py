@@ -69,9 +69,9 @@ class Launches(TorchDispatchMode):
     is_paused = False
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        makes_no_values = (
-            func.is_view or "empty" in func.__name__ or func.__name__.startswith(("lift", "promote_types"))
-        )
+        # Reading a scalar is no launch. tests/gpu/test_costs.py counts those that wait for a GPU.
+        is_on_host = func.__name__.startswith(("lift", "promote_types", "_local_scalar_dense"))
+        makes_no_values = func.is_view or "empty" in func.__name__ or is_on_host
         self.count += not (makes_no_values or self.is_paused)
         return func(*args, **(kwargs or {}))
 

@@ -124,7 +124,7 @@ def admit(learners: Sequence[Learner]) -> list[list[Terms]]:
             continue
         absent, numbers = np.unique(np.concatenate([keys for _, keys in missing]), return_inverse=True)
         with naming_if_full(learner.keyed):
-            is_due = learner.keyed.admit(torch.from_numpy(absent), learner.keyed.history.clock).numpy()
+            is_due = learner.keyed.admit(torch.from_numpy(absent), learner.keyed.history.clock)
         if is_due.any():
             rows = np.where(is_due, len(learner.weight) - 1 + is_due.cumsum(), -1)[numbers]
             places = [each for each, _ in missing]

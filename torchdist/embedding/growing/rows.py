@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from torchdist.embedding.allocation import resized
 from torchdist.embedding.growing.history import History
 from torchdist.embedding.growing.keys import KeySet
 from torchdist.embedding.hashing import Draw
+from torchdist.embedding.kernels.forms import Array
 
 # An optimizer's state has this entry only while its rows are not the table's: it says whose they are.
 KEYS = "keys"
@@ -98,10 +100,10 @@ class KeyedRows:
         self.generation += 1
         self.follow_device(weight)
 
-    def admit(self, absent: Tensor, stamp: int) -> Tensor:
+    def admit(self, absent: Tensor, stamp: int) -> Array:
         """Count an update for these distinct keys, which have no rows. Returns whether each is now due."""
         if self.min_count == 1:
-            return torch.ones_like(absent, dtype=torch.bool)
+            return np.ones(len(absent), bool)
         waiting = self.waiting
         places = waiting.find(absent)
         known, new = places[places >= 0], absent[places < 0]
@@ -112,7 +114,7 @@ class KeyedRows:
         waiting.left += int(is_due.sum()) - int((counts == 1).sum())
         if waiting.left > len(waiting) // 4 + 1024:
             waiting.keep(waiting.uses[:, 0] > 0)
-        return (places >= 0).masked_scatter(places >= 0, is_due)
+        return (places >= 0).masked_scatter(places >= 0, is_due).numpy()
 
     def key_set(self, is_waiting: bool) -> KeySet:
         return self.waiting if is_waiting else self.admitted
