@@ -19,11 +19,12 @@ COMPUTING, LOADING, WAITING, SAVING = range(4)  # whatever is none of the others
 class Activity:
     """Only the training thread writes it. Others may read a moment's stale figure."""
 
-    __slots__ = ("phase", "rows", "since", "spent", "steps")
+    __slots__ = ("awaited", "phase", "rows", "since", "spent", "steps")
 
     def __init__(self) -> None:
         self.phase, self.since, self.spent = COMPUTING, perf_counter(), [0.0] * len(PHASES)
         self.steps = self.rows = 0
+        self.awaited: str | None = None  # a process outside the collectives, which has not answered it
 
     def switch(self, phase: int) -> int:
         """Returns the phase that it leaves."""

@@ -209,6 +209,21 @@ def test_a_lost_server_is_named(tasks, tmp_path, fault):
     )
 
 
+def test_a_worker_that_waits_for_a_lost_server_is_not_blamed_alone(tasks, tmp_path):
+    def work(strategy):
+        table = td.ShardedEmbedding(4, 2)
+        strategy.barrier()
+        (tmp_path / f"ready {strategy.rank}").touch()
+        wait_for((tmp_path / "go").exists)
+        table(torch.arange(2)) if strategy.rank else strategy.group.barrier(timeout=3)
+
+    job = tasks(work)
+    wait_for(lambda: len(list(tmp_path.glob("ready*"))) == 2)
+    job.kill(2)
+    (tmp_path / "go").touch()
+    assert "since it is waiting for parameter server 0" in str(job.error(0))
+
+
 def test_a_server_that_no_worker_reaches_says_so(tasks):
     job = tasks(print, starts=False, launcher="tf_config", timeout=0.5)
     job.start(2)

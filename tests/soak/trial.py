@@ -153,8 +153,9 @@ class Launch:
         staying = {name: each for name, each in self._workers.items() if each not in self._gone}
         last = met[-1] if met else {"kind": "nothing"}
         if has_ended:
-            is_cut_off = last["kind"] == "outage"
-            assert is_cut_off or all(each.returncode == 0 for each in staying.values()), self.output()
+            for each in staying.values():  # one without a majority must stop, and say so
+                is_cut_off = last["kind"] in ("outage", "freeze") and "network split" in each.output()
+                assert each.returncode == 0 or (is_cut_off and each.returncode == 1), self.output()
             return
         assert last["kind"] not in (*drawing.HARMLESS, "nothing"), self.output()
         victim = self._workers[last["victim"]]

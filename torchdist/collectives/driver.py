@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Generator
 from typing import NoReturn
 
-from torchdist import clock, gpu
+from torchdist import activity, clock, gpu
 from torchdist.collectives import buffers, waiting
 from torchdist.collectives.calls import Call
 from torchdist.collectives.control.job import Job
@@ -210,6 +210,7 @@ class CallDriver:
         in_transfer |= (tree := self._tree) is not None and tree.is_voting
         return {
             "waiting": bool(self._calls),
+            "awaited": activity.current.awaited,
             "held_up": self._running is not None or bool(self._unposted and self._log) or in_transfer,
             "completed": self.completed,
             "stack": "".join(traceback.format_stack(frame, limit=30)) if frame else "",

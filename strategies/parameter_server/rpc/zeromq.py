@@ -14,7 +14,7 @@ from torch import Tensor
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
-from torchdist import clock
+from torchdist import activity, clock
 from torchdist.collectives.control.liveness import silence_limit
 from torchdist.strategies.parameter_server.rpc import pulse, reaching, wire
 from torchdist.strategies.parameter_server.rpc.base import Request, Sender, server_lost, to_fault
@@ -341,6 +341,8 @@ class ZmqCaller:
             while waiting:
                 sockets = [(socket, zmq.POLLIN) for link in waiting.values() for socket in link.sockets]
                 ready = dict(zmq.zmq_poll(sockets, 50)) if sockets else {}
+                if not ready and activity.is_training_thread():
+                    activity.current.awaited = f"parameter server {min(waiting)}"
                 if not sockets:
                     time.sleep(0.005)
                 for server, link in list(waiting.items()):
@@ -352,6 +354,7 @@ class ZmqCaller:
             for link in waiting.values():  # what is queued points at memory that the caller may now change
                 link.end()
                 link.dial()
+        activity.current.awaited = None
         return replies
 
     def close(self) -> None:

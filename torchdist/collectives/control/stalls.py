@@ -67,7 +67,9 @@ class StallReport:
             return f"rank {rank} has not joined group {self.group.key}"
         if rank in self.asked and rank not in self.answers:
             return f"{entry.process.describe(self.group.known_as(rank))} {NO_ANSWER}"
-        return f"{entry.process.describe(self.group.known_as(rank))} is alive but has not made the call"
+        awaited = self.answers.get(rank, {}).get("awaited")
+        why = f", since it is waiting for {awaited}" if awaited else ""
+        return f"{entry.process.describe(self.group.known_as(rank))} is alive but has not made the call{why}"
 
     def _finding(self, culprits: list[int]) -> str:
         if not culprits:
