@@ -4,7 +4,6 @@ import csv
 import re
 from pathlib import Path
 
-import charset_normalizer
 import pandas as pd
 
 SEPARATORS = ("::", "\t", ";", ",")
@@ -21,12 +20,12 @@ class BadRatings(ValueError):
 
 def _text(path: Path) -> str:
     try:
-        text = charset_normalizer.from_path(path).best()
+        text = path.read_text("utf-8-sig", errors="surrogateescape")  # ids need only stay distinct
     except OSError as error:
         raise BadRatings(f"it cannot be read: {error.strerror}") from None
-    if text is None or "\0" in str(text):
-        raise BadRatings("it is not plain text. Unpack it, or save it as CSV")
-    return str(text)
+    if "\0" in text:
+        raise BadRatings("it is not plain text in UTF-8. Unpack it, or save it as CSV in UTF-8")
+    return text
 
 
 def _numbers(column: pd.Series) -> pd.Series:

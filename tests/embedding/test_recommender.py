@@ -16,7 +16,7 @@ def written(separator, header=(), end="\n", cell=str):
     "data",
     [
         written("::", end="::1365029107\n").encode(),
-        written("\t", end="\r\n\r\n").encode("utf-16"),
+        written("\t", end="\r\n\r\n").encode(),
         written(",", [("userId", "movieId", "rating")], "\r\n").encode("utf-8-sig"),
         ("Ratings, 2016,,\n\n" + written(",", [("User", "Item", "Rating")])).encode(),
         written(", ", cell='"{}"'.format).encode(),
@@ -40,6 +40,7 @@ def test_files_as_people_have_them(tmp_path, data):
         (("u0,m0,N/A\n" + written(",")).encode(), "line 1"),
         (("ann,7,\n" + written(",")).encode(), "line 1"),
         (b"PK\3\4\0\0", "not plain text"),
+        (written("\t").encode("utf-16"), "save it as CSV in UTF-8"),
         (b"user,item,rating\n", "0 ratings"),
         ((written(",") + "\nann,7,good\n").encode(), "line 7"),
         ((written(",") + "ann,7\n").encode(), "line 6"),
