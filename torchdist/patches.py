@@ -34,7 +34,9 @@ class Change(enum.Enum):
     STEP = "step goes through the strategy, since a hook can neither skip an update nor clean up after one"
     SHARDED_STATE = "hooks cut the state that is loaded, and refuse to give a part for the whole"
     # To torch
-    ANY_STEP = "a hook on all optimizers keeps replicas together under one that was never prepared"
+    ANY_STEP = (
+        "hooks on all optimizers have an unprepared one keep replicas together, and skip fp16 overflows"
+    )
     NEW_PARAMETERS = "hooks on all modules notice a parameter that is added after prepare"
     DTENSORS = "DTensor's .data, .item(), slices and random fills act on the whole tensor"
     BUILDING = "inside building(), hooks move each new parameter to a file"
