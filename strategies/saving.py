@@ -55,7 +55,7 @@ class StrategyTraining(Training):
 
     def neighbours(self) -> Communicator | None:
         mesh, rank = self._setup.mesh, self.comm.rank
-        if self.comm.size <= line.MOST_DIRECT_RANKS:
+        if not line.is_large(self.comm.size):
             return None
         ranks = [each for each, host in enumerate(mesh.step_hosts) if host == mesh.step_hosts[rank]]
         return mesh.among(ranks).comm if 1 < len(ranks) < self.comm.size else None

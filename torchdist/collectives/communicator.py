@@ -120,6 +120,11 @@ class Communicator(ABC):
         result: list[Tensor] = self.call(operations.all_to_all(tensors, self.size, name))
         return result
 
+    def scatter(self, parts: Sequence[Tensor], name: str) -> Tensor:
+        """The chief's part for this rank. Parts are small and on the CPU, and the other ranks' are empty."""
+        result: Tensor = self.call(operations.all_to_all(parts, self.size, name, are_messages=True))[0]
+        return result
+
     def exchange(
         self, data: Tensor, sizes: list[int], note: Any, name: str, into: Tensor | None = None
     ) -> tuple[Tensor, list[Any]]:
@@ -167,7 +172,7 @@ class Communicator(ABC):
     def scatter_bytes(self, messages: Sequence[bytes], name: str) -> memoryview:
         """The chief's message for this rank. The others pass nothing."""
         tensors = [from_bytes(data) for data in messages or [b""] * self.size]
-        return memory_of(self.all_to_all(tensors, name)[0])
+        return memory_of(self.scatter(tensors, name))
 
     def _share(self, data: bytes, name: str, senders: int) -> Sequence[Payload | memoryview]:
         inline = len(data) * senders <= operations.INLINE_BYTES

@@ -173,15 +173,20 @@ def exchange_unannounced(
     transports: Transports,
     incoming: list[int] | None = None,
     into: Tensor | None = None,
+    are_messages: bool = False,
 ) -> Exchanged:
-    """`exchange`, where each member learns only the numbers of rows that it is sent, or knows them."""
+    """`exchange`, where each member learns only the numbers of rows that it is sent, or knows them.
+
+    Rows that `are_messages` are on the CPU, and few enough to pass through one member of each host.
+    """
     own, size = torch.tensor(outgoing, device="cpu"), transports.size
     if not transports.is_networked:
         rows = own.repeat(size, 1)
         transports.to(own.device).all_gather(list(as_bytes(rows).view(size, -1)))
         return exchange(source, rows.tolist(), transports, into)
     if incoming is None:
-        transports.backend("all", own.device).swap(own, counts := torch.empty_like(own), [], [])
+        counts, widths = torch.empty_like(own), [own.element_size()] * size
+        transports.for_messages().swap(as_bytes(own), as_bytes(counts), widths, widths)
         incoming = counts.tolist()
     result, row_bytes = (
         _room(source, sum(incoming), into),
@@ -189,7 +194,8 @@ def exchange_unannounced(
     )
     if row_bytes:
         sizes = ([count * row_bytes for count in each] for each in (outgoing, incoming))
-        transports.backend("all", source.device).swap(as_bytes(source), as_bytes(result), *sizes)
+        carrier = transports.for_messages() if are_messages else transports.backend("all", source.device)
+        carrier.swap(as_bytes(source), as_bytes(result), *sizes)
     return result, incoming
 
 
@@ -218,7 +224,9 @@ def reduce_scatter(tensor: Tensor, op: str, size: int) -> Operation:
     return Operation(f"reduce_scatter({describe(source)}, op={op})", b"", run)
 
 
-def all_to_all(tensors: Sequence[Tensor], size: int, name: str = "all_to_all") -> Operation:
+def all_to_all(
+    tensors: Sequence[Tensor], size: int, name: str = "all_to_all", are_messages: bool = False
+) -> Operation:
     kinds = {describe(tensor, any_rows=True) for tensor in tensors}
     if len(tensors) != size or len(kinds) != 1:
         raise ValueError(
@@ -232,7 +240,9 @@ def all_to_all(tensors: Sequence[Tensor], size: int, name: str = "all_to_all") -
     def run(payloads: list[Payload], transports: Transports) -> list[Tensor]:
         source = torch.cat(parts, out=fresh(parts[0], (sum(map(len, parts)), *parts[0].shape[1:])))
         if size > FEW_MEMBERS:
-            received = exchange_unannounced(source, list(map(len, parts)), transports)
+            received = exchange_unannounced(
+                source, list(map(len, parts)), transports, are_messages=are_messages
+            )
         else:
             received = exchange(source, [list(counts.unpack(payload)) for payload in payloads], transports)
         results = list(torch.split(*received))

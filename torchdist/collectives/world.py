@@ -31,7 +31,7 @@ def _default_groups_settings(address: str, size: int) -> dict[str, str]:
         # Or an NCCL error in one of our groups has this one's monitor abort the process, minutes later.
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
         # Or gloo connects every pair of ranks at once, though nothing may ever use this group.
-        "TORCH_GLOO_LAZY_INIT": "1" * (size > line.MOST_DIRECT_RANKS),
+        "TORCH_GLOO_LAZY_INIT": "1" * line.is_large(size),
     }
     return {name: value for name, value in settings.items() if value and name not in os.environ}
 

@@ -113,6 +113,6 @@ class SliceSampler:
             header = alike.new_tensor([rows, len(alike)])
             spans = all_bounds(share_sizes(rows, comm.size))
             parts = [torch.cat([header, alike[:, start:stop].flatten()]) for start, stop in spans]
-        if not len(dealt := comm.all_to_all(parts, self._name_of_call())[0]):
+        if not len(dealt := comm.scatter(parts, self._name_of_call())):
             return 0, deque()
         return int(dealt[0]), deque(dealt[2:].view(int(dealt[1]), -1).tolist())

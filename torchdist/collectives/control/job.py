@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torchdist import clock
 from torchdist.collectives.control import census
 from torchdist.collectives.control.groups import Process
+from torchdist.collectives.control.large_store import StoreClient
 from torchdist.collectives.control.mail import Mailbox
 from torchdist.collectives.control.monitor import Monitor
 from torchdist.collectives.control.wire import Message
@@ -55,11 +56,14 @@ class Job:
         self,
         process: Process,
         chief: Process,
-        store: dist.Store,
+        store: dist.Store | None,
         timeout: float,
         send: Callable[[Message], None],
     ) -> None:
-        self.process, self.chief, self.store, self.timeout, self.send = process, chief, store, timeout, send
+        """Without a `store` it uses the monitor's."""
+        self.process, self.chief, self.timeout, self.send = process, chief, timeout, send
+        self._monitors_store = StoreClient(send, max(timeout, 30))
+        self.store = self._monitors_store if store is None else store
         self.generation = 0
         self.aborts: dict[int, CollectiveAbortedError] = {}
         self.silent: dict[int, tuple[Process, str]] = {}
@@ -75,7 +79,7 @@ class Job:
         self._dropped: deque[Participant] = deque()
 
     @classmethod
-    def hosting(cls, monitor: Monitor, process: Process, store: dist.Store, timeout: float) -> "Job":
+    def hosting(cls, monitor: Monitor, process: Process, store: dist.Store | None, timeout: float) -> "Job":
         job = cls(process, process, store, timeout, lambda message: monitor.handle(process.rank, message))
         job.alone, job.mailbox = monitor.world_size == 1, monitor.mailbox
         monitor.admit(process, job.receive)
@@ -107,6 +111,8 @@ class Job:
             return self.send({"type": "present", "facts": census.whereabouts()})
         if message["type"] == "census":
             return self._censuses.put(message)
+        if message["type"] == "stored":
+            return self._monitors_store.receive(message)
         if message["type"] == "abort":
             self._note_abort(message)
         elif message["type"] == "outage":
@@ -115,7 +121,9 @@ class Job:
             self.silent.pop(message["process"]["rank"], None)
         else:
             self.silent[message["process"]["rank"]] = Process(**message["process"]), message["how"]
-            self.has_lost_chief |= message.get("has_gone", False)
+            if message.get("has_gone"):
+                self.has_lost_chief = True
+                self._monitors_store.why_closed = f"{self.chief.describe()} {message['how']}"
         for member in list(self._members.values()):
             member.wake()
 
@@ -180,6 +188,7 @@ class Job:
             self._end_generation(
                 farewell, CollectiveAbortedError("This process is leaving the job.", [], how)
             )
+            self._monitors_store.why_closed = "this process has left the job"
 
     def _end_generation(self, news: Message, error: CollectiveError) -> None:
         # First, while news still reaches them: the peers count on the transfers of every completed call.

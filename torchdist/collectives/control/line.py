@@ -11,6 +11,11 @@ MOST_DIRECT_RANKS = 64  # in a larger job, each host's ranks share one connectio
 Route = Callable[[Message], None]
 
 
+def is_large(world_size: int) -> bool:
+    """Whether a job is too large for any process to keep a socket for each rank."""
+    return world_size > MOST_DIRECT_RANKS
+
+
 class Line:
     """Counts what arrives, and keeps what it sends until the other end's count has passed it.
 
@@ -18,7 +23,7 @@ class Line:
     """
 
     def __init__(self, route: Route, world_size: int) -> None:
-        self.may_move = world_size > MOST_DIRECT_RANKS
+        self.may_move = is_large(world_size)
         self.received = self.moves = self._confirmed = 0
         self._route: Route | None = route
         self._unconfirmed: deque[Message] = deque()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torchdist.collectives.control.census import Census
 from torchdist.collectives.control.families import Family, Wait
 from torchdist.collectives.control.groups import GroupState, Process, Registration
+from torchdist.collectives.control.large_store import StoreServer
 from torchdist.collectives.control.mail import Mailbox
 from torchdist.collectives.control.stalls import StallReport
 from torchdist.collectives.control.wire import Message
@@ -25,6 +26,8 @@ from torchdist.errors import (
 
 KILLED = "was killed or crashed: its connection closed without a word"
 CUT_OFF = "was cut off for so long that the kernel gave up its connection"
+# The other messages come from a member of a group.
+_FROM_A_PROCESS = {"enter", "abort", "reset", "exit", "post", "store", "beat", "census", "present"}
 
 
 def silence(seconds: float) -> str:
@@ -55,6 +58,7 @@ class Monitor:
         self._processes: dict[int, Process] = {}
         self._outlets: dict[int, Callable[[Message], None]] = {}
         self._census = Census(world_size, self._processes, self._outlets)
+        self._store = StoreServer()
         self._generations: dict[int, int] = {}
         self._groups: dict[tuple[int, str], list[GroupState]] = {}
         self._entries: dict[tuple[int, int], Registration] = {}
@@ -117,7 +121,7 @@ class Monitor:
     def handle(self, sender: int, message: Message) -> None:
         with self._lock:
             handler = getattr(self, f"_on_{message['type']}")
-            if message["type"] in ("enter", "abort", "reset", "exit", "post", "beat", "census", "present"):
+            if message["type"] in _FROM_A_PROCESS:
                 handler(self._processes[sender], message)
             elif entry := self._entries.get((sender, message["member"])):
                 handler(entry, message)
@@ -305,6 +309,13 @@ class Monitor:
 
     def _on_post(self, process: Process, message: Message) -> None:
         self.mailbox.deliver(message["topic"], process.rank, bytes(message["blob"]))
+
+    def _on_store(self, process: Process, message: Message) -> None:
+        def reply(answer: Message) -> None:
+            if outlet := self._outlets.get(process.rank):
+                outlet(answer)
+
+        self._store.serve(message, reply)
 
     # Status
 

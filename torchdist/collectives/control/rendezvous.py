@@ -27,6 +27,7 @@ from torchdist.errors import from_record, quote
 
 _NOTICE = "torchdist/monitor"
 _RIVAL_SECONDS = 2.0  # for another rank 0 to answer
+_POLL_SECONDS, _REDIAL_SECONDS = 0.02, 1.0  # between looks at the store: on one connection, and on new ones
 
 
 def _token(nonce: str) -> str:
@@ -37,8 +38,10 @@ def _token(nonce: str) -> str:
 class Rendezvous:
     """One process's way into the job."""
 
-    def __init__(self, cluster: Cluster, store: dist.Store, timeout: float, deadline: float) -> None:
-        self._cluster, self._store, self._timeout, self._deadline = cluster, store, timeout, deadline
+    def __init__(self, cluster: Cluster, store: dist.Store | None, timeout: float, deadline: float) -> None:
+        """Without a `store` it connects for each look, so that the ranks never all hold a socket."""
+        self._cluster, self._kept, self._timeout, self._deadline = cluster, store, timeout, deadline
+        self._pause = _REDIAL_SECONDS if store is None else _POLL_SECONDS
         self.process = this_process(cluster.rank, cluster.node_rank)
         self._nonce = secrets.token_hex(16)
         self._closed = threading.Event()
@@ -48,9 +51,12 @@ class Rendezvous:
     def token(self) -> str:
         return _token(self._nonce)
 
+    def _store(self) -> dist.Store:
+        return self._kept or stores.connect(self._cluster, self._timeout, self._deadline)
+
     def _read(self, key: str) -> str:
         """Empty if it is not set. torch's client would wait for ever for a frozen host."""
-        store, seconds = self._store, max(1.0, self._deadline - time.monotonic())
+        store, seconds = self._store(), max(1.0, self._deadline - time.monotonic())
         return clock.within(seconds, lambda: store.get(key).decode() if store.check([key]) else "")
 
     # Rank 0
@@ -62,7 +68,7 @@ class Rendezvous:
         address = "127.0.0.1" if loopback else cluster.host or self.process.host, link.listen(loopback)
         notice = json.dumps({"address": address, "nonce": self._nonce, "process": vars(self.process)})
         before = ""
-        while (before := self._store.compare_set(_NOTICE, before, notice).decode()) != notice:
+        while (before := self._store().compare_set(_NOTICE, before, notice).decode()) != notice:
             if (earlier := json.loads(before))["process"] != vars(self.process):
                 with contextlib.suppress(OSError):  # it was left by an earlier attempt
                     self._greet(earlier, time.monotonic() + _RIVAL_SECONDS, lambda: True)[0].close()
@@ -75,9 +81,9 @@ class Rendezvous:
     def _open_when_asked(self, link: MonitorLink, monitor: Monitor) -> None:
         """Some launchers tell rank 0 alone that it is at localhost. It listens there until a rank asks."""
         with contextlib.suppress(OSError, dist.DistError):
-            while not monitor.is_complete and not self._closed.wait(0.02):
+            while not monitor.is_complete and not self._closed.wait(_POLL_SECONDS):
                 if self._read(f"{_NOTICE}/{self._nonce}/asked"):
-                    self._store.set(f"{_NOTICE}/{self._nonce}/port", str(link.listen(loopback=False)))
+                    self._store().set(f"{_NOTICE}/{self._nonce}/port", str(link.listen(loopback=False)))
                     return
 
     def close(self) -> None:
@@ -97,13 +103,13 @@ class Rendezvous:
                     connection, early = self._greet(
                         notice, self._deadline, lambda: self._read(_NOTICE) == text
                     )
-                    self._nonce = notice["nonce"]
+                    self._nonce, self._kept = notice["nonce"], None
                     return connection, Process(**notice["process"]), early
             except (OSError, dist.DistError) as error:
                 trouble = quote(error)
             if is_announced:
                 break
-            time.sleep(0.02)
+            time.sleep(self._pause)
         raise stores.no_chief(self._timeout, f"({trouble})")
 
     def _address(self, notice: Message) -> tuple[str, int]:
@@ -111,7 +117,7 @@ class Rendezvous:
         if known_as is None or is_loopback(known_as) or notice["process"]["machine"] == self.process.machine:
             return host, port
         if is_loopback(host):
-            self._store.set(f"{_NOTICE}/{notice['nonce']}/asked", "1")
+            self._store().add(f"{_NOTICE}/{notice['nonce']}/asked", 1)  # `set` would not wait for the store
             if not (port := self._read(f"{_NOTICE}/{notice['nonce']}/port")):
                 raise ConnectionError("it listens on loopback only, as if all ranks were on its host")
             host = known_as
@@ -128,7 +134,7 @@ class Rendezvous:
             connection.send({"type": "hello", "token": _token(notice["nonce"]), **facts})
             poller = select.poll()
             poller.register(connection.socket, select.POLLIN)
-            while time.monotonic() < deadline and (poller.poll(200) or is_current()):
+            while time.monotonic() < deadline and (poller.poll(max(200, 1000 * self._pause)) or is_current()):
                 for message in (messages := connection.receive()):
                     if message["type"] == "refused":
                         raise from_record(message["error"])

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from torchdist.cluster import Cluster
 from torchdist.collectives.control import job as jobs
-from torchdist.collectives.control import liveness, stores
+from torchdist.collectives.control import line, liveness, stores
 from torchdist.collectives.control.links import Link
 from torchdist.collectives.control.monitor import Monitor
 from torchdist.collectives.control.monitor_link import MonitorLink
@@ -20,11 +20,13 @@ from torchdist.collectives.control.rendezvous import Rendezvous
 from torchdist.errors import quote
 
 _LINGER_SECONDS = 5.0
-_DESCRIPTORS_A_RANK = 8  # at worst: the monitor's connection, the store's, and those of gloo's groups
+_DESCRIPTORS_A_RANK = (
+    8  # at worst: gloo's groups connect every pair of ranks for CPU tables and sharded weights
+)
 
 
 def _allow_descriptors(more: int) -> None:
-    """The usual soft limit of 1,024 would end a job of about 200 ranks."""
+    """The usual soft limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < (wanted := 512 + more):
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
@@ -43,19 +45,24 @@ class Session:
         self.link: Link
         self.closed = False
         _allow_descriptors(_DESCRIPTORS_A_RANK * cluster.world_size)
-        store = store or stores.open_store(cluster, timeout)
-        self._rendezvous = Rendezvous(cluster, store, timeout, deadline)
+        is_large = line.is_large(cluster.world_size)
+        if store is None and (cluster.rank == 0 or not is_large or dist.is_initialized()):
+            store = stores.open_store(cluster, timeout)
+        self._rendezvous, jobs_store = (
+            Rendezvous(cluster, store, timeout, deadline),
+            None if is_large else store,
+        )
         if cluster.rank == 0:
-            self.job = self._host(cluster.world_size, store)
+            self.job = self._host(cluster.world_size, jobs_store)
         else:
-            self.job = self._call(cluster.world_size, store, is_announced=patience is not None)
+            self.job = self._call(cluster.world_size, jobs_store, is_announced=patience is not None)
         jobs.switch(self.job)
         self.link.start()
         _open.add(self)
         self._next_hook = sys.excepthook
         sys.excepthook = self._on_uncaught
 
-    def _host(self, world_size: int, store: dist.Store) -> jobs.Job:
+    def _host(self, world_size: int, store: dist.Store | None) -> jobs.Job:
         self._monitor = Monitor(world_size)
         job = jobs.Job.hosting(self._monitor, self._rendezvous.process, store, self._timeout)
         self.link = link = MonitorLink(
@@ -68,7 +75,7 @@ class Session:
             raise
         return job
 
-    def _call(self, world_size: int, store: dist.Store, is_announced: bool) -> jobs.Job:
+    def _call(self, world_size: int, store: dist.Store | None, is_announced: bool) -> jobs.Job:
         rendezvous = self._rendezvous
         connection, chief, early = rendezvous.call(is_announced)
         process = rendezvous.process

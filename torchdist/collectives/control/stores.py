@@ -61,9 +61,10 @@ def _await_name(host: str, deadline: float) -> None:
             time.sleep(0.2)
 
 
-def connect(cluster: Cluster, timeout: float) -> dist.Store:
+def connect(cluster: Cluster, timeout: float, deadline: float | None = None) -> dist.Store:
+    """A new connection. `deadline` is for a wait that began earlier."""
     assert cluster.host is not None and cluster.port is not None
-    address, deadline = (cluster.host, cluster.port), time.monotonic() + timeout
+    address, deadline = (cluster.host, cluster.port), deadline or time.monotonic() + timeout
     hosts_it = cluster.rank == 0 and cluster.role == "worker" and is_the_chiefs(cluster)
     where, patience = f"at {cluster.host}:{cluster.port}", timedelta(seconds=max(timeout, 30))
 

@@ -21,20 +21,25 @@ _UNUSED_TAG = 0x7D15
 class _PatientStore(dist.Store):
     """Waits in Python, so that a thread waiting for a dead peer's address can be called off."""
 
-    def __init__(self, store: dist.Store) -> None:
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         super().__init__()
-        self._store = store
+        self._store, self._rank, self._size = store, rank, size
+        self._addresses: dict[str, bytes] = {}
         self.called_off = False
 
     def set(self, key: str, value: Any) -> None:
+        """gloo sets its address under its rank, and then asks for each peer's. All are read at once."""
         self._store.set(key, value)
+        if key.endswith(f"/{self._rank}"):
+            self.wait(keys := [f"{key.rpartition('/')[0]}/{rank}" for rank in range(self._size)])
+            self._addresses.update(zip(keys, self._store.multi_get(keys), strict=True))
 
     def check(self, keys: list[str]) -> bool:
-        return self._store.check(keys)
+        return all(key in self._addresses for key in keys) or self._store.check(keys)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         pause = 0.001
-        while not self._store.check(keys):
+        while not self.check(keys):
             if self.called_off:
                 raise RuntimeError("called off")
             time.sleep(pause)
@@ -42,14 +47,14 @@ class _PatientStore(dist.Store):
 
     def get(self, key: str) -> bytes:
         self.wait([key])
-        return self._store.get(key)
+        return self._addresses.get(key) or self._store.get(key)
 
 
 class Gloo(Backend):
     """A gloo connection of its own, whose waits can be given up."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, address: str, watchdog: Watchdog) -> None:
-        self._store = _PatientStore(store)
+        self._store = _PatientStore(store, rank, size)
         kind: Any = dist.ProcessGroupGloo
 
         def connect() -> Any:

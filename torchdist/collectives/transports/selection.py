@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Generator
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -48,10 +49,11 @@ class Transports:
         self.segment: segments.Segment | None = None
         self._transport, self.watchdog, self.address = transport, watchdog, formed["address"]
         self.store = dist.PrefixStore(f"torchdist/{formed['name']}", store)
-        self._neighbours = [member for member, host in enumerate(self.hosts) if host == self.hosts[rank]]
-        self._leaders = sorted(
-            {host: member for member, host in reversed(list(enumerate(self.hosts)))}.values()
-        )
+        self._by_host: dict[int, list[int]] = {}
+        for member, host in enumerate(self.hosts):
+            self._by_host.setdefault(host, []).append(member)
+        self._neighbours = self._by_host[self.hosts[rank]]
+        self._leaders = [members[0] for members in self._by_host.values()]
         self._shared: Transport | None = _Alone() if self.size == 1 else None
         self._backends: dict[str, Backend] = {}
 
@@ -105,8 +107,8 @@ class Transports:
         if self.on_one_host:
             self.segment, self._shared = segment, host
         else:
-            leaders = (lambda: self._gloo("leaders", self._leaders)) if self.rank == first else None
-            self._shared = Hierarchy(host, count, leaders, lambda: self._gloo("all"))
+            leaders, flat = partial(self._gloo, "leaders", self._leaders), partial(self._gloo, "all")
+            self._shared = Hierarchy(self.rank, list(self._by_host.values()), host, leaders, flat)
 
     def is_direct(self, device: torch.device) -> bool:
         """Whether transfers are done by the calling thread, so that nothing is written after a failure."""
@@ -120,6 +122,10 @@ class Transports:
         if self._shared is not None and not self.is_backend(device):
             return self._shared
         return self.backend("all", device)
+
+    def for_messages(self) -> Backend | Hierarchy:
+        """For an all-to-all of little data on the CPU, which is not worth connecting every pair for."""
+        return self._shared if isinstance(self._shared, Hierarchy) else self._gloo("all")
 
     def backend(self, name: str, device: torch.device) -> Backend:
         if device.type == "cpu" or self._transport == "gloo":
