@@ -1,6 +1,7 @@
 """What this process's training thread is doing, and where its time has gone."""
 
 import functools
+import re
 import threading
 from collections.abc import Callable
 from time import perf_counter
@@ -14,6 +15,7 @@ from torchdist.status.protocol import PHASES
 F = TypeVar("F", bound=Callable[..., Any])
 
 COMPUTING, LOADING, WAITING, SAVING = range(4)  # whatever is none of the others counts as computing
+_COUNTED = re.compile(r"batch \d+ of | (at|in) step \d+( of run\(\))?")
 
 
 class Activity:
@@ -53,7 +55,8 @@ def is_profiled() -> bool:
 
 
 def named_range(name: str) -> Any:
-    return profiler.record_function(f"torchdist: {name}")
+    """What changes at every step is left out of its name, so that `key_averages` can add the steps up."""
+    return profiler.record_function(f"torchdist: {_COUNTED.sub('', name)}")
 
 
 def shown_as(name: str, phase: int | None = None) -> Callable[[F], F]:

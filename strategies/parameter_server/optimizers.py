@@ -81,7 +81,10 @@ def build(description: dict[str, Any], groups: list[Group]) -> Optimizer:
         )
     optimizer: Optimizer = object.__new__(kind)
     vars(optimizer).update(description["attributes"])
-    Optimizer.__init__(optimizer, groups, dict(description["defaults"]))
+    # torch compares each new group with all the earlier ones, which takes minutes for thousands.
+    at_once = 1 if kind.add_param_group is Optimizer.add_param_group else len(groups)
+    Optimizer.__init__(optimizer, groups[:at_once], defaults := dict(description["defaults"]))
+    optimizer.param_groups += [Optimizer([group], defaults).param_groups[0] for group in groups[at_once:]]
     return optimizer
 
 

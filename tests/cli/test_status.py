@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tests.gpu.marks import NCCL, gpus
 from tests.jobs import ROOT, wait_for, wait_for_output
 from tests.strategies import loops
 from torchdist import cli
+from torchdist.callsite import user_line
 from torchdist.collectives.control import census
 from torchdist.collectives.control.pace import Pace
 from torchdist.status import command as status
@@ -94,6 +96,64 @@ def test_a_slow_a_stuck_a_frozen_and_a_killed_job(jobs, capsys, transport):
     assert job_named(name) is None
 
 
+STUCK = """
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            time.sleep(600)
+
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    sys.argv[0] = os.environ["NAME"]
+    strategy = td.get_strategy(timeout=600)
+    if strategy.rank == 0:
+        strategy.group.barrier(key="k")
+    if strategy.rank == 1:
+        strategy.group.barrier(key="k", async_op=True).wait()
+    next(iter(torch.utils.data.DataLoader(Rows(), num_workers=1)))
+"""
+
+
+def test_keyed_waits_a_stuck_worker_and_callers_that_hang_up_or_come_together(jobs):
+    ranks = jobs.ranks(STUCK, 3, NAME=(name := f"{os.getpid()}.py"))
+    wait_for(
+        lambda: (job := job_named(name)) and job["slowest"] == 2 and job["ranks"][2]["where"] == "train.py:17"
+    )
+    assert phases(name) == ["waiting", "waiting", "computing"]
+    ranks[0].send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor(4) as askers:
+        assert list(askers.map(phases, [name] * 4)) == [["not answering", "waiting", "computing"]] * 4
+    ranks[0].send_signal(signal.SIGCONT)  # it now answers callers that have gone
+    wait_for(lambda: phases(name) == ["waiting", "waiting", "computing"])
+    assert [each.poll() for each in ranks] == [None] * 3
+
+
+def test_a_rank_that_cannot_reach_its_chief_is_shown(jobs):
+    variables = {"RANK": 1, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": jobs.port()}
+    jobs.start(jobs.script(STUCK), NAME=(name := f"{os.getpid()}.py"), **variables)
+    wait_for(lambda: job_named(name))
+    assert [(row["rank"], row["phase"]) for row in job_named(name)["ranks"]] == [(1, "waiting")]
+
+
+def test_a_frozen_server_is_named(jobs):
+    ranks = jobs.ranks(SCRIPT, 2, NAME=(name := f"{os.getpid()}.py"), TRANSPORT="auto", TORCHDIST_NUM_PS=1)
+    wait_for(lambda: (job := job_named(name)) and job["ranks"][0]["step"])
+    ranks[1].send_signal(signal.SIGSTOP)
+    wait_for(lambda: "1 rank, waiting for parameter server 0" in status.describe(job_named(name)))
+    assert phases(name) == ["waiting"]
+
+
+def test_a_rank_that_has_finished_holds_nobody_up():
+    ranks = [{"rank": rank, **census.whereabouts(), "seconds": 9} for rank in range(3)]
+    ranks[0]["phase"], ranks[2] = "waiting", ranks[2] | protocol.unknown("gone")
+    assert census._holding_up(ranks) == 1
+
+
+def test_a_scripts_name_reaches_errors_as_text():
+    assert eval(compile("line()", "a\x1b[2J.py", "eval"), {"line": user_line}) == r"a\x1b[2J.py:1"
+
+
 def test_with_no_job_it_says_so(monkeypatch, capsys):
     monkeypatch.setattr(protocol, "addresses", list)
     assert cli.main(["status"]) == 0 and "No torchdist job" in capsys.readouterr().out
@@ -148,6 +208,7 @@ def test_our_calls_are_ranges_in_the_profiler(setup):
             "torchdist: backward",
             "torchdist: next(loader)",
             "torchdist: next(loader) on loader 0",
+            "torchdist: backward() on loader 0",
         } <= names
 
 

@@ -2,13 +2,14 @@
 
 import contextlib
 import signal
+import socket
 import threading
 
 import pytest
 
 from benchmarks.scale import Crowd
 from tests.jobs import finish, wait_for, wait_for_output
-from torchdist.collectives.control import line
+from torchdist.collectives.control import line, wire
 
 RANKS = 80
 HOSTS = RANKS // 8
@@ -53,6 +54,23 @@ def test_no_message_is_lost_repeated_or_overtaken_when_relays_go(crowd, monkeypa
     wait_for(lambda: not any(crowd.links[rank].line._unconfirmed for rank in riders))
     assert all(posts[rank] == outages(rank) == list(range(count)) for rank in riders)
     assert set(crowd.monitor.departures) == {8, 79} and not crowd.monitor.silent
+
+
+def test_riders_return_to_their_relays_after_a_pause_of_the_chief(crowd):
+    with crowd.monitor._lock:
+        wait_for(
+            lambda: all(link.line.moves > 1 for rank, link in enumerate(crowd.links) if rank > 8 and rank % 8)
+        )
+    wait_for(lambda: all(link._is_riding for rank, link in enumerate(crowd.links) if rank > 8 and rank % 8))
+    wait_for(lambda: len(crowd.links[0].connections) == 7 + HOSTS - 1)
+    assert not crowd.monitor.departures
+
+
+def test_a_relay_outlasts_a_strangers_greeting(crowd):
+    with socket.create_connection(("127.0.0.1", crowd.links[0]._peers[8].port), 30) as stranger:
+        stranger.sendall(wire.encode({"type": "resume", "rank": 9, "token": "\ud800"}))
+        assert not stranger.recv(1)
+    assert crowd.links[8]._thread.is_alive()
 
 
 def test_a_small_job_has_no_relay():

@@ -11,6 +11,7 @@ import torchdist as td
 from benchmarks import scale
 from tests import pool
 from tests.embedding import test_same_answer as tables
+from tests.jobs import finish
 from tests.strategies import loops
 from tests.strategies.plain import Plain
 from tests.strategies.test_same_answer import TOLERANCE, assert_same, oracle
@@ -186,3 +187,49 @@ def test_a_step_with_26000_parameter_groups():
         td.reset()
 
     pool.run(work, device="cpu")
+
+
+TWO_HOSTS = """
+    rank = int(os.environ["RANK"])
+    os.environ["GROUP_RANK"] = str(min(rank, 1))
+    strategy = td.get_strategy(device="cpu", timeout=600)
+    tree = strategy._setup.mesh.step._driver._wiring.tree
+"""
+
+
+def test_the_chiefs_exit_does_not_overtake_the_last_verdict(jobs):
+    script = """
+    plain = tree._conclude
+    tree._conclude = lambda verdict: time.sleep(0.5 * (rank == 1)) or plain(verdict)
+    with strategy:
+        strategy.barrier()
+        sys.exit(75)
+    """
+    for each in jobs.ranks(TWO_HOSTS + script, 3):
+        finish(each, 75)
+
+
+def test_a_broken_connection_between_live_ranks_does_not_wait_for_the_timeout(jobs):
+    script = """
+    if rank == 1:
+        tree._parent.socket.shutdown(2)
+    strategy.barrier()
+    """
+    for each in jobs.ranks(TWO_HOSTS + script, 3):
+        assert "though every rank seems alive. Check the network" in finish(each, 1)
+
+
+def test_a_batch_size_that_changes_at_every_step_of_a_long_pass():
+    def sizes(distribute, gather):
+        loader, seen = torch.utils.data.DataLoader(range(4200), 3), []
+        for batch in distribute(loader):
+            seen.append(gather(batch).tolist())
+            loader.batch_sampler.batch_size = 3 + len(seen) % 2
+        return seen
+
+    def work(strategy):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(operations, "FEW_MEMBERS", 1)
+            return sizes(strategy.distribute, strategy.gather)
+
+    assert pool.run(work, device="cpu") == [sizes(iter, torch.clone)] * 2

@@ -11,7 +11,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import NoReturn
 
 from torchdist import activity, clock, gpu
@@ -21,12 +21,11 @@ from torchdist.collectives.control.job import Job
 from torchdist.collectives.control.stalls import ANSWER_SECONDS, NO_ANSWER, error_for
 from torchdist.collectives.control.wire import Message
 from torchdist.collectives.failures import Loss, PeerFailures
-from torchdist.collectives.match_logs import MatchLog, MonitorLog, SharedMemoryLog
-from torchdist.collectives.matching import CallRecord, Match, Payload
+from torchdist.collectives.match_logs import SharedMemoryLog
+from torchdist.collectives.matching import CallRecord, Match
 from torchdist.collectives.places import TELL_AFTER_SECONDS, Kinship, Place
-from torchdist.collectives.planting import Planting
 from torchdist.collectives.transports.selection import Transports
-from torchdist.collectives.tree import TreeLog
+from torchdist.collectives.wiring import Wiring
 from torchdist.errors import (
     CollectiveAbortedError,
     CollectiveCancelledError,
@@ -43,6 +42,9 @@ STALL_SECONDS = 60.0
 _HELPER = "torchdist-calls"
 _GLANCE_SECONDS = 0.05
 _EXPLANATION_SECONDS = 3.0
+_PROBE_SECONDS = (
+    0.015  # for each member: the monitor may wait for the GIL to send a probe and read its answer
+)
 _LAST_CHANCE_SECONDS = 2.0  # for a GPU's transfer, once the group has lost a rank or been aborted
 
 logger = logging.getLogger("torchdist")
@@ -72,21 +74,14 @@ class CallDriver:
         self.used = False
         self.steps = 0  # strategy.run steps begun
         self.failure: CollectiveError | None = None
-        self.transports: Transports | None = None
         self._failures = PeerFailures(job, by_job_rank=kinship is not None)
         self._place = kinship and Place(key, self.generation, kinship)
         self._known_as = job.process.rank if kinship else rank
         self._losses, self._has_reported = losses, False
         self._unfinished: int | None = None  # the first call whose transfer on the GPU was aborted
-        self._transport = transport
-        self._formed: Message | None = None
-        self._monitor_log = MonitorLog(size, self._send)
-        self._log: MatchLog | None = None
-        self._planting = Planting(rank, self._send)
-        self._tree: TreeLog | None = None
-        self._setting_up = self._set_up()
-        self._setup_call = -1
-        self._spin_seconds = waiting.spin_seconds(size)
+        self._wiring = Wiring(rank, size, self._send)
+        # A user's own group gets no tree, since its members may be threads.
+        self._wiring.begin(transport, job.store, self, may_plant=kinship is not None)
         self._numbers = itertools.count()
         self._calls: dict[int, Call] = {}
         self._unposted: deque[Call] = deque()
@@ -111,6 +106,10 @@ class CallDriver:
         }
         self._send({"type": "enter", "where": where, **entry})
 
+    @property
+    def transports(self) -> Transports | None:
+        return self._wiring.transports
+
     def _send(self, message: Message) -> None:
         message["member"] = self.number
         self.job.send(message)
@@ -133,16 +132,28 @@ class CallDriver:
             self._delegate()
 
     def wait(self, call: Call) -> None:
+        is_training = call.blocks or activity.is_training_thread()
+        before = activity.current.switch(activity.WAITING) if is_training else None
         try:
-            if not call.done and not self._try_driving(call):
-                self._delegate()
-                with call.unfinished:
-                    pass
+            if activity.is_profiled():
+                with activity.named_range(call.doing or call.signature):
+                    self._await(call)
+            else:
+                self._await(call)
         except BaseException as error:
             if not call.done:
                 self.give_up("a call", error)
                 self._delegate()
             raise
+        finally:
+            if before is not None:
+                activity.current.switch(before)
+
+    def _await(self, call: Call) -> None:
+        if not call.done and not self._try_driving(call):
+            self._delegate()
+            with call.unfinished:
+                pass
 
     def cancel(self, call: Call) -> bool:
         if not call.done and not call.cancelled:
@@ -185,12 +196,10 @@ class CallDriver:
 
     def receive(self, message: Message) -> None:
         kind = message["type"]
-        if kind in ("match", "withdrawn"):
-            self._monitor_log.receive(message)
-        elif kind == "formed":
-            self._formed, self._failures.processes = message, message["processes"]
-        elif kind == "invite":
-            self._planting.invitation = message
+        if kind == "formed":
+            self._failures.processes = message["processes"]
+        if kind in ("formed", "invite", "match", "withdrawn"):
+            self._wiring.receive(message)
         elif kind == "turn":
             self.job.turns[self.number] = message["turn"]
         elif kind == "failed":
@@ -207,11 +216,12 @@ class CallDriver:
         frames = sys._current_frames() if with_stack else {}
         frame = frames.get(self._caller) or frames.get(threading.main_thread().ident or 0)
         in_transfer = self.transports is not None and self.transports.was_behind()
-        in_transfer |= (tree := self._tree) is not None and tree.is_voting
+        in_transfer |= (tree := self._wiring.tree) is not None and tree.is_voting
         return {
             "waiting": bool(self._calls),
             "awaited": activity.current.awaited,
-            "held_up": self._running is not None or bool(self._unposted and self._log) or in_transfer,
+            "is_busy": not self._calls and activity.current.phase != activity.WAITING,
+            "held_up": self._running is not None or bool(self._unposted and self._wiring.log) or in_transfer,
             "completed": self.completed,
             "stack": "".join(traceback.format_stack(frame, limit=30)) if frame else "",
         }
@@ -270,12 +280,7 @@ class CallDriver:
         if self._driver != threading.get_ident() and self._driving.acquire(timeout=5):
             try:
                 self._finish_all()
-                self._setting_up.close()
-                if self._tree is not None:
-                    self._tree.close()
-                self._log = self._tree = None
-                if self.transports is not None:
-                    self.transports.close()
+                self._wiring.close()
                 buffers.release()
             finally:
                 self._driving.release()
@@ -339,12 +344,13 @@ class CallDriver:
             self._running = self._driver = None
 
     def _execute(self, call: Call) -> None:
-        assert call.match is not None and self.transports is not None
+        transports = self._wiring.transports
+        assert call.match is not None and transports is not None
         if call.token is not None:
             call.release_token()
         if call.awaits_nccl and threading.current_thread().name == _HELPER:
             gpu.ignore_other_threads_captures()
-        result = call.match.error or call.run(call.match.payloads, self.transports)
+        result = call.match.error or call.run(call.match.payloads, transports)
         self.completed += 1
         if self._unfinished is not None:  # the abort came between its last check and now
             self.note_unfinished(self._unfinished)
@@ -358,36 +364,9 @@ class CallDriver:
         while self._calls:
             self._calls.popitem()[1].finish(self._report(self.failure))
 
-    def _set_up(self) -> Generator[None, None, None]:
-        """A generator, so that a cancelled call can leave it half done for the next one."""
-        while self._formed is None:
-            yield
-        self.transports = Transports(self._formed, self.rank, self._transport, self.job.store, self)
-        yield from self.transports.share_memory(self._meet_at_monitor)
-        self._spin_seconds = waiting.spin_seconds(
-            self.transports.hosts.count(self.transports.hosts[self.rank])
-        )
-        if (segment := self.transports.segment) is not None:
-            self._log = SharedMemoryLog(segment, self.rank)
-            return
-        if self._place is not None and self.size > 1:  # a user's own group may have threads for members
-            place = self.transports.hosts, self.transports.address
-            self._tree = yield from self._planting.grow(*place, self._monitor_log, self._meet_at_monitor)
-        self._log = self._tree or self._monitor_log
-
-    def _meet_at_monitor(self, payload: Payload) -> Generator[None, None, list[Payload]]:
-        self._setup_call -= 1
-        self._monitor_log.post(CallRecord(self.rank, self._setup_call, "", "set-up", "", payload))
-        while not (verdicts := self._monitor_log.read()):
-            yield
-        assert isinstance(verdicts[0], Match)
-        return verdicts[0].payloads
-
     def _pump(self) -> None:
         """Tell the log what is new here, and take its verdicts. Never blocks."""
-        if self._log is None:
-            next(self._setting_up, None)
-        log = self._log
+        log = self._wiring.log or self._wiring.advance()
         while self._unposted:
             call = self._unposted[0]
             if call.cancelled:
@@ -427,12 +406,13 @@ class CallDriver:
 
     def wait_until(self, ready: Callable[[], bool]) -> None:
         start = pumped = time.monotonic()
+        wiring = self._wiring
         while not ready():
             now = time.monotonic()
             # The monitor wakes this thread. Shared memory and ordering tokens must be polled.
-            polling = self._running or self._matched or isinstance(self._log, SharedMemoryLog)
-            tree = self._tree if self._tree is not None and self._tree.is_voting else None
-            if (polling or tree) and now - start < self._spin_seconds:
+            polling = self._running or self._matched or isinstance(wiring.log, SharedMemoryLog)
+            tree = wiring.tree if wiring.tree is not None and wiring.tree.is_voting else None
+            if (polling or tree) and now - start < wiring.spin_seconds:
                 waiting.yield_core()
                 continue
             if self._running is not None and now - pumped > _GLANCE_SECONDS:
@@ -446,6 +426,8 @@ class CallDriver:
                     raise
                 return
             if tree is not None and tree.is_voting and not polling:
+                if (breakage := tree.breakage()) is not None:
+                    self.explain(breakage)
                 tree.await_news(_GLANCE_SECONDS / 2)
             else:
                 self._wakeup.wait(waiting.nap_seconds(now - start) if polling else _GLANCE_SECONDS)
@@ -508,17 +490,16 @@ class CallDriver:
         return {"type": "overdue", "fatal": True, "key": "", "call": None, "missing": None, **facts}
 
     def _complaint_about(self, call: Call, seconds: float) -> Message:
-        return {
-            **self._complaint(call.describe(), seconds),
-            "key": call.key if self._log else "",
-            "call": call.number if self._log else self._setup_call,
-            "missing": self._log.missing(call.key, call.number) if self._log and not call.match else None,
-        }
+        complaint = self._complaint(call.describe(), seconds)
+        if (log := self._wiring.log) is None:
+            return {**complaint, "call": self._wiring.call}
+        missing = None if call.match else log.missing(call.key, call.number)
+        return {**complaint, "key": call.key, "call": call.number, "missing": missing}
 
     def _ask_monitor(self, complaint: Message) -> CollectiveError:
         """The monitor finds the culprit and fails the group. If it does not, its own process is at fault."""
         self._send(complaint)
-        deadline = time.monotonic() + ANSWER_SECONDS + 0.35
+        deadline = time.monotonic() + ANSWER_SECONDS + 0.35 + _PROBE_SECONDS * self.size
         while self.failure is None and time.monotonic() < deadline:
             time.sleep(0.002)
         processes = self._failures.processes or []

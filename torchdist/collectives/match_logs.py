@@ -3,10 +3,9 @@
 import struct
 from collections import deque
 from collections.abc import Callable
-from itertools import accumulate
 from typing import Protocol
 
-from torchdist.collectives.control.wire import Message
+from torchdist.collectives.control.wire import Message, split
 from torchdist.collectives.matching import CallRecord, Match, Matcher, Payload
 from torchdist.collectives.transports.segment import LOG_BYTES, Segment, fence
 from torchdist.errors import CollectiveMismatchError, from_record
@@ -48,8 +47,7 @@ class MonitorLog:
         if message["type"] == "withdrawn":
             self._verdicts.append(message["call"])
             return
-        blob, ends = bytearray(message["blob"]), list(accumulate(message["sizes"]))
-        payloads: list[Payload] = [blob[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+        payloads = list[Payload](split(bytearray(message["blob"]), message["sizes"]))
         error = message["error"] and from_record(message["error"])
         assert error is None or isinstance(error, CollectiveMismatchError)
         self._verdicts.append(Match(message["call"], payloads * (self._size // len(payloads)), error))

@@ -136,16 +136,7 @@ class PeerCommunicator(Communicator):
         driver.submit(call, in_background=async_op)
         if async_op:
             return Handle(call)
-        before = activity.current.switch(activity.WAITING) if call.blocks else None
-        try:
-            if activity.is_profiled():
-                with activity.named_range(operation.doing or operation.signature):
-                    driver.wait(call)
-            else:
-                driver.wait(call)
-        finally:
-            if before is not None:
-                activity.current.switch(before)
+        driver.wait(call)
         return call.outcome()
 
     def await_gpu(self) -> None:

@@ -1,13 +1,18 @@
 """Connects a group's members into a tree. Each parent listens only until its children have called."""
 
 import contextlib
-import hmac
 import secrets
 import socket
 from collections.abc import Callable, Generator
 
 from torchdist.callsite import warn
-from torchdist.collectives.control.wire import MAX_FRAME_BYTES, MAX_GREETING_BYTES, Connection, Message
+from torchdist.collectives.control.wire import (
+    MAX_FRAME_BYTES,
+    MAX_GREETING_BYTES,
+    Connection,
+    Message,
+    is_token,
+)
 from torchdist.collectives.match_logs import MonitorLog
 from torchdist.collectives.transports.selection import Exchange
 from torchdist.collectives.tree import TreeLog, branches_of, parents_of
@@ -82,8 +87,8 @@ def _admit(
                 while True:
                     callers.append(Connection(listener.accept()[0], MAX_GREETING_BYTES))
             for caller in list(callers):
-                with contextlib.suppress(OSError, KeyError, TypeError):  # a stranger
-                    if (said := caller.receive()) and hmac.compare_digest(said[0]["secret"], secret):
+                with contextlib.suppress(OSError, KeyError):  # a stranger
+                    if (said := caller.receive()) and is_token(said[0]["secret"], secret):
                         children[caller], caller.frame_limit = branches[said[0]["rank"]], MAX_FRAME_BYTES
                         callers.remove(caller)
                         connected.callback(caller.close)

@@ -9,7 +9,6 @@ its neighbours, who tell theirs. So the monitor explains every mismatch, and all
 import select
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import xxhash
@@ -59,9 +58,8 @@ class _Payloads(NamedTuple):
         blob = bytes(message["blob"])
         if not message["ranks"]:
             return cls(blob, {})
-        ends = list(accumulate(message["sizes"]))
-        parts = [blob[start:end] for start, end in zip([0, *ends], ends, strict=False)]
-        return cls(blob[ends[-1] :], dict(zip(message["ranks"], parts, strict=True)))
+        others = dict(zip(message["ranks"], wire.split(blob, message["sizes"]), strict=True))
+        return cls(blob[sum(message["sizes"]) :], others)
 
     def fields(self) -> Message:
         parts = list(self.others.values())
@@ -117,11 +115,19 @@ class TreeLog:
         self._voting: CallRecord | None = None
         self._has_voted = False
         self._votes: dict[Connection, Message] = {}
+        self._broken: dict[Connection, OSError] = {}
         self._match: Match | None = None  # until the children have been sent all of it
 
     @property
     def is_voting(self) -> bool:
         return self._voting is not None
+
+    def breakage(self) -> OSError | None:
+        """What broke a connection from which the vote under way has yet to hear."""
+        for neighbour, error in self._broken.items() if self._match is None else ():
+            if self._votes.get(neighbour, {}).get("number") != self._next:
+                return error
+        return None
 
     def post(self, record: CallRecord, is_firm: bool = False) -> bool:
         if self._voting is not None:
@@ -166,7 +172,8 @@ class TreeLog:
         neighbour = self._neighbours[descriptor]
         try:
             messages = neighbour.receive()
-        except OSError:  # the monitor will say why
+        except OSError as error:  # as when that member has finished
+            self._broken[neighbour] = error
             self._poller.unregister(descriptor)
             return
         for message in messages:

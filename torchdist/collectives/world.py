@@ -1,5 +1,6 @@
 """All the processes of the job, connected once and shared by the strategies that are open."""
 
+import contextlib
 import itertools
 import os
 import sys
@@ -7,6 +8,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from torchdist import activity
 from torchdist.cluster import Cluster
 from torchdist.collectives.calls import Operation
 from torchdist.collectives.communicator import Communicator
@@ -36,6 +38,13 @@ def _default_groups_settings(address: str, size: int) -> dict[str, str]:
     return {name: value for name, value in settings.items() if value and name not in os.environ}
 
 
+@activity.shown_as("meeting the chief", activity.WAITING)
+def _meet(cluster: Cluster, timeout: float, store: dist.Store | None) -> Session:
+    """Meanwhile `torchdist status` shows this rank by itself."""
+    with contextlib.closing(Window(f"{cluster.host} {cluster.port}", cluster.rank, cluster.world_size)):
+        return Session(cluster, timeout, store)
+
+
 class World:
     """This process's connection to the job. It lasts until the last strategy that uses it has closed."""
 
@@ -46,8 +55,8 @@ class World:
         self._users = 0
         self._pid = os.getpid()
         self._owns_default_group = False
-        self._session = Session(cluster, timeout, store) if cluster.world_size > 1 else None
-        self._window = Window(jobs.current())
+        self._session = _meet(cluster, timeout, store) if cluster.world_size > 1 else None
+        self._window = Window.onto(jobs.current(), cluster.world_size)
         self._numbers = itertools.count() if self._session else _lone_numbers
         self.hosts = [0]  # by rank; equal for ranks that share a host
         self.address = "127.0.0.1"  # where the other ranks reach this one
@@ -96,7 +105,7 @@ class World:
 
     def disconnect(self, how: str) -> None:
         """Leave these ranks, but not the job. The default group goes too, whoever made it."""
-        self._window.close()
+        self._window.job = None
         session, self._session = self._session, None
         if session is not None:
             session.close(how=how)
@@ -108,11 +117,9 @@ class World:
 
     def reconnect(self, cluster: Cluster, store: dist.Store, term: int, patience: float) -> None:
         self._session = Session(cluster, self._timeout, store, patience)
-        self.cluster, self._numbers, self._window = (
-            cluster,
-            itertools.count(term << 32),
-            Window(self._session.job),
-        )
+        self.cluster, self._numbers = cluster, itertools.count(term << 32)
+        self._window.close()
+        self._window = Window.onto(self._session.job, cluster.world_size)
 
     @property
     def local_rank(self) -> int:

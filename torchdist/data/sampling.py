@@ -39,11 +39,17 @@ def all_bounds(sizes: list[int]) -> list[tuple[int, int]]:
 
 
 def _can_run_ahead(batch_sampler: Any) -> bool:
-    """Whether nothing can tell when it is run: after its first batch it draws from no shared generator."""
+    """Whether running it early changes nothing: after its first batch it uses no shared generator."""
     sampler = batch_sampler.sampler if type(batch_sampler) is BatchSampler else None
     return type(sampler) is SequentialSampler or (
         type(sampler) is RandomSampler and sampler.generator is None
     )
+
+
+def _drain(first: deque[int], rest: Iterator[int]) -> Iterator[int]:
+    while first:
+        yield first.popleft()
+    yield from rest
 
 
 class SliceSampler:
@@ -84,12 +90,14 @@ class SliceSampler:
         """Each rank is sent only its own indices, for many batches at once."""
         own: deque[list[int]] = deque()
         unused: deque[list[int]] = deque()  # the chief's whole batches, dealt or not
+        taken_back, undrawn = deque[int](), itertools.chain.from_iterable(index_lists)
         batch_size, rows = self._users.batch_size, 0
         while True:
-            if batch_size != self._users.batch_size and not self._users.drop_last:  # torch's would notice
-                rest = itertools.chain.from_iterable(itertools.chain(unused, index_lists))
+            # torch's batch sampler follows a change of its size in the middle of a pass, unless drop_last.
+            if batch_size != self._users.batch_size and not self._users.drop_last:
+                taken_back.extendleft(reversed([index for batch in unused for index in batch]))
                 batch_size, own, unused = self._users.batch_size, deque(), deque()
-                index_lists = iter(BatchSampler(rest, batch_size, drop_last=False))
+                index_lists = iter(BatchSampler(_drain(taken_back, undrawn), batch_size, drop_last=False))
             if own:
                 self._comm.barrier(self._name_of_call())
             else:

@@ -7,6 +7,7 @@ import json
 import socket
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from torchdist.status import protocol
 
 Job = dict[str, Any]
 
-_PATIENCE_SECONDS = 1.2
+_PATIENCE_SECONDS, _LONGEST_SECONDS = 1.2, 1.8  # for a process's own news, and for the whole job's
 _MOST_ROWS = 16  # of a job, before ranks that are alike share one
 _WATCH_SECONDS = 2.0
 
@@ -36,6 +37,7 @@ def main() -> int:
 
 def _ask(address: protocol.Address) -> Job | None:
     """As much as that process says in time. None if it has gone, or is another user's."""
+    deadline = time.monotonic() + _LONGEST_SECONDS
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_PATIENCE_SECONDS)
         try:
@@ -46,10 +48,11 @@ def _ask(address: protocol.Address) -> Job | None:
         except OSError:
             return None
         silent = {"rank": address.rank, "host": socket.gethostname(), **protocol.unknown("not answering")}
-        job = {"script": _script_of(pid), "slowest": None, "ranks": [silent]}
+        job = {"script": _script_of(pid), "pid": pid, "slowest": None, "ranks": [silent]}
         with contextlib.suppress(OSError, ValueError), connection.makefile("rb") as lines:
-            for line in lines if is_own else ():
+            for line in itertools.islice(lines, 2 * is_own):
                 job |= json.loads(line)
+                connection.settimeout(max(deadline - time.monotonic(), 0.01))
         return job if is_own else None
 
 
@@ -80,9 +83,7 @@ def jobs() -> list[Job]:
 
 
 def _as_text(value: object) -> str:
-    """A script's or a host's name may hold a terminal's control codes."""
-    text = "-" if value is None else str(value)
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text[:200])
+    return protocol.printable("-" if value is None else str(value)[:200])
 
 
 def _span(values: list[Any], form: str) -> str | None:
@@ -107,7 +108,7 @@ def _cells(alike: list[Job]) -> list[object]:
     ]
 
 
-def describe(job: Job) -> str:
+def describe(job: Job, shows_pid: bool = False) -> str:
     ranks, slowest, groups = job["ranks"], job["slowest"], dict[Any, list[Job]]()
     for row in ranks:
         is_apart = len(ranks) <= _MOST_ROWS or row["rank"] == slowest
@@ -115,17 +116,23 @@ def describe(job: Job) -> str:
     header = ["rank", "host", "step", "phase", "seconds", "where", "rows/s", *protocol.PHASES]
     table = [header, *(list(map(_as_text, _cells(alike))) for alike in groups.values())]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    title = f"{_as_text(job['script'])}: {len(ranks)} rank{'s' * (len(ranks) != 1)}"
+    name = _as_text(job["script"]) + (f" (pid {job['pid']})" if shows_pid else "")
+    title = f"{name.strip()}: {len(ranks)} rank{'s' * (len(ranks) != 1)}"
+    stalled = (row.get("awaited") for row in ranks if (row["seconds"] or 0) > 1)
+    if awaited := f"rank {slowest}" if slowest is not None else next(filter(None, stalled), None):
+        title += f", waiting for {_as_text(awaited)}"
     lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
-    return "\n".join([title + f", waiting for rank {slowest}" * (slowest is not None), *lines])
+    return "\n".join([title, *lines])
 
 
 def _status(args: argparse.Namespace) -> int:
     """Show your jobs on this host, with each rank's step, phase and line, and whom they wait for."""
-    with contextlib.suppress(KeyboardInterrupt):
+    with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
         while True:
             found = jobs()
-            text = "\n\n".join(map(describe, found)) or "No torchdist job of yours is running on this host."
+            names = Counter(["", *(job["script"] for job in found)])
+            tables = [describe(job, shows_pid=names[job["script"]] > 1) for job in found]
+            text = "\n\n".join(tables) or "No torchdist job of yours is running on this host."
             clearing = "\x1b[H\x1b[2J" * (args.watch and sys.stdout.isatty())
             print(json.dumps({"jobs": found}) if args.json else clearing + text, flush=True)
             if not args.watch:

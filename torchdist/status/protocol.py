@@ -46,4 +46,9 @@ def name_for(job: str, rank: int) -> str:
 
 
 def unknown(phase: str) -> dict[str, Any]:
-    return {"phase": phase} | dict.fromkeys(("step", "seconds", "where", "spent", "rows_a_second"))
+    return {"phase": phase} | dict.fromkeys(("step", "seconds", "where", "awaited", "spent", "rows_a_second"))
+
+
+def printable(text: str) -> str:
+    """A script's or a host's name may hold a terminal's control codes."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -327,6 +327,7 @@ class ZmqCaller:
         with without_preempting() if is_bulky else contextlib.nullcontext():
             return self._exchange(serialised, seconds, into)
 
+    @activity.shown_as("a call to the servers", activity.WAITING)
     def _exchange(
         self, serialised: dict[int, list[memoryview]], seconds: float, into: Mapping[str, Tensor]
     ) -> dict[int, Any]:
@@ -354,7 +355,8 @@ class ZmqCaller:
             for link in waiting.values():  # what is queued points at memory that the caller may now change
                 link.end()
                 link.dial()
-        activity.current.awaited = None
+            if activity.current.awaited and activity.is_training_thread():
+                activity.current.awaited = None
         return replies
 
     def close(self) -> None:

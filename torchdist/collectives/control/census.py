@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from torchdist import activity
-from torchdist.callsite import user_line
+from torchdist.callsite import own_line
 from torchdist.collectives.control.groups import Process
 from torchdist.collectives.control.pace import Pace
 from torchdist.collectives.control.wire import Message
@@ -33,7 +33,8 @@ def whereabouts() -> Message:
         "step": steps,
         "phase": PHASES[now.phase],
         "seconds": round(time.perf_counter() - now.since, 3),
-        "where": frame and user_line(frame),
+        "where": frame and own_line(frame),
+        "awaited": now.awaited,
         "spent": dict(zip(PHASES, spent, strict=True)),
         "rows_a_second": round(rows / (sum(spent) or 1), 1),
     }
@@ -43,7 +44,7 @@ def _holding_up(ranks: list[Message]) -> int | None:
     """If some have waited a while, the one that is furthest behind among those that do not."""
     if not any(each["phase"] == "waiting" and each["seconds"] > _STUCK_SECONDS for each in ranks):
         return None
-    busy = [each for each in ranks if each["phase"] != "waiting"]
+    busy = [each for each in ranks if each["phase"] not in ("waiting", "gone")]
     last = min(
         busy, key=lambda each: (each["step"] is not None, each["step"], -(each["seconds"] or 0)), default=None
     )
@@ -56,22 +57,23 @@ class Census:
     def __init__(
         self, size: int, processes: Mapping[int, Process], outlets: Mapping[int, Callable[[Message], None]]
     ) -> None:
-        self._size, self._processes, self._outlets, self._pace = size, processes, outlets, Pace()
+        self._size, self._processes, self._outlets, self.pace = size, processes, outlets, Pace()
         self._askers: set[int] = set()
         self._answers: dict[int, Message] = {}
         self._deadline = self._next_judging = 0.0
         self._named: set[int] = set()
 
     def note_beat(self, rank: int, totals: list[float]) -> None:
-        self._pace.note(rank, totals)
+        self.pace.note(rank, totals)
 
     def ask(self, asker: int) -> None:
         is_new = not self._askers
         self._askers.add(asker)
         if is_new:
-            self._answers, self._deadline = {}, time.monotonic() + ANSWER_SECONDS
+            self._answers = {}
             for outlet in list(self._outlets.values()):
                 outlet({"type": "roll_call"})
+            self._deadline = time.monotonic() + ANSWER_SECONDS
 
     def note_answer(self, rank: int, answer: Message) -> None:
         self._answers[rank] = answer
@@ -86,7 +88,7 @@ class Census:
             self._warn_of_a_straggler()
 
     def _warn_of_a_straggler(self) -> None:
-        if (found := self._pace.straggler()) and found[0] not in self._named:
+        if found := self.pace.straggler(besides=self._named):
             rank, phase, its, usual = found
             self._named.add(rank)
             logger.warning(
@@ -99,15 +101,15 @@ class Census:
         process = self._processes.get(rank)
         absence = "not started" if process is None else "not answering" if rank in self._outlets else "gone"
         row = {"rank": rank, "host": process and process.host, **self._answers.get(rank, unknown(absence))}
-        if rank in self._answers and rank in self._pace.rows_a_second:
-            row["rows_a_second"] = round(self._pace.rows_a_second[rank], 1)
+        if rank in self._answers and rank in self.pace.rows_a_second:
+            row["rows_a_second"] = round(self.pace.rows_a_second[rank], 1)
         return row
 
     def _report(self) -> None:
         askers, self._askers = self._askers, set()
         if askers:
             ranks = list(map(self._row, range(self._size)))
-            if (slowest := _holding_up(ranks)) is None and (found := self._pace.straggler(windows=1)):
+            if (slowest := _holding_up(ranks)) is None and (found := self.pace.straggler(windows=1)):
                 slowest = found[0]
             for outlet in filter(None, map(self._outlets.get, askers)):
                 outlet({"type": "census", "slowest": slowest, "ranks": ranks})

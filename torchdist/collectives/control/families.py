@@ -4,9 +4,11 @@ A group's own matcher cannot see that one rank waits in it while another waits i
 that has waited a while says where it stands in each group, and the monitor looks for a cycle.
 """
 
+import graphlib
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from torchdist.errors import CollectiveError, CollectiveMismatchError, name_ranks
@@ -47,6 +49,13 @@ class Wait(NamedTuple):
     doing: str
     expected: str | None  # what a rank that has skipped this call's check is doing
 
+    @property
+    def is_checked(self) -> bool:
+        return self.group is not None and self.places[self.group][1] == self.number
+
+
+_CallName = tuple[str, int]  # its group, and its number there
+
 
 class Family:
     """The monitor's record of those groups, in one generation."""
@@ -54,36 +63,31 @@ class Family:
     def __init__(self) -> None:
         self.failure: CollectiveError | None = None
         self.waited_in = weakref.WeakValueDictionary[int, Any]()  # each rank's registration at its last wait
-        self._waits: dict[int, Wait] = {}
+        self.waits: dict[int, Wait] = {}  # each rank's latest
 
-    def note(self, rank: int, wait: Wait) -> CollectiveError | None:
-        """Old notes do no harm: no wait in a cycle can have ended, since each needs the next to end first."""
-        self._waits[rank] = wait
-        for other in self._waits:
-            for checker, skipper in ((rank, other), (other, rank)):
-                if expected := self._skipped(self._waits[checker], self._waits[skipper]):
-                    return out_of_step({checker: self._waits[checker].doing, skipper: expected})
-        cycle = self._cycle_through(rank)
-        return out_of_step({each: self._waits[each].doing for each in cycle}) if cycle else None
+    def deadlock(self) -> CollectiveError | None:
+        """Old notes cannot mislead: no wait in a cycle can have ended, since each needs the next to end.
 
-    def _skipped(self, checker: Wait, other: Wait) -> str | None:
-        made, checked = other.places.get(checker.group or "", (0, 0))
-        is_checked = checker.group is not None and checker.places[checker.group][1] == checker.number
-        return checker.expected if is_checked and checked < checker.number <= made else None
-
-    def _awaited(self, wait: Wait) -> list[int]:
-        if wait.group is None:
-            return []
-        known = self._waits.keys() if wait.members is None else self._waits.keys() & wait.members
-        return [rank for rank in known if self._waits[rank].places.get(wait.group, (0,))[0] < wait.number]
-
-    def _cycle_through(self, start: int) -> list[int]:
-        paths, seen = [[start]], {start}
-        for path in paths:
-            for rank in self._awaited(self._waits[path[-1]]):
-                if rank == start:
-                    return path
-                if rank not in seen:
-                    seen.add(rank)
-                    paths.append([*path, rank])
-        return []
+        It searches the calls, not the ranks, so its cost is linear in the ranks.
+        """
+        # For each call, a rank that waits in it: one that has asked for its check, if there is any.
+        by_check = sorted(self.waits.items(), key=lambda pair: pair[1].is_checked)
+        calls = {(wait.group, wait.number): rank for rank, wait in by_check if wait.group}
+        blockers: dict[
+            _CallName, dict[_CallName, int]
+        ] = {}  # by call: those that hold it up, and a rank in each
+        for (group, number), waiter in calls.items():
+            wait, blockers[group, number] = self.waits[waiter], {}
+            for rank in self.waits.keys() & (wait.members or self.waits.keys()):
+                other = self.waits[rank]
+                made, checked = other.places.get(group, (0, 0))
+                if wait.expected and wait.is_checked and checked < number <= made:
+                    return out_of_step({waiter: wait.doing, rank: wait.expected})
+                if made < number and other.group:
+                    blockers[group, number].setdefault((other.group, other.number), rank)
+        try:
+            graphlib.TopologicalSorter(blockers).prepare()
+        except graphlib.CycleError as cycle:
+            ranks = [blockers[held_up][blocker] for blocker, held_up in pairwise(cycle.args[1])]
+            return out_of_step({rank: self.waits[rank].doing for rank in ranks})
+        return None

@@ -2,11 +2,14 @@
 
 import math
 import secrets
+from collections import Counter
 from dataclasses import dataclass, field
 
 from torchdist.collectives.control.families import Family
 from torchdist.collectives.matching import Matcher
 from torchdist.errors import CollectiveError, CollectiveMismatchError
+
+_MOST_ALIKE = 8  # notes of giving up at one point that are passed on
 
 
 @dataclass
@@ -61,6 +64,14 @@ class GroupState:
 
     def __post_init__(self) -> None:
         self.matcher = Matcher(self.size)
+        self._gave_up = Counter[tuple[int | None, int]]()
+
+    def is_news(self, step: int | None, completed: int) -> bool:
+        """Counts a member that gave up there. When all do, telling each of each would take N² notes."""
+        if len(self._gave_up) > self.size:
+            self._gave_up.clear()
+        self._gave_up[step, completed] += 1
+        return self._gave_up[step, completed] <= _MOST_ALIKE
 
     def present(self) -> list[Registration]:
         return [entry for entry in self.entries.values() if not entry.left]

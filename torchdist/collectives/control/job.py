@@ -75,7 +75,7 @@ class Job:
         self.lock = threading.RLock()
         self._members: dict[int, Participant] = {}
         self._numbers = itertools.count()
-        self._censuses: queue.Queue[Message] = queue.Queue()
+        self._census_askers: set[queue.Queue[Message]] = set()
         self._dropped: deque[Participant] = deque()
 
     @classmethod
@@ -110,7 +110,9 @@ class Job:
         if message["type"] == "roll_call":
             return self.send({"type": "present", "facts": census.whereabouts()})
         if message["type"] == "census":
-            return self._censuses.put(message)
+            for asker in self._census_askers.copy():
+                asker.put(message)
+            return
         if message["type"] == "stored":
             return self._monitors_store.receive(message)
         if message["type"] == "abort":
@@ -129,12 +131,14 @@ class Job:
 
     def take_census(self, seconds: float) -> Message | None:
         """What every rank is doing. None if rank 0 does not answer in that time."""
-        self._censuses = answers = queue.Queue[Message]()
+        self._census_askers.add(answers := queue.Queue[Message]())
         self.send({"type": "census"})
         try:
             return answers.get(timeout=seconds)
         except queue.Empty:
             return None
+        finally:
+            self._census_askers.remove(answers)
 
     def post(self, topic: str, note: bytes) -> None:
         """Send it to rank 0's mailbox, without waiting."""

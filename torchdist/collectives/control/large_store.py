@@ -40,14 +40,14 @@ class StoreServer:
             return
         answer = {"type": "stored", "ticket": request["ticket"]}
         try:
-            reply({**answer, "result": self._apply(request["method"], *request["arguments"])})
+            reply({**answer, "result": self._perform(request["method"], *request["arguments"])})
         except (RuntimeError, ValueError) as error:  # as when adding to what is no number
             reply({**answer, "error": str(error)})
         if request["method"] in ("set", "add", "compare_set"):
             for waiter in self._waiting.pop(request["arguments"][0], ()):
                 self.serve(*waiter)
 
-    def _apply(self, method: str, *arguments: Any) -> Any:
+    def _perform(self, method: str, *arguments: Any) -> Any:
         store: Any = self._store
         if method == "multi_get":
             return [value.hex() for value in store.multi_get(*arguments)]

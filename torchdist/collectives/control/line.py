@@ -47,7 +47,7 @@ class Line:
                 self._confirmed += 1
 
     def hold(self) -> None:
-        """Until `move`."""
+        """Keep what is sent from now on, until `move` gives it a new route."""
         with self._lock:
             self._route = None
 

@@ -6,10 +6,11 @@ import socket
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from torchdist import activity, clock
 from torchdist.collectives.control import liveness
+from torchdist.collectives.control.listeners import listening_socket
 from torchdist.collectives.control.monitor import CUT_OFF, KILLED
 from torchdist.collectives.control.wire import MAX_GREETING_BYTES, Connection, Message
 
@@ -17,24 +18,6 @@ _TICK_SECONDS = 0.1
 _MANY = 64  # connections, which are then looked over only at each beat
 _GREETING_SECONDS = 60.0
 FAREWELL_SECONDS = 5.0  # for what is still unsent on leaving
-
-
-def callers_of(listener: socket.socket) -> Iterator[socket.socket]:
-    """Until it is shut down."""
-    while True:
-        try:
-            yield listener.accept()[0]
-        except ConnectionAbortedError:
-            continue
-        except OSError:
-            return
-
-
-def listening_socket(loopback: bool) -> socket.socket:
-    """On a free port."""
-    if not loopback and socket.has_dualstack_ipv6():
-        return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
-    return socket.create_server(("127.0.0.1" if loopback else "", 0), backlog=4096)
 
 
 class Link(ABC):

@@ -44,5 +44,7 @@ def knock(address: tuple[str, int], token: str, silent_for: float, is_over: Call
         with connection, contextlib.suppress(OSError):
             if was_cut:  # or else the monitor's process is paused, and its kernel answers
                 clock.hold(seconds := min(time.monotonic() - start + 1, _LONGEST_BACKOFF))
-                connection.sendall(wire.encode({"type": "outage", "token": token, "seconds": seconds}))
+                connection.sendall(
+                    wire.encode({"type": "outage", "token": token, "seconds": seconds}), socket.MSG_NOSIGNAL
+                )
         return

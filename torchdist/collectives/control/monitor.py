@@ -1,10 +1,12 @@
 """The one place that hears from every process. It lives in rank 0 and does no I/O itself."""
 
+import contextlib
 import ipaddress
 import itertools
 import threading
+import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from torchdist.collectives.control.census import Census
@@ -67,7 +69,16 @@ class Monitor:
         self._families: weakref.WeakValueDictionary[tuple[int, str], Family] = weakref.WeakValueDictionary()
         self._turns = itertools.count()
         self._misfit: CollectiveError | None = None  # why the job can never form
+        self._unsearched: dict[Family, GroupState] = {}  # those with new waits, and a group of each
+        self._outage_ends = 0.0
         self._lock = threading.RLock()
+        self.flush: Callable[[], None] = lambda: None  # sends what the outlets have held back
+
+    @contextlib.contextmanager
+    def _acting(self) -> Iterator[None]:
+        with self._lock:
+            yield
+            self.flush()
 
     @property
     def is_complete(self) -> bool:
@@ -79,7 +90,7 @@ class Monitor:
 
     def objection(self, process: Process, world_size: int) -> CollectiveError | None:
         """Why this process can never join. A job that is still forming fails with that too."""
-        with self._lock:
+        with self._acting():
             holder = None if process.rank in self.departures else self._processes.get(process.rank)
             if 0 in self.departures or (
                 holder and (holder.machine, holder.pid) == (process.machine, process.pid)
@@ -111,7 +122,7 @@ class Monitor:
         return how and f"{self._processes[rank].describe()} {how}"
 
     def admit(self, process: Process, outlet: Callable[[Message], None]) -> None:
-        with self._lock:
+        with self._acting():
             self._processes[process.rank] = process
             self._outlets[process.rank] = outlet
             self._generations[process.rank] = 0
@@ -119,7 +130,7 @@ class Monitor:
                 outlet(message)
 
     def handle(self, sender: int, message: Message) -> None:
-        with self._lock:
+        with self._acting():
             handler = getattr(self, f"_on_{message['type']}")
             if message["type"] in _FROM_A_PROCESS:
                 handler(self._processes[sender], message)
@@ -127,16 +138,17 @@ class Monitor:
                 handler(entry, message)
 
     def tick(self) -> None:
-        with self._lock:
+        with self._acting():
             self._census.tick()
+            while self._unsearched:
+                family, group = self._unsearched.popitem()
+                if error := family.deadlock():
+                    self._fail_family(group, error)
             for slot, report in list(self._stalls.items()):
                 if report.is_over() and self._stalls.get(slot) is report:
                     del self._stalls[slot]
                     if report.complaint["fatal"] and (lead := report.lead()):
-                        self._stalls[lead.group, True] = StallReport(
-                            lead.group, lead, report.complaint, report
-                        )
-                        self._tell(lead.group.present(), {"type": "probe", "fatal": True})
+                        self._probe(StallReport(lead.group, lead, report.complaint, report))
                     elif report.complaint["fatal"]:
                         self._fail_family(report.group, report.error())
                     else:
@@ -144,7 +156,7 @@ class Monitor:
 
     def set_silent(self, rank: int, how: str | None) -> None:
         """Silence is no verdict: a rank that speaks again is back, though calls that failed stay failed."""
-        with self._lock:
+        with self._acting():
             if how is None:
                 del self.silent[rank]
             else:
@@ -153,16 +165,18 @@ class Monitor:
 
     def note_outage(self, seconds: float) -> None:
         """The network is back after that long, but TCP may not send again for as long once more."""
-        with self._lock:
-            self._tell_all({"type": "outage", "seconds": seconds})
+        with self._acting():
+            if (ends := time.monotonic() + seconds) > self._outage_ends + 0.5:  # many ranks report one
+                self._outage_ends = ends
+                self._tell_all({"type": "outage", "seconds": seconds})
 
     def lose(self, rank: int, how: str) -> None:
-        with self._lock:
+        with self._acting():
             self._on_exit(self._processes[rank], {"how": how, "finished": False, "completed": None})
 
     def serves_others(self) -> bool:
         """Whether some group can go on without rank 0's process."""
-        with self._lock:
+        with self._acting():
             return any(
                 all(entry.process.rank != 0 for entry in group.entries.values())
                 for group in self._all_groups()
@@ -336,11 +350,11 @@ class Monitor:
     def _on_waiting(self, entry: Registration, message: Message) -> None:
         if (family := entry.group.family) is not None:
             family.waited_in[entry.process.rank] = entry
-            if error := family.note(entry.process.rank, Wait(*message["wait"])):
-                self._fail_family(entry.group, error)
+            family.waits[entry.process.rank], self._unsearched[family] = Wait(*message["wait"]), entry.group
 
     def _on_gave_up(self, entry: Registration, message: Message) -> None:
-        self._tell(entry.group.present(), {**message, "rank": entry.rank})
+        if entry.group.is_news(message["step"], message["completed"]):
+            self._tell(entry.group.present(), {**message, "rank": entry.rank})
 
     def _on_overdue(self, entry: Registration, message: Message) -> None:
         group, fatal = entry.group, message["fatal"]
@@ -350,13 +364,21 @@ class Monitor:
             if group.reported >= message["completed"]:
                 return
             group.reported = message["completed"]
-        self._stalls[group, fatal] = StallReport(group, entry, message)
-        self._tell(group.present(), {"type": "probe", "fatal": fatal})
+        self._probe(StallReport(group, entry, message))
+
+    def _probe(self, report: StallReport) -> None:
+        fatal = report.complaint["fatal"]
+        self._stalls[report.group, fatal] = report
+        self._tell(report.group.present(), {"type": "probe", "fatal": fatal})
+        self.flush()
+        report.allow_time()
 
     def _on_answer(self, entry: Registration, message: Message) -> None:
         if report := self._stalls.get((entry.group, message["fatal"])):
             report.answers[entry.rank] = message
-            self.tick()
+            report.allow_time()
+            if report.is_over():
+                self.tick()
 
     def _on_abort(self, process: Process, message: Message) -> None:
         if self._aborts.setdefault(message["generation"], message) is message:
@@ -382,6 +404,7 @@ class Monitor:
         departure = _Departure(process, how, message["finished"], self._generations[process.rank])
         self.departures[process.rank] = departure
         del self._outlets[process.rank]
+        self._census.pace.forget(process.rank)
         if process.rank == 0:
             self._tell_all({"type": "farewell", "how": how})
         self._retire(process, message["completed"], lambda who, rank: PeerLostError(f"{who} {how}.", [rank]))
@@ -405,7 +428,7 @@ class Monitor:
                     del self._entries[process.rank, entry.member]
                 if not group.formed and group.failure is None:
                     self._fail(group, error)
-                if count < group.ends_after:  # or it is no news, and N ranks that leave would cost N² notes
+                if count < group.ends_after:  # only if it is news, or N ranks that leave would send N²
                     group.ends_after = count
                     news = {"type": "gone", "rank": entry.rank, "completed": count, "step": None}
                     self._tell(group.present(), {**news, "error": to_record(error)})

@@ -1,7 +1,7 @@
 """Rank 0's end of the connections to the monitor."""
 
+import contextlib
 import functools
-import hmac
 import ipaddress
 import math
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from torchdist.collectives.control.groups import Process
 from torchdist.collectives.control.line import Line
 from torchdist.collectives.control.links import Link
 from torchdist.collectives.control.monitor import KILLED, Monitor, silence
-from torchdist.collectives.control.wire import MAX_FRAME_BYTES, Connection, Message
+from torchdist.collectives.control.wire import MAX_FRAME_BYTES, Connection, Message, is_token
 from torchdist.errors import to_record
 
 _STRANDED_SECONDS = 3.0  # for a rank to call after its relay has gone
@@ -28,7 +28,8 @@ class _Peer:
     way: Connection | None
     last_heard: float
     riders: dict[int, "_Peer"] = field(default_factory=dict)
-    guests: list["_Peer"] = field(default_factory=list)  # of its host, which wait for it to open its relay
+    awaiting: list["_Peer"] = field(default_factory=list)  # ranks of its host that are to ride on it
+    relay: "_Peer | None" = None  # that it is to ride on
     port: int | None = None  # of its relay
     stranded_at: float = math.inf
 
@@ -43,10 +44,22 @@ class MonitorLink(Link):
         self._owners: dict[Connection, _Peer] = {}
         self._relays: dict[str, _Peer] = {}  # by machine: the first rank to call from it
         self._stranded: set[_Peer] = set()
+        self._holding: set[Connection] = set()
+        monitor.flush = self._flush
+
+    def _send_via(self, connection: Connection, rank: int, message: Message) -> None:
+        """A host's messages leave together, since each send may wait for the GIL while rank 0 computes."""
+        connection.hold(relay.wrap(rank, message))
+        self._holding.add(connection)
+
+    def _flush(self) -> None:
+        with contextlib.suppress(KeyError):  # rank 0's own threads flush too
+            while self._holding:
+                self._holding.pop().flush()
 
     def _greet(self, connection: Connection, message: Message) -> None:
         try:
-            if not hmac.compare_digest(message["token"], self.token):
+            if not is_token(message["token"], self.token):
                 raise ConnectionRefusedError("not a rank of this job")
             if message["type"] == "outage":
                 self._monitor.note_outage(float(message["seconds"]))
@@ -74,11 +87,11 @@ class MonitorLink(Link):
         connection.send({"type": "welcome"})
         self._monitor.admit(process, peer.line.send)
         if peer.line.may_move and process.machine != self._machine:
-            first = self._relays.setdefault(process.machine, peer)
+            first = peer.relay = self._relays.setdefault(process.machine, peer)
             if first.port is not None:
                 peer.line.send({"type": "ride", "port": first.port})
             elif first is not peer:
-                first.guests.append(peer)
+                first.awaiting.append(peer)
                 first.line.send({"type": "open_relay"})
 
     def _resume(self, peer: _Peer, way: Connection, message: Message) -> None:
@@ -90,11 +103,14 @@ class MonitorLink(Link):
         peer.way, peer.line.moves = way, message["moves"]
         if carrier is None:
             self._owners[way], way.frame_limit, route = peer, MAX_FRAME_BYTES, way.send
+            if peer.relay is not None:  # it may have left because rank 0 was paused, and not the relay
+                peer.relay.awaiting.append(peer)
         else:
-            carrier.riders[peer.rank], route = peer, functools.partial(_send_via, way, peer.rank)
+            carrier.riders[peer.rank], route = peer, functools.partial(self._send_via, way, peer.rank)
         peer.line.hold()
         route({"type": "resumed", "received": peer.line.received})
         peer.line.move(route, message["received"])
+        self._flush()
         self._note_alive(peer)
 
     def _detach(self, peer: _Peer) -> None:
@@ -135,10 +151,10 @@ class MonitorLink(Link):
             peer.line.received += 1
         if message["type"] == "relay_open":
             peer.port = message["port"]
-            while peer.guests:
-                peer.guests.pop().line.send({"type": "ride", "port": peer.port})
         else:
             self._monitor.handle(peer.rank, message)
+        while peer.awaiting and (message["type"] == "relay_open" or message.get("takes_riders")):
+            peer.awaiting.pop().line.send({"type": "ride", "port": peer.port})
 
     def beat(self, message: Message) -> None:
         self._monitor.handle(0, message)
@@ -183,7 +199,3 @@ class MonitorLink(Link):
             if peer.rank not in self._monitor.departures:
                 self._monitor.set_silent(peer.rank, _STRANDED)
         self._monitor.tick()
-
-
-def _send_via(connection: Connection, rank: int, message: Message) -> None:
-    connection.send(relay.wrap(rank, message))

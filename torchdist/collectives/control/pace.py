@@ -2,7 +2,7 @@
 
 import statistics
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from torchdist import activity
 from torchdist.status.protocol import PHASES
@@ -28,13 +28,21 @@ class Pace:
     def note(self, rank: int, totals: list[float]) -> None:
         before = self._totals.setdefault(rank, totals)
         steps, rows, *spent = (now - then for now, then in zip(totals, before, strict=True))
+        if sum(spent) > 0 and (steps or rank in self.rows_a_second):  # so it falls while the rank is stuck
+            self.rows_a_second[rank] = rows / sum(spent)
         if steps >= _LEAST_STEPS and sum(spent) > 0:
-            self._totals[rank], self.rows_a_second[rank] = totals, rows / sum(spent)
+            self._totals[rank] = totals
             self._windows.setdefault(rank, deque(maxlen=_WINDOWS)).append([each / steps for each in spent])
 
-    def straggler(self, windows: int = _WINDOWS) -> tuple[int, str, float, float] | None:
+    def forget(self, rank: int) -> None:
+        self._windows.pop(rank, None)
+
+    def straggler(
+        self, windows: int = _WINDOWS, besides: Collection[int] = ()
+    ) -> tuple[int, str, float, float] | None:
         """The rank, the phase in which it loses most, and its and the others' seconds a step in that."""
         ranks = {rank: list(each)[-windows:] for rank, each in self._windows.items() if len(each) >= windows}
+        ranks = {rank: each for rank, each in ranks.items() if rank not in besides}
         if len(ranks) < 2:
             return None
         best = {rank: min(each, key=_own_time) for rank, each in ranks.items()}

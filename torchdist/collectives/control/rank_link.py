@@ -40,9 +40,10 @@ class RankLink(Link):
 
     def deliver_to(self, deliver: Callable[[Message], None], early: list[Message]) -> None:
         """`early` came with the welcome."""
-        self._deliver = deliver
+        self._deliver, first_way = deliver, self._way
         for message in early:
-            self.on_message(self._way, message)
+            if self._way is first_way:  # after a move, the monitor sends the rest again
+                self.on_message(first_way, message)
 
     def on_message(self, connection: Connection, message: Message) -> None:
         if connection is self._way:
@@ -72,8 +73,9 @@ class RankLink(Link):
             self._how_it_left = message["how"]
         elif message["type"] == "ride":
             with contextlib.suppress(OSError):  # it then stays as it is
-                self._move_to(("127.0.0.1", message["port"]))
-                self._is_riding = True
+                if not self.stopping:
+                    self._move_to(("127.0.0.1", message["port"]))
+                    self._is_riding = True
         elif message["type"] != "open_relay":
             self._deliver(message)
         elif self._relay is None:
@@ -127,7 +129,11 @@ class RankLink(Link):
     def beat(self, message: Message) -> None:
         if self._way in self.connections and not (self._way.unsent or self.line.is_moving):
             riders = [] if self._relay is None else self._relay.take_beats()
-            self._way.send({**message, "received": self.line.received, "riders": riders})
+            facts = {
+                "riders": riders,
+                "takes_riders": self._relay is not None and not self._relay.is_dismissed,
+            }
+            self._way.send({**message, "received": self.line.received, **facts})
 
     def check(self, connection: Connection, silent_for: float) -> None:
         if self._relay is not None and connection is not self._way and connection not in self._relay.ranks:

@@ -1,10 +1,9 @@
 """In a large job, one rank of each host carries the others' messages, and combines their heartbeats."""
 
 import contextlib
-import hmac
 import socket
 
-from torchdist.collectives.control.wire import MAX_FRAME_BYTES, Connection, Message
+from torchdist.collectives.control.wire import MAX_FRAME_BYTES, Connection, Message, is_token
 
 
 def wrap(rank: int, message: Message) -> Message:
@@ -29,12 +28,12 @@ class Relay:
         self.ranks: dict[Connection, int] = {}
         self._riders: dict[int, Connection] = {}
         self._beats: dict[int, Message] = {}
-        self._is_dismissed = False
+        self.is_dismissed = False
 
     def from_rider(self, connection: Connection, message: Message) -> None:
         if connection not in self.ranks:
             token, rank = message.get("token"), message.get("rank")
-            if not (isinstance(rank, int) and hmac.compare_digest(str(token).encode(), self._token.encode())):
+            if not (isinstance(rank, int) and is_token(token, self._token)):
                 raise ConnectionRefusedError("not a rank of this job")
             self.ranks[connection], self._riders[rank] = rank, connection
             connection.frame_limit = MAX_FRAME_BYTES
@@ -46,7 +45,7 @@ class Relay:
     def note_closed(self, connection: Connection) -> None:
         if (rank := self.ranks.pop(connection, None)) is not None:
             del self._riders[rank]
-            if not self._is_dismissed:  # or it is only on its way to the monitor
+            if not self.is_dismissed:  # a dismissed rider hangs up to call the monitor, and has not died
                 self._upstream.send(wrap(rank, {"type": "hung_up"}))
 
     def to_rider(self, rank: int, message: Message) -> None:
@@ -59,7 +58,7 @@ class Relay:
 
     def dismiss(self) -> None:
         """What the riders have sent already is still passed on."""
-        self._is_dismissed = True
+        self.is_dismissed = True
         for connection in self.ranks:
             connection.flush()
             with contextlib.suppress(OSError):

@@ -106,13 +106,14 @@ class Session:
         if isinstance(error, SystemExit) and not error.code:
             error = None
         finished = error is None and how is None
-        healthy = finished and not self.job.troubled
+        # The last call's verdict, as of a save before exiting with 75, may still be going down the tree.
+        is_orderly = (finished or isinstance(error, SystemExit)) and not self.job.troubled
         self.job.leave(
             how or (f"raised {quote(error)}" if error else "finished without making this call"), finished
         )
         try:
-            if self._monitor is not None:
-                self._linger(self._monitor, _LINGER_SECONDS if healthy else 0.0)
+            if self._monitor is not None and is_orderly:
+                self._linger(self._monitor, self._timeout if finished else _LINGER_SECONDS)
         finally:
             self._rendezvous.close()
             self.link.stop()
@@ -120,13 +121,11 @@ class Session:
             if sys.excepthook == self._on_uncaught:
                 sys.excepthook = self._next_hook
 
-    def _linger(self, monitor: Monitor, seconds: float) -> None:
+    def _linger(self, monitor: Monitor, longest: float) -> None:
         """Keep the monitor up while the others complete their last calls, or run groups of their own."""
         start = time.monotonic()
         while len(monitor.departures.keys() | monitor.silent.keys()) < monitor.world_size:
-            if time.monotonic() - start >= (
-                self._timeout if seconds and monitor.serves_others() else seconds
-            ):
+            if time.monotonic() - start >= (longest if monitor.serves_others() else _LINGER_SECONDS):
                 return
             time.sleep(0.01)
 

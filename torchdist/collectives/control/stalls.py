@@ -5,6 +5,7 @@ import time
 from torchdist.collectives.control.groups import GroupState, Registration
 from torchdist.collectives.control.wire import Message
 from torchdist.errors import CollectiveError, CollectiveTimeoutError, PeerLostError, name_ranks
+from torchdist.status.protocol import printable
 
 ANSWER_SECONDS = 0.4
 NO_ANSWER = "does not answer: it is frozen, cut off or holds the GIL"
@@ -37,10 +38,14 @@ class StallReport:
         self.group, self.asker, self.complaint, self._earlier = group, asker, complaint, earlier
         self.answers: dict[int, Message] = {}
         self.asked = {entry.rank for entry in group.present()}
-        self._deadline = time.monotonic() + ANSWER_SECONDS
+        self.allow_time()
         self._missing: list[int] | None = complaint["missing"]
         if self._missing is None and group.formed and earlier is None:
             self._missing = group.matcher.missing(asker.rank, complaint["key"], complaint["call"])
+
+    def allow_time(self) -> None:
+        """From the last probe or answer, since those of a large group take a while to send and to read."""
+        self._deadline = time.monotonic() + ANSWER_SECONDS
 
     def is_over(self) -> bool:
         return len(self.answers) >= len(self.asked) or time.monotonic() > self._deadline
@@ -53,13 +58,18 @@ class StallReport:
             late = [rank for rank in self._missing if not self.answers.get(rank, {}).get("held_up")]
             if late:
                 return late
-        if (silent := sorted(self.asked - self.answers.keys())) or "broken" in self.complaint:
-            return silent
-        return [
+        silent = sorted(self.asked - self.answers.keys())
+        departed = [rank for rank in everyone if rank not in self.asked]
+        if "broken" in self.complaint:
+            return silent or departed
+        behind = [
             rank
             for rank, answer in sorted(self.answers.items())
             if not answer["held_up"] and answer["completed"] <= self.complaint["completed"]
-        ] or [rank for rank in everyone if rank not in self.asked]
+        ]
+        # One that is busy elsewhere is at fault for certain. One that is silent may only be slow to answer.
+        busy = [rank for rank in behind if self.answers[rank]["is_busy"]]
+        return (silent and (busy or silent)) or behind or departed
 
     def _state_of(self, rank: int) -> str:
         entry = self.group.entries.get(rank)
@@ -107,6 +117,6 @@ class StallReport:
         ]
         for rank in culprits[:4]:
             if rank in self.answers:
-                stack = self.answers[rank]["stack"]
+                stack = "\n".join(map(printable, self.answers[rank]["stack"].split("\n")))
                 lines.append(f"rank {self.group.known_as(rank)} is at (most recent call last):\n{stack}")
         return "\n".join(lines)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from torchdist import clock
 from torchdist.cluster import Cluster
-from torchdist.collectives.control.links import listening_socket
+from torchdist.collectives.control.listeners import listening_socket
 from torchdist.errors import CollectiveTimeoutError
 
 _NAME_SECONDS = 10.0

@@ -1,16 +1,20 @@
 """Messages on a socket: a JSON object and, beside it, raw bytes. Nothing is unpickled."""
 
 import contextlib
+import hmac
 import json
 import socket
 import struct
 import threading
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, TypeVar
 
 from torchdist import clock
 
 # "type" names the message. "blob", if present, holds bytes.
 Message = dict[str, Any]
+
+Blob = TypeVar("Blob", bytes, bytearray)
 
 MAX_FRAME_BYTES = 256 << 20
 MAX_GREETING_BYTES = 4096
@@ -21,6 +25,15 @@ def encode(message: Message) -> bytes:
     blob: bytes = message.get("blob", b"")
     text = json.dumps({**message, "blob": None}).encode()
     return _HEADER.pack(len(text), len(blob)) + text + blob
+
+
+def split(blob: Blob, sizes: list[int]) -> list[Blob]:
+    return [blob[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
+
+
+def is_token(given: object, token: str) -> bool:
+    """`given` may come from a stranger."""
+    return isinstance(given, str) and given.isascii() and hmac.compare_digest(given, token)
 
 
 class Connection:
@@ -43,6 +56,11 @@ class Connection:
         with self._sending:
             self.unsent += frame
             self.flush()
+
+    def hold(self, message: Message) -> None:
+        """It leaves with the next `send` or `flush`."""
+        with self._sending:
+            self.unsent += encode(message)
 
     def flush(self) -> None:
         with self._sending:

@@ -1,15 +1,12 @@
 """The port at which a member answers the others: one line of JSON each way, after a proof of the secret."""
 
-import contextlib
 import hmac
 import json
-import os
 import socket
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from torchdist.collectives.control.links import callers_of, listening_socket
+from torchdist.collectives.control.listeners import Listener, listening_socket
 from torchdist.collectives.control.wire import MAX_FRAME_BYTES, Message
 from torchdist.collectives.membership.views import Member
 
@@ -31,47 +28,26 @@ def proof(secret: str, name: str) -> bytes:
     return hmac.new(secret.encode(), name.encode(), "sha256").hexdigest().encode() + b"\n"
 
 
+def _line(message: Message) -> bytes:
+    return json.dumps(message).encode() + b"\n"
+
+
 class Door:
-    """Answers on threads of its own, so that it does while the training thread is busy or stuck."""
+    """Answers those that `admits` accepts the proof of."""
 
     def __init__(self, loopback: bool, admits: Callable[[bytes], bool], answer: Callable[[Message], Message]):
-        self._admits, self._answer, self._pid = admits, answer, os.getpid()
-        self._listener = listening_socket(loopback)
-        self.port: int = self._listener.getsockname()[1]
-        self._thread = threading.Thread(target=self._serve, name="torchdist-door", daemon=True)
-        self._thread.start()
-        _open.add(self)
-
-    def _serve(self) -> None:
-        for caller in callers_of(self._listener):
-            threading.Thread(target=self._attend, args=(caller,), name="door-call", daemon=True).start()
+        self._admits, self._answer, listening = admits, answer, listening_socket(loopback)
+        self.port: int = listening.getsockname()[1]
+        self.close = Listener(listening, self._attend, "torchdist-door").close
 
     def _attend(self, caller: socket.socket) -> None:
         caller.settimeout(10 * _ANSWER_SECONDS)
-        with caller, caller.makefile("rb") as lines, contextlib.suppress(OSError, ValueError):
+        with caller.makefile("rb") as lines:
             if self._admits(lines.readline(_PROOF_BYTES)):
                 answer = self._answer(json.loads(lines.readline(MAX_FRAME_BYTES)))
             else:
                 answer = {"is_stranger": True}
-            caller.sendall(json.dumps(answer).encode() + b"\n")
-
-    def close(self) -> None:
-        if self in _open and os.getpid() == self._pid:
-            self._listener.shutdown(socket.SHUT_RDWR)  # which wakes `accept`
-            self._thread.join()
-        _open.discard(self)
-        self._listener.close()
-
-
-_open: set[Door] = set()
-
-
-def _close_all() -> None:
-    for door in list(_open):
-        door.close()
-
-
-os.register_at_fork(after_in_child=_close_all)  # or a loader's worker would hide its parent's death
+            caller.sendall(_line(answer), socket.MSG_NOSIGNAL)
 
 
 def address_of(member: Member, machine: str) -> str:
@@ -81,12 +57,16 @@ def address_of(member: Member, machine: str) -> str:
 
 def ask(member: Member, machine: str, secret: str, question: Message) -> Message:
     """Raises `Gone`, or another exception if it cannot be told whether the member lives."""
+    return _ask(member, machine, secret, _line(question))
+
+
+def _ask(member: Member, machine: str, secret: str, question: bytes) -> Message:
     try:
         line = socket.create_connection((address_of(member, machine), member.port), _ANSWER_SECONDS)
     except ConnectionRefusedError:
         raise Gone from None
     with line, line.makefile("rb") as lines:
-        line.sendall(proof(secret, member.name) + json.dumps(question).encode() + b"\n")
+        line.sendall(proof(secret, member.name) + question, socket.MSG_NOSIGNAL)
         answer: Message = json.loads(lines.readline(MAX_FRAME_BYTES))
     if answer.get("is_stranger"):
         raise Stranger
@@ -97,10 +77,11 @@ def ask_all(
     members: Sequence[Member], machine: str, secret: str, question: Message
 ) -> dict[Member, Message | Gone | None]:
     """None for a member that did not answer."""
+    encoded = _line(question)
 
     def attempt(member: Member) -> Message | Gone | None:
         try:
-            return ask(member, machine, secret, question)
+            return _ask(member, machine, secret, encoded)
         except Gone as gone:
             return gone
         except (OSError, ValueError):

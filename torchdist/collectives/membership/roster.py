@@ -23,6 +23,8 @@ from torchdist.errors import PeerLostError
 
 _BUSY, _WAITING, _CONNECTING, _CONNECTED = "busy", "waiting", "connecting", "connected"
 _KNOCK_LASTS_SECONDS = 1.0
+_QUESTIONS_A_SECOND = 1000  # that the senior is asked by all the others together
+_SENIORS_ASKED = 16  # at once, when the first is silent and its whole host may be
 
 
 class Excluded(PeerLostError):
@@ -184,13 +186,13 @@ class Roster:
     def meet(self, roll: Roll) -> Invitation:
         """Wait until this process is invited, or it is its turn to invite."""
         self.begin_waiting()
-        pause = 0.002
+        pause, longest = 0.002, max(0.05, len(self.history.formed.members) / _QUESTIONS_A_SECOND)
         while (invitation := self.await_invitation(pause * _jitter())) is None:
-            pause = min(1.5 * pause, 0.05)
+            pause = min(1.5 * pause, longest)
             self.check_is_wanted()
             others = [each for each in self.history.members() if each != self.me and each not in roll.absent]
             if seniors := [each for each in others if each < self.me]:
-                self._call_roll(seniors if seniors[0] in roll.quiet else seniors[:1], roll)
+                self._call_roll(seniors[: _SENIORS_ASKED if seniors[0] in roll.quiet else 1], roll)
             else:
                 self._propose(self._call_roll(others, roll), roll)
         return invitation
