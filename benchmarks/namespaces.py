@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import signal
+import statistics
 import sys
 import tempfile
 import time
@@ -28,16 +29,22 @@ LOOPS = ("shuffled", "iterable_dataset", "batch_norm_2d")
 
 
 def many(strategy: td.Strategy) -> Any:
-    """The same answer, and then how long it takes to hear that the last rank was killed."""
+    """The same answer and a save, and then how long it takes to hear that the last rank was killed."""
     for name in LOOPS:
         assert_same(loops.run_loop(strategy, name, False), loops.run_loop(Plain(), name, False), TOLERANCE)
+    model = strategy.prepare(torch.nn.Linear(300, 300))
+    checkpointer = td.Checkpointer("run", model=model)
+    checkpointer.save()
+    assert checkpointer.restore()
+    descriptors = len(os.listdir("/proc/self/fd"))
+    strategy.barrier()
     start, victim = strategy.broadcast(time.time()), strategy.world_size - 1
     if strategy.rank == victim:
         os.kill(os.getpid(), signal.SIGKILL)
     try:
         strategy.barrier()
     except td.PeerLostError as error:
-        return [list(error.ranks) == [victim], time.time() - start]
+        return [list(error.ranks) == [victim], time.time() - start, descriptors]
     raise AssertionError("the barrier ended without the killed rank")
 
 
@@ -99,9 +106,13 @@ def run(work: str, hosts: int, ranks: int) -> list[Any]:
 
 
 def main() -> None:
-    named, seconds = zip(*run("many", 4, 8), strict=True)
-    cells = [", ".join(LOOPS), f"{sum(named)} of {len(named)}", f"{max(seconds):.2f}"]
-    show("32 processes on 4 hosts", ["loops within 1e-9", "named the killed rank", "seconds"], [cells])
+    cells = []
+    for hosts in (4, 12):
+        named, seconds, descriptors = zip(*run("many", hosts, 8), strict=True)
+        held = f"{max(descriptors)}, {statistics.median(descriptors):.0f}"
+        cells.append([f"{hosts} of 8", f"{sum(named)} of {len(named)}", f"{max(seconds):.2f}", held])
+    columns = ["hosts", "named the killed rank", "seconds", "descriptors: most, median"]
+    show(f"Real processes, within 1e-9 in {', '.join(LOOPS)}", columns, cells)
     rows = [
         Row(f"{name}, 2 hosts of {ranks}", times["ours"], times["DDP"], 1.0 if ranks == 1 else 1.1)
         for ranks in (1, 2)

@@ -23,7 +23,7 @@ from torchdist.collectives.calls import Operation
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.control import wire
 from torchdist.collectives.control.groups import Process
-from torchdist.collectives.control.line import MOST_DIRECT_RANKS
+from torchdist.collectives.control.line import is_large
 from torchdist.collectives.control.monitor import KILLED, Monitor
 from torchdist.collectives.control.monitor_link import MonitorLink
 from torchdist.collectives.control.rank_link import RankLink
@@ -165,6 +165,11 @@ def _process(rank: int) -> Process:
     return Process(rank, f"host {rank // ON_A_HOST}", rank, str(rank // ON_A_HOST), "10.0.0.1")
 
 
+def _entry(rank: int, size: int) -> wire.Message:
+    group = {"type": "enter", "member": 0, "generation": 0, "key": "step", "size": size, "family": "a"}
+    return {**group, "rank": rank, "transport": "auto", "where": "train.py:3"}
+
+
 class Crowd:
     """The monitor's link and every other rank's, each on its own thread, over loopback."""
 
@@ -186,6 +191,24 @@ class Crowd:
                 time.sleep(0.001)
             self.most_sockets = max(self.most_sockets, len(self.links[0].connections))
 
+    def seconds_to_name(self, victim: int) -> float:
+        """From its sockets closing until every other rank has heard. All share this process's one GIL."""
+        others = [rank for rank in range(len(self.links)) if rank != victim]
+
+        def await_news(kind: str) -> None:
+            for rank in others:
+                while not any(each["type"] == kind for each in self.heard[rank]):
+                    time.sleep(0.002)
+
+        self.monitor.handle(0, _entry(0, len(self.links)))
+        for rank, link in enumerate(self.links[1:], 1):
+            link.line.send(_entry(rank, len(self.links)))
+        await_news("formed")
+        start = time.perf_counter()
+        self.links.pop(victim).stop()  # with no word of leaving, as when it is killed
+        await_news("gone")
+        return time.perf_counter() - start
+
     def close(self) -> None:
         with ThreadPoolExecutor(64) as pool:
             list(pool.map(lambda link: link.stop(), reversed(self.links)))
@@ -203,7 +226,7 @@ def _index(rank: int, size: int) -> dict[str, Any]:
 def _receipt(rank: int, size: int) -> bytes:
     """In a large job, a host's first rank hands in the others' indexes too."""
     host = range(rank, rank + ON_A_HOST * (rank % ON_A_HOST == 0))
-    tensors = manifest.combine(_index(each, size) for each in (host if size > MOST_DIRECT_RANKS else [rank]))
+    tensors = manifest.combine(_index(each, size) for each in (host if is_large(size) else [rank]))
     files = {manifest.file_name(rank): {"bytes": 9600}}
     return json.dumps({"facts": {}, "items": {}, "tensors": tensors, "files": files}).encode()
 
@@ -223,14 +246,28 @@ def _monitor_costs(size: int) -> Iterator[tuple[str, float, int, int]]:
         call = {"type": "join", "member": 0, "call": -1, "key": "", "signature": "set-up", "where": ""}
         from_all(lambda rank: {**call, "blob": payload(rank)})
 
+    def ask_store(method: str, *arguments: Any) -> wire.Message:
+        return {"type": "store", "ticket": 0, "awaits": [], "method": method, "arguments": arguments}
+
     def start() -> None:
         for rank in range(size):
             monitor.admit(_process(rank), count)
-        group = {"type": "enter", "member": 0, "generation": 0, "key": "step", "size": size, "family": "a"}
-        from_all(lambda rank: {**group, "rank": rank, "transport": "auto", "where": "train.py:3"})
+        from_all(lambda rank: _entry(rank, size))
         meet(lambda rank: b"[]" if rank % ON_A_HOST else json.dumps([rank, 9, 12345]).encode())
         for _ in range(3):
             meet(lambda _: b"")
+        if is_large(size):  # gloo's addresses: the default group's, and those of the hosts' leaders
+            from_all(lambda rank: ask_store("set", f"default/{rank}", "00" * 200))
+            keys = [f"leaders/{rank}" for rank in range(0, size, ON_A_HOST)]
+            from_all(lambda rank: ask_store("set", f"leaders/{rank}", "00" * 200), range(0, size, ON_A_HOST))
+            for method in ("check", "multi_get"):
+                from_all(lambda _, method=method: ask_store(method, keys), range(0, size, ON_A_HOST))
+
+    def wait_twice() -> None:
+        for call in (10, 20):
+            note = [{"step": [call, call]}, "step", call, None, "barrier()", None]
+            from_all(lambda _, note=note: {"type": "waiting", "member": 0, "wait": note}, range(1, size))
+            monitor.tick()
 
     def beat() -> None:
         from_all(lambda _: {"type": "beat", "totals": activity.current.totals()})
@@ -245,10 +282,17 @@ def _monitor_costs(size: int) -> Iterator[tuple[str, float, int, int]]:
         leaving = {"type": "exit", "how": "raised PeerLostError", "finished": False, "completed": {"0": 7}}
         from_all(lambda _: leaving, range(size - 1))
 
-    (crowd := Crowd(size)).close()
+    with contextlib.closing(Crowd(size)) as crowd:
+        yield (
+            "until all have heard of a killed rank (wall time)",
+            crowd.seconds_to_name(size - 1),
+            0,
+            crowd.most_sockets,
+        )
     for name, work in {
         "start-up": start,
         "heartbeats, every 2 s": beat,
+        "two long waits for rank 0": wait_twice,
         "a save": save,
         "a lost rank, and all leaving": lose,
     }.items():

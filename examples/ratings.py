@@ -1,5 +1,6 @@
 """Reads a file of ratings, in the forms that people have them."""
 
+import codecs
 import csv
 import re
 from pathlib import Path
@@ -20,12 +21,14 @@ class BadRatings(ValueError):
 
 def _text(path: Path) -> str:
     try:
-        text = path.read_text("utf-8-sig", errors="surrogateescape")  # ids need only stay distinct
+        data = path.read_bytes()
     except OSError as error:
         raise BadRatings(f"it cannot be read: {error.strerror}") from None
-    if "\0" in text:
-        raise BadRatings("it is not plain text in UTF-8. Unpack it, or save it as CSV in UTF-8")
-    return text
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # Excel's "Unicode Text"
+        return data.decode("utf-16", errors="replace")
+    if b"\0" in data:
+        raise BadRatings("it is not plain text. Unpack it, or save it as CSV")
+    return data.decode("utf-8-sig", errors="surrogateescape")  # ids need only stay distinct
 
 
 def _numbers(column: pd.Series) -> pd.Series:

@@ -2,7 +2,7 @@
 
 import torch
 
-from torchdist.data.feed import Distributor
+from torchdist.data.distributor import Distributor
 from torchdist.embedding.peers import PeerStore
 from torchdist.embedding.shards import TableStore
 from torchdist.strategies.common.gradients.sync import GradientSync

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torchdist import exiting
-from torchdist.checkpoint.training import Elasticity
+from torchdist.checkpoint.elasticity import Elasticity
 from torchdist.cluster import Cluster
 from torchdist.collectives.control.job import DEFAULT_TIMEOUT
 from torchdist.collectives.mesh import Mesh

@@ -44,6 +44,12 @@ def everything(shape: Sequence[int]) -> Region:
     return Region(range(shape[0]), True) if shape else Region(range(1))
 
 
+def chunk(span: range, index: int, count: int) -> range:
+    """One of that many parts, as `torch.chunk` and so DTensor cut. The last ones may be short or empty."""
+    length = -(-len(span) // count)
+    return span[index * length : (index + 1) * length]
+
+
 class StoredPiece(NamedTuple):
     """One region of a stored tensor, and how to read its bytes."""
 

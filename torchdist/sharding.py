@@ -14,7 +14,7 @@ from torchdist import context
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.mesh import Mesh
 from torchdist.raw import is_dtensor, local
-from torchdist.regions import Region, Stored, everything
+from torchdist.regions import Region, Stored, chunk, everything
 
 Pieces = list[tuple[Region, Tensor]]
 Extent = Literal["own", "full"]
@@ -132,9 +132,8 @@ class Block(Sharding):
         cuts = list(zip(self._axes, self._places[rank], strict=True))
         # FSDP2 cuts again what tensor parallelism has cut, though its axis is first. It is marked strided.
         for axis, index in sorted(cuts, key=lambda cut: hasattr(self._placements[cut[0]], "split_factor")):
-            span = spans[dim := self._placements[axis].dim]
-            length = -(-len(span) // self._sizes[axis])
-            spans[dim] = span[index * length : (index + 1) * length]
+            dim = self._placements[axis].dim
+            spans[dim] = chunk(spans[dim], index, self._sizes[axis])
         has_columns = len(spans) > 1 and len(spans[1]) != self._shape[1]
         return Region(spans[0], True, spans[1] if has_columns else None)
 

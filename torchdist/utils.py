@@ -8,7 +8,7 @@ from torch import nn
 
 from torchdist import context, variables
 from torchdist.checkpoint import preemption
-from torchdist.data.feed import Distributor
+from torchdist.data.distributor import Distributor
 from torchdist.parameters import uncompiled
 
 __all__ = [

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchdist import gpu
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.matching import Payload
+from torchdist.collectives.numbering import numbers_in
 from torchdist.collectives.transfers import Transfers
 from torchdist.errors import name_ranks
 from torchdist.memory import undo
@@ -78,7 +79,7 @@ class Audit:
         self._local.update(local_layers)
 
     def regroup(self, term: int) -> None:
-        self._numbers, self._steps = itertools.count(term << 32), 0
+        self._numbers, self._steps = numbers_in(term), 0
 
     def keep_undo_point(self) -> None:
         undo.on_undo(functools.partial(setattr, self, "_steps", self._steps))

@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm  # the base of every kind, as 
 from torch.overrides import TorchFunctionMode
 
 from torchdist.collectives.communicator import Communicator
+from torchdist.collectives.numbering import numbers_in
 from torchdist.data import Slice, SliceTracker
 from torchdist.eager import eager
 from torchdist.patches import Change, Patches
@@ -178,7 +179,7 @@ class GlobalBatchNorm:
 
     def regroup(self, term: int) -> None:
         """A joiner has not prepared the models that the loop did."""
-        self._models = itertools.count(term << 32)
+        self._models = numbers_in(term)
 
     def local_layers(self, model: nn.Module) -> dict[str, nn.Module]:
         layers = ((name, module) for name, module in model.named_modules() if keeps_statistics(module))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchdist import gpu, trees
-from torchdist.checkpoint.training import Elasticity
+from torchdist.checkpoint.elasticity import Elasticity
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.mesh import Mesh
 from torchdist.data import Slice

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 
 from torchdist.callsite import warn
 from torchdist.checkpoint import joining
+from torchdist.checkpoint.elasticity import Elasticity
 from torchdist.checkpoint.storage import Storage, storage_at
-from torchdist.checkpoint.training import Elasticity
 from torchdist.cluster import Cluster, tokens
 from torchdist.cluster.restarts import LauncherNotes
 from torchdist.collectives import codec

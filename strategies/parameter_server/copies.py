@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torchdist import gpu
 from torchdist.collectives.communicator import Communicator
+from torchdist.collectives.numbering import numbers_in
 from torchdist.collectives.operations import describe
 from torchdist.embedding.shards import shard_of
 from torchdist.parameters import is_persistent
@@ -63,7 +64,7 @@ class Copies:
 
     def regroup(self, term: int) -> None:
         """The servers may be a step ahead, or have half of one. The next update sends them every weight."""
-        self._numbers = itertools.count(term << 32)
+        self._numbers = numbers_in(term)
         for copy in self._all():
             copy.mark = None
 

@@ -11,7 +11,7 @@ import torch
 
 from torchdist import randomness
 from torchdist.data import Slice, agreement, batches, sampling, sources
-from torchdist.data.feed import Distributor
+from torchdist.data.distributor import Distributor
 from torchdist.data.reader import Reader, is_indexed
 from torchdist.strategies.parameter_server.servers import Servers
 from torchdist.strategies.setup import Setup

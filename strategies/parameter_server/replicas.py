@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchdist.callsite import warn
+from torchdist.collectives.numbering import numbers_in
 from torchdist.eager import eager
 from torchdist.embedding.shards import shard_of
 from torchdist.parameters import parameters_of
@@ -58,7 +59,7 @@ class ServerReplicas(Replicas):
 
     def _regroup(self, term: int) -> None:
         """A joiner has not made the calls that the loop did, so numbers start from one that all know."""
-        self._optimizer_numbers, self._restores = itertools.count(term << 32), itertools.count(term << 32)
+        self._optimizer_numbers, self._restores = numbers_in(term), numbers_in(term)
 
     def placement(self) -> dict[str, list[str]]:
         return {

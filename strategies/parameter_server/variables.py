@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchdist.collectives.numbering import numbers_in
 from torchdist.collectives.operations import describe
 from torchdist.collectives.relayed import Alone
 from torchdist.strategies.parameter_server import roles
@@ -109,7 +110,7 @@ class ServerVariables(VariableHome):
         setup.on_regroup.append(self._regroup)
 
     def _regroup(self, term: int) -> None:
-        self._made = self._turns = term << 32
+        self._made = self._turns = next(numbers_in(term))
 
     def step_store(self, counter: StepCounter) -> VariableStore:
         return self.steps  # the first server counts the updates of all workers

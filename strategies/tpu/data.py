@@ -8,7 +8,7 @@ from torch import Tensor
 from torchdist import randomness, trees
 from torchdist.collectives.communicator import Communicator
 from torchdist.data import Slice, batches, sources
-from torchdist.data.feed import Distributor
+from torchdist.data.distributor import Distributor
 from torchdist.embedding import inputs
 from torchdist.errors import ReplicaMismatchError, dissenters
 from torchdist.strategies.setup import Setup

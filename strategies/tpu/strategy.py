@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torchdist import cluster as clusters
 from torchdist import context, randomness
 from torchdist.cluster import Cluster
-from torchdist.cluster.variables import Variables
+from torchdist.cluster.variables import Variables, host_of
 from torchdist.collectives.relayed import Alone
 from torchdist.eager import eager
 from torchdist.patches import Change
@@ -145,7 +145,7 @@ def _describe_pod(cluster: Cluster, runtime: Runtime) -> Cluster:
         # That is torch_xla's answer where each slice is one host.
         if host == "localhost" and (coordinator := variables.text("MEGASCALE_COORDINATOR_ADDRESS")):
             rank = variables.integer("MEGASCALE_SLICE_ID", 0, runtime.hosts - 1) or 0
-            host = coordinator.partition(":")[0]
+            host = host_of(coordinator)
         cluster = dataclasses.replace(
             cluster, launcher="tpu", rank=rank, world_size=runtime.hosts, host=host, port=port
         )

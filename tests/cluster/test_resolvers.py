@@ -246,3 +246,12 @@ def test_the_check_command(jobs, launcher):
         1,
     )
     assert facts["latency_us"] > 0 < facts["bandwidth_mb_per_s"]
+
+
+@pytest.mark.parametrize(
+    ("text", "host"), [("fd00::1", "fd00::1"), ("[fd00::1]:8471", "fd00::1"), ("p:8471", "p"), ("p:1:q", "p")]
+)
+def test_a_tpu_hosts_address_loses_only_its_port(text, host):
+    from torchdist.cluster import tpu
+
+    assert tpu.resolve({"TPU_WORKER_HOSTNAMES": text}).host == host

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import torch
 
 from torchdist import trees
+from torchdist.checkpoint.elasticity import Elasticity
 from torchdist.checkpoint.items import Item
-from torchdist.checkpoint.training import Elasticity, Training
+from torchdist.checkpoint.training import Training
 from torchdist.raw import is_dtensor
 from torchdist.sharding import is_partial
 

@@ -2,41 +2,34 @@
 
 import contextlib
 import logging
-import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch
-import torch.distributed as dist
 
 from torchdist import activity
 from torchdist.checkpoint import handover, joining, ownership, shards
 from torchdist.checkpoint.archive import Archive
 from torchdist.checkpoint.completeness import check_complete
+from torchdist.checkpoint.elasticity import Elasticity
 from torchdist.checkpoint.keeping import Keeper, spread_item
+from torchdist.checkpoint.losses import Losses, chain, is_sign_of_loss
 from torchdist.checkpoint.modes import Modes
 from torchdist.checkpoint.preemption import EXIT_CODE, Watch
-from torchdist.checkpoint.training import Elasticity
+from torchdist.checkpoint.survivors import Report, choose
 from torchdist.collectives.membership.membership import NoJob
 from torchdist.collectives.membership.roster import Excluded, Failed, Finished, Outvoted
 from torchdist.errors import (
     CheckpointError,
-    CollectiveAbortedError,
-    CollectiveTimeoutError,
     Dismissed,
-    PeerLostError,
     name_ranks,
     quote,
 )
 from torchdist.sharding import is_partial
 
 T = TypeVar("T")
-
-_MOST_LOSSES = 10  # in a row, with no new step between them
-_MOST_FALSE_ALARMS = 2  # likewise, of errors after which every rank is still there
-_BROKEN_CONNECTION = re.compile(r"Connection (closed|reset) by|[gG]loo/transport|Broken pipe")  # gloo's words
 
 logger = logging.getLogger("torchdist")
 
@@ -56,19 +49,6 @@ class Stepper(Protocol):
     def restore(self) -> bool: ...
     def save(self) -> None: ...
     def wait(self) -> None: ...
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """It, and what it was raised from."""
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
-def _is_sign_of_loss(error: BaseException) -> bool:
-    return isinstance(
-        error, PeerLostError | CollectiveTimeoutError | CollectiveAbortedError | dist.DistError
-    ) or (type(error) is RuntimeError and _BROKEN_CONNECTION.search(str(error)) is not None)
 
 
 class ElasticRun:
@@ -102,8 +82,7 @@ class ElasticRun:
         self._description: dict[str, Any] = {}  # what a joiner must share
         self._trained_in = self._membership.view
         self._cause: BaseException | None = None  # of the re-forming under way
-        self._first_cause: BaseException | None = None  # since the last new step
-        self._furthest = self._losses = self._false_alarms = 0
+        self._losses = Losses()
         self._objection: str | None = None  # to going on
 
     # Before the first call
@@ -194,13 +173,13 @@ class ElasticRun:
                 "accumulate gradients over smaller batches"
             )
             return True
-        return any(map(_is_sign_of_loss, _chain(error)))
+        return is_sign_of_loss(error)
 
     def _interrupt(self, error: BaseException | None, leavers: list[int]) -> None:
         self._keeper.end()
         self._membership.interrupt(error, leavers)
         self._cause = self._cause or error
-        for each in _chain(error):
+        for each in chain(error):
             traceback.clear_frames(each.__traceback__)  # they hold the step's activations, and its loaders
         for archive in self._training.archives():
             archive.abandon_save()
@@ -273,12 +252,19 @@ class ElasticRun:
         ownership.supersede(self._membership.departed())
         for archive in self._training.archives():
             archive.regroup(is_runs=archive is self._archive)
-        mine: dict[str, Any] = {"whole": whole, "is_member": self._is_member, "objection": self._objection}
-        mine |= {"has_trained": self._has_trained, "steps": self._stepper.steps, "shards": holding}
-        mine |= {"is_unsaved": self._is_unsaved, "has_returned": bool(self._results)}
-        reports = comm.gather_values(mine, "re-forming")
-        self._count_loss(bool(lost) or any(each["objection"] for each in reports))
-        is_over = all(each["has_returned"] for each in reports) and self._keeper.is_replicated()
+        mine = Report(
+            whole=whole,
+            shards=holding,
+            steps=self._stepper.steps,
+            is_member=self._is_member,
+            has_trained=self._has_trained,
+            has_returned=bool(self._results),
+            is_unsaved=self._is_unsaved,
+            objection=self._objection,
+        )
+        reports = [Report(*each) for each in comm.gather_values(list(mine), "re-forming")]
+        self._losses.note(mine.steps, self._cause, bool(lost) or any(each.objection for each in reports))
+        is_over = all(each.has_returned for each in reports) and self._keeper.is_replicated()
         is_from_memory = is_over or self._take_state(reports)
         self._is_member, self._is_unsaved = True, False
         self._archive.claim("re-forming")
@@ -292,71 +278,49 @@ class ElasticRun:
         ):  # the loss cut a save short
             self._stepper.save()
 
-    def _count_loss(self, is_real: bool) -> None:
-        if self._stepper.steps > self._furthest:
-            self._furthest, self._losses, self._false_alarms, self._first_cause = (
-                self._stepper.steps,
-                0,
-                0,
-                None,
-            )
-        if (cause := self._cause) is None:
-            return
-        self._first_cause, self._losses = self._first_cause or cause, self._losses + 1
-        self._false_alarms += not is_real
-        is_ours = isinstance(cause, PeerLostError | CollectiveTimeoutError) or self._membership.is_echo(cause)
-        if not is_real and (not is_ours or self._false_alarms > _MOST_FALSE_ALARMS):
-            raise cause
-
-    def _take_state(self, reports: list[dict[str, Any]]) -> bool:
+    def _take_state(self, reports: list[Report]) -> bool:
         """False if it had to come from a checkpoint."""
-        comm, wholes = self._comm, [each["whole"] for each in reports]
-        holdings: dict[int, list[Any]] = {}  # by step
-        for each in reports:
-            if each["whole"] is not None:
-                holdings.setdefault(each["whole"][0], []).append(each["shards"])
-        complete = {steps for steps, each in holdings.items() if shards.cover_every_shard(each)}
-        best = max((each for each in wholes if each is not None and each[0] in complete), default=None)
-        needy = [
-            rank for rank, whole in enumerate(wholes) if best is None or whole is None or whole[0] != best[0]
-        ]
+        comm, choice = self._comm, choose(reports)
         self._results.clear()
         self._modes.put_back()
         for feed in self._feeds:
             feed.abandon()
-        if comm.rank in needy:
+        if choice is None or comm.rank in choice.needy:
             self._keeper.forget()
-        if best is None:
-            is_unsaved = all(each["is_unsaved"] for each in reports if each["is_member"])
-            if is_unsaved and self._archive.newest_steps() is not None:
-                raise CheckpointError(
-                    "A rank was lost before checkpointer.run() had saved the state that it began with, and "
-                    f"the checkpoints in {self._archive.folder} are older. Start the job again."
-                )
-            self._elasticity.reshard()
-            if not self._stepper.restore() and (
-                any(each["has_trained"] for each in reports)
-                or any(is_partial(each) for model in self._training.models() for each in model.parameters())
-            ):
-                raise CheckpointError(
-                    "The remaining ranks lack the complete state of any one step, and "
-                    f"{self._archive.folder} has no checkpoint. Start the job again."
-                )
-            if self._archive.newest_steps() is None:
-                self._stepper.save()
-                self._stepper.wait()
+        if choice is None:
+            self._go_back_to_a_checkpoint(reports)
             return False
-        source = wholes.index(best)
+        steps, source, needy = choice
         if comm.rank not in needy:
             self._keeper.put_back(as_chief=comm.rank == source)
         if needy and comm.rank in (source, *needy):
             handover.to_needy(self._items, self._training, self._elasticity.among([source, *needy]))
-        if any(each["shards"] for each in reports):
+        if any(each.shards for each in reports):
             self._keeper.forget()  # a loss in the middle leaves only a checkpoint
             handover.to_new_shards(self._items, self._training, source, comm.rank not in needy)
         handover.to_all(self._items, self._training, source)
-        self._stepper.steps = best[0]
+        self._stepper.steps = steps
         return True
+
+    def _go_back_to_a_checkpoint(self, reports: list[Report]) -> None:
+        is_unsaved = all(each.is_unsaved for each in reports if each.is_member)
+        if is_unsaved and self._archive.newest_steps() is not None:
+            raise CheckpointError(
+                "A rank was lost before checkpointer.run() had saved the state that it began with, and "
+                f"the checkpoints in {self._archive.folder} are older. Start the job again."
+            )
+        self._elasticity.reshard()
+        if not self._stepper.restore() and (
+            any(each.has_trained for each in reports)
+            or any(is_partial(each) for model in self._training.models() for each in model.parameters())
+        ):
+            raise CheckpointError(
+                "The remaining ranks lack the complete state of any one step, and "
+                f"{self._archive.folder} has no checkpoint. Start the job again."
+            )
+        if self._archive.newest_steps() is None:
+            self._stepper.save()
+            self._stepper.wait()
 
     def _announce(self) -> None:
         elasticity, archive = self._elasticity, self._archive
@@ -365,9 +329,9 @@ class ElasticRun:
         self._comm.barrier("checkpointer.run()")
         elasticity.note_running(archive.location)
 
-    def _report(self, reports: list[dict[str, Any]], lost: list[Any], is_from_memory: bool) -> None:
+    def _report(self, reports: list[Report], lost: list[Any], is_from_memory: bool) -> None:
         ranks = [self._trained_in.members.index(each) for each in lost]
-        joined = sum(not each["is_member"] for each in reports)
+        joined = sum(not each.is_member for each in reports)
         how = "left" if self._cause is None else "lost"
         news = [f"{how} {name_ranks(ranks)} ({', '.join(map(str, lost[:8]))})"] if lost else []
         news += [f"{joined} joined"] * bool(joined)
@@ -376,26 +340,23 @@ class ElasticRun:
         if not is_from_memory:
             spread = spread_item(self._items, self._training)
             why = f"{spread} is spread over the ranks" if spread else "no survivor held a whole step"
-            repeated = max(each["steps"] for each in reports) - self._stepper.steps
+            repeated = max(each.steps for each in reports) - self._stepper.steps
             words += f", the newest checkpoint, since {why}. That repeats {repeated} steps"
         logger.log(logging.INFO if self._cause is None else logging.WARNING, "torchdist: %s.", words)
 
-    def _stop_if_need_be(self, reports: list[dict[str, Any]], is_from_memory: bool) -> None:
+    def _stop_if_need_be(self, reports: list[Report], is_from_memory: bool) -> None:
         size, least = self._comm.size, self._elasticity.min_replicas
-        why = next(filter(None, (each["objection"] for each in reports)), None)
+        why = next(filter(None, (each.objection for each in reports)), None)
         if why is None and size < least:
             why = f"only {size} ranks are left, and min_replicas is {least}"
-        is_hopeless = self._comm.agree("re-forming", self._losses >= _MOST_LOSSES)
+        is_hopeless = self._comm.agree("re-forming", self._losses.are_too_many)
         if why is None and not is_hopeless:
             return
         if is_from_memory and self._archive.newest_steps() != self._stepper.steps:
             self._stepper.save()
             self._stepper.wait()
         if why is None:
-            raise Failed(
-                f"Ranks were lost {_MOST_LOSSES} times with no new step between. The first cause: "
-                f"{quote(self._first_cause or Exception())}"
-            )
+            raise self._losses.error()
         if self._comm.rank == 0:
             with contextlib.suppress(OSError):
                 print(

@@ -3,21 +3,17 @@
 import contextlib
 import os
 import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from torchdist.checkpoint.storage import Storage
-from torchdist.cluster.restarts import LauncherNotes
+from torchdist.checkpoint.elasticity import Elasticity
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.control.job import DEFAULT_TIMEOUT
-from torchdist.collectives.membership.membership import Membership
 from torchdist.collectives.peers import check_timeout
-from torchdist.data.feed import Feed
 from torchdist.updater import Updater
 
 
@@ -28,74 +24,6 @@ def default_timeout() -> float:
         return check_timeout(float(text or DEFAULT_TIMEOUT))
     except ValueError:
         raise ValueError(f"TORCHDIST_TIMEOUT={text!r:.40} must be a number of seconds.") from None
-
-
-class Elasticity(ABC):
-    """What a strategy with `min_replicas` adds."""
-
-    membership: Membership
-    launcher: LauncherNotes
-    min_replicas: int
-    first_size: int
-    is_running = False
-
-    @property
-    @abstractmethod
-    def is_guest(self) -> bool:
-        """Whether this is a joiner that is still setting up."""
-
-    @property
-    @abstractmethod
-    def takes_joiners(self) -> bool: ...
-
-    @abstractmethod
-    def refuse(self, what: str) -> None:
-        """Raise for something that cannot follow a change of ranks."""
-
-    @abstractmethod
-    def check_may_train(self, call: str) -> None: ...
-
-    @abstractmethod
-    def replay(self, call: str, result: Any) -> Any:
-        """Log what a call in the set-up has brought from the chief. A joiner gets the logged result."""
-
-    @abstractmethod
-    def note_group_call(self) -> None: ...
-
-    @abstractmethod
-    def optimizers(self) -> list[Optimizer]: ...
-
-    @abstractmethod
-    def feeds(self) -> list[Feed]: ...
-
-    @abstractmethod
-    def facts(self) -> dict[str, str]:
-        """The settings that a joiner must share."""
-
-    @abstractmethod
-    def check_belongs(self, description: dict[str, Any], storage: Storage) -> None: ...
-
-    @abstractmethod
-    def running(self, description: dict[str, Any]) -> contextlib.AbstractContextManager[None]: ...
-
-    @abstractmethod
-    def note_running(self, location: str) -> None:
-        """Tell the launcher, in each group."""
-
-    @abstractmethod
-    def let_go(self) -> None:
-        """Drop the interrupted step, and whatever holds the old group's connections."""
-
-    @abstractmethod
-    def regroup(self) -> None:
-        """On all ranks of the new group."""
-
-    @abstractmethod
-    def reshard(self) -> None:
-        """Give the sharded weights new, empty shards, for that group."""
-
-    @abstractmethod
-    def among(self, ranks: Sequence[int]) -> Communicator: ...
 
 
 class Training:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchdist.cluster.description import Cluster, is_loopback
-from torchdist.cluster.variables import MAX_RANKS, Variables
+from torchdist.cluster.variables import MAX_RANKS, Variables, split_address
 
 REPLICA = "_TORCHDIST_REPLICA"  # set for the processes that a task starts
 
@@ -17,7 +17,6 @@ _JOBS = {
     "ps": "ps", "workerpool2": "ps",
     "evaluator": "evaluator", "workerpool3": "evaluator",
 }  # fmt: skip
-_ADDRESS = re.compile(r"(?:grpc://)?(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})", re.IGNORECASE)
 _TASK_KEYS = {"type", "trial", "cloud"}  # besides the index, which some writers leave out when it is 0
 _FORM = '{"cluster": {"worker": ["host:port", ...]}, "task": {"type": "worker", "index": 0}}'
 
@@ -33,10 +32,10 @@ def _job(name: Any) -> str:
 
 
 def parse_address(text: Any) -> tuple[str, int]:
-    found = _ADDRESS.fullmatch(text.strip()) if isinstance(text, str) else None
-    if found is None or not 0 < int(found[3]) < 65536:
+    host, port = (isinstance(text, str) and split_address(text.strip())) or ("", None)
+    if port is None:
         raise _fault(f"has the address {text!r:.60}, which is not host:port")
-    return found[1] or found[2], int(found[3])
+    return host, port
 
 
 def _machine(text: Any) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from torchdist.cluster.description import Cluster
-from torchdist.cluster.variables import MAX_RANKS, Variables
+from torchdist.cluster.variables import MAX_RANKS, Variables, host_of
 
 _FIX = "Set TPU_WORKER_HOSTNAMES to the pod's hosts, apart by commas, and TPU_WORKER_ID to this one's place."
 
@@ -29,7 +29,7 @@ def resolve(environ: Mapping[str, str]) -> Cluster | None:
         launcher="tpu",
         rank=before + (variables.integer("TPU_WORKER_ID", 0, len(hosts) - 1) or 0),
         world_size=slices * len(hosts),
-        host=first.partition(":")[0],
+        host=host_of(first),
         port=variables.port("tpu"),
         reason="TPU_WORKER_HOSTNAMES is set",
     )

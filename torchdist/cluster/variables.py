@@ -10,13 +10,29 @@ from collections.abc import Mapping
 MAX_RANKS = 1_000_000
 
 _HOST_AND_PORT = re.compile(
-    r"(?:(?:tcp|https?)://)?(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::([0-9]{1,5}))?/?", re.IGNORECASE
+    r"(?:(?:tcp|grpc|https?)://)?(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::([0-9]{1,5}))?/?", re.IGNORECASE
 )
 
 
 def is_whole(text: str, low: int, high: int) -> bool:
     """Whether it spells a number in that range, in plain digits."""
     return text.isascii() and text.isdigit() and len(text) < 10 and low <= int(text) <= high
+
+
+def split_address(text: str) -> tuple[str, int | None] | None:
+    """The host, and the port if it has one. None if it is no address."""
+    with contextlib.suppress(ValueError):
+        ipaddress.ip_address(text)
+        return text, None
+    if (found := _HOST_AND_PORT.fullmatch(text)) is None or not is_whole(found[3] or "1", 1, 65535):
+        return None
+    return found[1] or found[2], int(found[3]) if found[3] else None
+
+
+def host_of(text: str) -> str:
+    """Of an address from a TPU's variables, which may have further fields after colons."""
+    address = split_address(text)
+    return text.partition(":")[0] if address is None else address[0]
 
 
 class Variables:
@@ -56,18 +72,14 @@ class Variables:
         return next((others[each] for each in difflib.get_close_matches(name, others, 1, 0.85)), None)
 
     def _address(self) -> tuple[str, int | None]:
-        text = self.text("MASTER_ADDR")
-        with contextlib.suppress(ValueError):
-            ipaddress.ip_address(text)
-            return text, None
-        if not text:
+        if not (text := self.text("MASTER_ADDR")):
             return "", None
-        if (found := _HOST_AND_PORT.fullmatch(text)) is None or not is_whole(found[3] or "1", 1, 65535):
+        if (address := split_address(text)) is None:
             raise ValueError(
                 f"MASTER_ADDR={text[:60]!r} is not one host. Set it to the name or address of rank 0's host "
                 "alone; under SLURM that is $(scontrol show hostnames | head -n 1)."
             )
-        return found[1] or found[2], int(found[3]) if found[3] else None
+        return address
 
     def host(self) -> str:
         """MASTER_ADDR, or nothing."""

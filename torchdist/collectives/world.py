@@ -17,6 +17,7 @@ from torchdist.collectives.control import line
 from torchdist.collectives.control.interfaces import interface_of
 from torchdist.collectives.control.session import Session
 from torchdist.collectives.control.window import Window
+from torchdist.collectives.numbering import numbers_in
 from torchdist.collectives.peers import PeerCommunicator
 from torchdist.collectives.places import Kinship
 from torchdist.collectives.transports.base import off_thread, settings_for_torch
@@ -117,7 +118,7 @@ class World:
 
     def reconnect(self, cluster: Cluster, store: dist.Store, term: int, patience: float) -> None:
         self._session = Session(cluster, self._timeout, store, patience)
-        self.cluster, self._numbers = cluster, itertools.count(term << 32)
+        self.cluster, self._numbers = cluster, numbers_in(term)
         self._window.close()
         self._window = Window.onto(self._session.job, cluster.world_size)
 

@@ -3,50 +3,19 @@
 import copy
 import functools
 import itertools
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
 from torchdist import activity, randomness
 from torchdist.callsite import user_line, warn
-from torchdist.collectives.communicator import Communicator
 from torchdist.data import agreement, batches, sources, states
+from torchdist.data.distributor import Distributor
 from torchdist.data.position import Place, Position, Progress
 from torchdist.data.reader import Reader
-from torchdist.data.slices import Pass, Slice, SliceTracker
+from torchdist.data.slices import Pass, Slice
 from torchdist.errors import CheckpointMismatchError
-from torchdist.randomness import RankSeeds
 
 _END = object()
-
-
-class Distributor:
-    """How one strategy's replicas get their batches. In this base class they fetch each batch together."""
-
-    def __init__(
-        self, comm: Communicator, device: torch.device, tracker: SliceTracker, seeds: RankSeeds
-    ) -> None:
-        self.comm, self.device, self.tracker, self.seeds = comm, device, tracker, seeds
-        self.numbers = itertools.count()  # of the loaders, which all ranks open in one order
-        self.feeds: weakref.WeakKeyDictionary[Feed, None] = weakref.WeakKeyDictionary()  # in that order
-
-    def regroup(self, term: int) -> None:
-        """The ranks have changed, and the loop is to be entered again."""
-        self.numbers = itertools.count(1000 * term)  # a joiner has not opened those that the loop did
-        self.tracker.abandon()
-        self.seeds.regroup(self.comm.rank, term)
-
-    def open(self, loader: Any, sharded: bool) -> sources.Source:
-        return sources.open_source(loader, sharded, self.comm)
-
-    def begin_pass(self, generators: list[Any]) -> None:
-        """Before a pass draws from these, its loader's, or from the usual ones."""
-
-    def send(self, batch: Any, is_fresh: bool) -> Any:
-        """Put a slice on the device. Nothing else will write to the tensors of one that `is_fresh`."""
-        return batches.move(batch, self.device, is_fresh)
 
 
 class Feed:

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from torchdist.data.feed import Distributor, Feed
+from torchdist.data.distributor import Distributor
+from torchdist.data.feed import Feed
 from torchdist.data.position import Epochs
 from torchdist.data.splitting import check_unsplit
 from torchdist.eager import eager

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchdist.collectives.numbering import numbers_in
 from torchdist.collectives.transfers import Transfers
 from torchdist.errors import ReplicaMismatchError, dissenters
 from torchdist.strategies.common.soundness import Soundness
@@ -59,7 +60,7 @@ class LearningRates:
             self._optimizers[next(self._numbers)] = optimizer
 
     def regroup(self, term: int) -> None:
-        self._numbers = itertools.count(term << 32)
+        self._numbers = numbers_in(term)
 
     def report(self) -> Rates:
         self._reported = {

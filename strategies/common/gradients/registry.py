@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from torchdist.collectives.numbering import numbers_in
 from torchdist.embedding.shards import shard_of
 from torchdist.memory import graphs
 from torchdist.patches import Change, Patches
@@ -50,7 +51,7 @@ class Registry:
 
     def regroup(self, term: int) -> None:
         """A joiner has not prepared the models that the loop did, so numbers start from one that all know."""
-        self._numbers = itertools.count(term << 32)
+        self._numbers = numbers_in(term)
 
     def _drop(self, *numbers: int) -> None:
         for number in numbers:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchdist import regions
 from torchdist.raw import local
 
 
@@ -148,7 +149,7 @@ class Slot:
             return False
         own, dim = local(self.sharded).detach(), self._inner.fsdp_placement.dim
         values, info = local(whole).detach(), self._inner.mesh_info
-        start = min(info.shard_mesh_rank * -(-values.shape[dim] // info.shard_mesh_size), values.shape[dim])
+        start = regions.chunk(range(values.shape[dim]), info.shard_mesh_rank, info.shard_mesh_size).start
         values = values.narrow(dim, start, own.shape[dim])
         own.copy_(own.where(values == own.to(values.dtype), values))  # it may have been gathered in 16 bits
         return True

@@ -12,7 +12,7 @@ from torchdist.callsite import warn
 from torchdist.collectives import codec
 from torchdist.collectives.communicator import Communicator
 from torchdist.data import batches
-from torchdist.data.feed import Distributor
+from torchdist.data.distributor import Distributor
 from torchdist.errors import ReplicaMismatchError, dissenters
 from torchdist.raw import is_dtensor
 from torchdist.sharding import sharding_of

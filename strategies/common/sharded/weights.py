@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from torchdist import regions
 from torchdist.collectives.communicator import Communicator
 from torchdist.raw import is_dtensor, local
 from torchdist.strategies.common.gradients.all_reduce import AllReduceSync
@@ -85,7 +86,7 @@ class ShardedWeights:
             target = root if root is not None and unit is model else unit
             for old, new in fsdp.shard(target, parameters, grid):
                 source = local(old).detach()
-                first_row = mesh.grad.rank % replicas * -(-len(source) // replicas)
+                first_row = regions.chunk(range(len(source)), mesh.grad.rank % replicas, replicas).start
                 _take_chiefs(
                     source, local(new).detach(), first_row, mesh.grad if is_dtensor(old) else mesh.step, room
                 )

@@ -22,7 +22,7 @@ from torchdist import context, randomness
 from torchdist.cli.verify import sparing, taming
 from torchdist.cli.verify.comparing import Comparer, Difference, Tensors, Update
 from torchdist.collectives import codec
-from torchdist.data.feed import Distributor
+from torchdist.data.distributor import Distributor
 from torchdist.embedding.shards import shard_of
 from torchdist.parameters import parameters_of, uncompiled
 from torchdist.patches import Change, Patches
