@@ -246,8 +246,16 @@ def _monitor_costs(size: int) -> Iterator[tuple[str, float, int, int]]:
         call = {"type": "join", "member": 0, "call": -1, "key": "", "signature": "set-up", "where": ""}
         from_all(lambda rank: {**call, "blob": payload(rank)})
 
-    def ask_store(method: str, *arguments: Any) -> wire.Message:
-        return {"type": "store", "ticket": 0, "awaits": [], "method": method, "arguments": arguments}
+    def ask_store(method: str, keys: Any, members: int = 0) -> wire.Message:
+        address = bytes(154 + 8 * members if members else 0)  # as long as gloo's are
+        return {
+            "type": "store",
+            "ticket": 0,
+            "awaits": False,
+            "method": method,
+            "arguments": [keys],
+            "blob": address,
+        }
 
     def start() -> None:
         for rank in range(size):
@@ -257,9 +265,9 @@ def _monitor_costs(size: int) -> Iterator[tuple[str, float, int, int]]:
         for _ in range(3):
             meet(lambda _: b"")
         if is_large(size):  # gloo's addresses: the default group's, and those of the hosts' leaders
-            from_all(lambda rank: ask_store("set", f"default/{rank}", "00" * 200))
+            from_all(lambda rank: ask_store("set", f"default/{rank}", size))
             keys = [f"leaders/{rank}" for rank in range(0, size, ON_A_HOST)]
-            from_all(lambda rank: ask_store("set", f"leaders/{rank}", "00" * 200), range(0, size, ON_A_HOST))
+            from_all(lambda rank: ask_store("set", f"leaders/{rank}", len(keys)), range(0, size, ON_A_HOST))
             for method in ("check", "multi_get"):
                 from_all(lambda _, method=method: ask_store(method, keys), range(0, size, ON_A_HOST))
 

@@ -35,6 +35,6 @@ class Parts:
         )
         self.variables = variables or VariableHome(mesh.grad, device, setup.tracker.note_combining)
         setup.feeds.append(self.distributor.feeds)
-        setup.on_regroup += [self.distributor.regroup, lambda _: self.tables.regroup()]
+        setup.on_regroup += [self.distributor.regroup, self.tables.regroup]
         self.spmd_devices = spmd_devices
         self.shares_one_program = spmd_devices is not None and mesh.world.size > 1

@@ -64,7 +64,7 @@ class Copies:
 
     def regroup(self, term: int) -> None:
         """The servers may be a step ahead, or have half of one. The next update sends them every weight."""
-        self._numbers = numbers_in(term)
+        self._planner, self._numbers = Planner(self._servers.count, term), numbers_in(term)
         for copy in self._all():
             copy.mark = None
 

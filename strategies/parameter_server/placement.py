@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchdist.collectives.numbering import numbers_in
 from torchdist.collectives.operations import share_sizes
 from torchdist.regions import Region
 from torchdist.strategies.common.sharded_updater import is_elementwise
@@ -64,9 +65,9 @@ def block(rows: int, part: int, parts: int) -> slice:
 class Planner:
     """Spreads tensors evenly over the servers. Every worker comes to the same plan by itself."""
 
-    def __init__(self, servers: int) -> None:
+    def __init__(self, servers: int, term: int = 0) -> None:
         self._loads = [0] * servers  # bytes
-        self._numbers = itertools.count()
+        self._numbers = numbers_in(term)
 
     def lightest(self) -> int:
         return self._loads.index(min(self._loads))

@@ -86,7 +86,7 @@ def _leave_on_closing(setup: Setup, role: Role, servers: Servers) -> None:
     def leave(error: BaseException | None) -> None:
         if (
             cluster.rank == 0
-            and not is_failure(error)
+            and not (is_failure(error) or servers.is_guest)
             and role.store is not None
             and stores.is_the_chiefs(cluster)
         ):

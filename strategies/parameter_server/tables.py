@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from torchdist import gpu
 from torchdist.collectives.communicator import Communicator
+from torchdist.collectives.numbering import numbers_in
 from torchdist.embedding import hashing, inputs
 from torchdist.embedding.gradients import RowGradient, exactly
 from torchdist.embedding.kernels.forms import Terms
@@ -149,6 +150,9 @@ class ServerStore(TableStore):
         self.shards, self.device, self.across = servers.count, device, comm
         self._servers, self._comm, self._factor = servers, comm, factor
         self._numbers = itertools.count()
+
+    def regroup(self, term: int) -> None:
+        self._numbers = numbers_in(term)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise RuntimeError(

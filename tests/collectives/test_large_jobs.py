@@ -6,7 +6,9 @@ import os
 import random
 import socket
 import threading
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -177,3 +179,27 @@ def test_a_wait_on_it_ends_with_the_keys_the_timeout_or_the_job(job):
         job.store.get("never")
     for thread in (*setters, leaving):
         thread.join()
+
+
+def test_a_key_that_is_deleted_while_it_is_awaited_blocks_only_its_reader(job):
+    job.store.set("b", "old")
+    with ThreadPoolExecutor(1) as reader:
+        found = reader.submit(job.store.multi_get, ["a", "b"])
+        time.sleep(0.05)
+        assert job.store.delete_key("b")
+        job.store.set("a", "1")
+        job.store.set("b", "2")
+        assert found.result() == [b"1", b"2"]
+
+
+def test_the_store_outlasts_the_chiefs_script(jobs):
+    script = """
+    from torchdist.collectives.control import session
+    session._LINGER_SECONDS = 0
+    td.get_strategy(device="cpu").barrier()
+    if rank:
+        time.sleep(1)
+        (torch.distributed.send if rank == 1 else torch.distributed.recv)(torch.ones(1), 3 - rank)
+    """
+    for each in jobs.ranks(LARGE + script, 3):
+        finish(each)

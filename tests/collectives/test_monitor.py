@@ -66,8 +66,8 @@ def test_news_that_every_rank_brings_is_not_sent_to_all_each_time():
     assert len(sent) == 10 * 128
 
 
-@pytest.mark.parametrize(("is_busy", "blamed"), [(True, [3]), (False, [1])])
-def test_a_timeout_blames_a_rank_that_is_busy_elsewhere_before_one_that_is_slow_to_answer(
+@pytest.mark.parametrize(("is_busy", "blamed"), [(True, [1, 3]), (False, [1])])
+def test_a_timeout_names_a_rank_that_is_busy_elsewhere_beside_one_that_does_not_answer(
     monkeypatch, is_busy, blamed
 ):
     monitor, sent = formed(4)

@@ -205,3 +205,13 @@ def test_bad_arguments_are_refused_and_harm_nothing(call, error, words):
     with pytest.raises(error, match=words):
         call(group)
     assert group.all_reduce(torch.ones(1)) == 1
+
+
+def test_a_sum_of_several_chunks_whether_or_not_a_member_gives_out(members):
+    def work(seat):
+        group, values = seat.group(), torch.arange(3_300_001, dtype=torch.float64, device=seat.device)
+        out = torch.empty_like(values) if seat.rank else None
+        result = group.all_reduce(values * (seat.rank + 1), "mean", out=out)
+        return torch.equal(result, values * 1.5) and (out is None or result is out)
+
+    assert members(work) == [True, True]

@@ -58,3 +58,39 @@ def test_a_lost_server_fails_the_job(jobs):
 def test_what_cannot_lose_a_worker_is_refused(options, words):
     with pytest.raises(ValueError, match=words):
         td.get_strategy("parameter_server", min_replicas=1, **options)
+
+
+MADE_INSIDE = """
+    strategy = td.get_strategy("parameter_server", num_ps=1, min_replicas=1, device="cpu")
+    torch.manual_seed(0)
+    model = strategy.prepare(torch.nn.Linear(4, 4))
+    checkpointer = td.Checkpointer("run", every=1000, model=model)
+
+    def train():
+        torch.manual_seed(1)
+        head, table = torch.nn.Linear(4, 1), td.ShardedEmbedding(3, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        strategy.prepare(model, optimizer)
+        strategy.prepare(torch.nn.ModuleList([head, table]))
+        optimizer.add_param_group({"params": [*head.parameters(), *table.parameters()]})
+        while checkpointer.steps < 6:
+            if checkpointer.steps == 2 and strategy.world_size == 1:
+                print("waiting for a joiner", flush=True)
+                while not strategy._setup.elasticity.membership.roster.applicants():
+                    time.sleep(0.01)
+            strategy.backward(head(model(table(torch.arange(3)))).pow(2).mean())
+            optimizer.step()
+            optimizer.zero_grad()
+            checkpointer.step()
+        seen = strategy.gather(torch.cat([head.bias, table(torch.arange(3)).flatten()]).detach()[None])
+        assert len(seen) == 2 and torch.equal(*seen)
+
+    checkpointer.run(train)
+"""
+
+
+def test_a_joiner_shares_the_layers_and_tables_that_the_function_makes(jobs):
+    first = jobs.ranks(MADE_INSIDE, 2, TORCHDIST_TOKEN="known")
+    wait_for_output(first[0], "waiting for a joiner")
+    for each in (jobs.start("train.py", TORCHDIST_JOIN="run", TORCHDIST_TOKEN="known"), *first):
+        finish(each)

@@ -6,6 +6,7 @@ thread switch, and otherwise a background thread. Other threads only set flags a
 
 import itertools
 import logging
+import math
 import sys
 import threading
 import time
@@ -88,7 +89,7 @@ class CallDriver:
         self._to_withdraw: deque[Call] = deque()
         self._matched: deque[Call] = deque()
         self._running: Call | None = None
-        self._next_alarm = 0.0
+        self._next_alarm = self._breakage_due = 0.0
         self._driving = threading.Lock()
         self._driver: int | None = None
         self._wakeup, self._chores = waiting.Wakeup(), waiting.Wakeup()
@@ -426,8 +427,7 @@ class CallDriver:
                     raise
                 return
             if tree is not None and tree.is_voting and not polling:
-                if (breakage := tree.breakage()) is not None:
-                    self.explain(breakage)
+                self._tell_of_breakage(tree.breakage())
                 tree.await_news(_GLANCE_SECONDS / 2)
             else:
                 self._wakeup.wait(waiting.nap_seconds(now - start) if polling else _GLANCE_SECONDS)
@@ -457,8 +457,7 @@ class CallDriver:
                 self.fail(fault)
             time.sleep(0.005)
         if self.failure is None:
-            what = f"rank {self._known_as} lost a connection of group {self.key}"
-            self._ask_monitor({**self._complaint(what, 0.0), "broken": quote(error)})
+            self._ask_monitor(self._broken_connection(error))
 
     def _judge(self) -> None:
         if self.failure is not None:
@@ -481,6 +480,19 @@ class CallDriver:
                 call.reported = True
                 self._send({**self._complaint_about(call, STALL_SECONDS), "fatal": False})
 
+    def _tell_of_breakage(self, error: OSError | None) -> None:
+        """It is usually a rank's end, and that news is given time to come."""
+        if error is None:
+            return
+        self._breakage_due = self._breakage_due or clock.now() + _EXPLANATION_SECONDS
+        if clock.now() > self._breakage_due:
+            self._breakage_due = math.inf
+            self._send(self._broken_connection(error))
+
+    def _broken_connection(self, error: Exception) -> Message:
+        what = f"rank {self._known_as} lost a connection of group {self.key}"
+        return {**self._complaint(what, 0.0), "broken": quote(error)}
+
     def _tell_of_wait(self, call: Call | None) -> None:
         if self._place is not None and (wait := self._place.news(call)) is not None:
             self._send({"type": "waiting", "wait": wait})
@@ -500,7 +512,7 @@ class CallDriver:
         """The monitor finds the culprit and fails the group. If it does not, its own process is at fault."""
         self._send(complaint)
         deadline = time.monotonic() + ANSWER_SECONDS + 0.35 + _PROBE_SECONDS * self.size
-        while self.failure is None and time.monotonic() < deadline:
+        while self.failure is None and time.monotonic() < deadline and 0 not in self.job.silent:
             time.sleep(0.002)
         processes = self._failures.processes or []
         culprit = processes.index(0) if 0 in processes and self._place is None else 0

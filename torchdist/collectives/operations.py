@@ -17,6 +17,7 @@ from torchdist.collectives.calls import Operation
 from torchdist.collectives.matching import Payload
 from torchdist.collectives.transports.backend import reduces_natively
 from torchdist.collectives.transports.base import combine
+from torchdist.collectives.transports.gloo import Gloo
 from torchdist.collectives.transports.nccl import Nccl
 from torchdist.collectives.transports.selection import Transports
 from torchdist.raw import as_bytes, dense, dtype_name
@@ -79,12 +80,17 @@ def all_reduce(
             )
             result = result if source.dim() == 1 else result.view(source.shape)
         else:
-            if out is not None and transports.is_direct(source.device) and _can_fill(out, tensor):
-                result = out
-            else:
-                result = fresh(source, source.shape)
-            if source.numel():
-                transports.to(source.device).all_reduce(source.view(-1), result.view(-1), combining)
+            transport = transports.to(source.device) if source.numel() else None
+            is_plain = source.is_cpu and reduces_natively(source, combining)
+            gloo = transport if is_plain and isinstance(transport, Gloo) else None
+            is_safe = gloo is not None or transports.is_direct(source.device)
+            result = (
+                out if out is not None and is_safe and _can_fill(out, tensor) else fresh(source, source.shape)
+            )
+            if gloo is not None:
+                gloo.all_reduce_copy(source.view(-1), result.view(-1), combining, result is out)
+            elif transport is not None:
+                transport.all_reduce(source.view(-1), result.view(-1), combining)
         return result.div_(size) if op == "mean" else result
 
     return Operation(f"{name}({describe(source)}, op={op})", _inline(source, size), run)

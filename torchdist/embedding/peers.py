@@ -47,7 +47,7 @@ class PeerStore(TableStore):
     def note_table(self, table: Any) -> None:
         self._tables[table] = None
 
-    def regroup(self) -> None:
+    def regroup(self, term: int) -> None:
         self.rank, self.shards, self._term = self._comm.rank, self._comm.size, self._term + 1
         for table, first in list(self._tables.items()):
             weight, shard = table.weight, table_shard(table.weight)

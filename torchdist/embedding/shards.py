@@ -111,7 +111,7 @@ class TableStore(ABC):
     def note_table(self, table: Any) -> None:  # noqa: B027 - optional
         """A new one, or a copy."""
 
-    def regroup(self) -> None:  # noqa: B027 - optional
+    def regroup(self, term: int) -> None:  # noqa: B027 - optional
         """The ranks have changed. Tables get their new shapes, and a restore must give them values."""
 
     def separate_gradients(self, parameters: Iterable[Tensor]) -> None:  # noqa: B027 - optional

@@ -14,15 +14,16 @@ from typing import Any
 import torch.distributed as dist
 
 from torchdist import clock
-from torchdist.collectives.control.wire import Message
+from torchdist.collectives.control.wire import Message, split
 
 Send = Callable[[Message], None]
 
 _GLANCE_SECONDS = 0.1
+_KEYS_AT_ONCE = 128  # gloo's addresses grow with the group, and the monitor serves nobody else meanwhile
 
 
-def _text(value: str | bytes) -> str:
-    return (value.encode() if isinstance(value, str) else value).hex()
+def _as_bytes(value: str | bytes) -> bytes:
+    return value.encode() if isinstance(value, str) else value
 
 
 class StoreServer:
@@ -33,28 +34,32 @@ class StoreServer:
         self._waiting: dict[str, list[tuple[Message, Send]]] = {}
 
     def serve(self, request: Message, reply: Send) -> None:
-        while request["awaits"] and self._store.check(request["awaits"][-1:]):
-            request["awaits"].pop()
-        if request["awaits"]:
-            self._waiting.setdefault(request["awaits"][-1], []).append((request, reply))
+        method, arguments, store = request["method"], request["arguments"], self._store
+        if request["awaits"] and not store.check(keys := arguments[0]):
+            # The last, since ranks tend to come in order.
+            missing = next(key for key in reversed(keys) if not store.check([key]))
+            self._waiting.setdefault(missing, []).append((request, reply))
             return
         answer = {"type": "stored", "ticket": request["ticket"]}
         try:
-            reply({**answer, "result": self._perform(request["method"], *request["arguments"])})
+            reply({**answer, **self._perform(method, arguments, bytes(request.get("blob", b"")))})
         except (RuntimeError, ValueError) as error:  # as when adding to what is no number
             reply({**answer, "error": str(error)})
-        if request["method"] in ("set", "add", "compare_set"):
-            for waiter in self._waiting.pop(request["arguments"][0], ()):
+        if method in ("set", "add", "compare_set"):
+            for waiter in self._waiting.pop(arguments[0], ()):
                 self.serve(*waiter)
 
-    def _perform(self, method: str, *arguments: Any) -> Any:
+    def _perform(self, method: str, arguments: list[Any], value: bytes) -> Message:
         store: Any = self._store
         if method == "multi_get":
-            return [value.hex() for value in store.multi_get(*arguments)]
-        if method in ("set", "compare_set"):
-            found = getattr(store, method)(arguments[0], *map(bytes.fromhex, arguments[1:]))
-            return (found or b"").hex()
-        return getattr(store, method)(*arguments)
+            values = store.multi_get(*arguments)
+            return {"result": list(map(len, values)), "blob": b"".join(values)}
+        if method == "set":
+            return {"result": store.set(*arguments, value)}
+        if method == "compare_set":
+            key, length = arguments
+            return {"blob": store.compare_set(key, value[:length], value[length:])}
+        return {"result": getattr(store, method)(*arguments)}
 
 
 class StoreClient(dist.Store):
@@ -71,49 +76,55 @@ class StoreClient(dist.Store):
         if (answers := self._answers.get(answer["ticket"])) is not None:
             answers.put(answer)
 
-    def _ask(self, method: str, *arguments: Any, awaits: list[str] | None = None, seconds: float = 0) -> Any:
+    def _ask(
+        self, method: str, *arguments: Any, value: bytes = b"", awaits: bool = False, seconds: float = 0
+    ) -> Message:
+        """A request that `awaits` is answered once the keys in its first argument have been set."""
         ticket, seconds = next(self._tickets), seconds or self._seconds
         self._answers[ticket] = answers = queue.Queue[Message]()
         deadline, request = clock.now() + seconds, {"method": method, "arguments": arguments}
         try:
             if self.why_closed is None:
-                self._send({"type": "store", "ticket": ticket, "awaits": list(awaits or ()), **request})
+                self._send({"type": "store", "ticket": ticket, "awaits": awaits, "blob": value, **request})
             while self.why_closed is None and clock.now() < deadline:
                 with contextlib.suppress(queue.Empty):
                     if "error" in (answer := answers.get(timeout=_GLANCE_SECONDS)):
                         raise dist.DistStoreError(answer["error"])
-                    return answer["result"]
+                    return answer
         finally:
             del self._answers[ticket]
         trouble = self.why_closed or f"it timed out after {seconds:g} s"
         raise dist.DistStoreError(f"The job's store did not answer {method}{arguments!r:.200}: {trouble}.")
 
     def set(self, key: str, value: str | bytes) -> None:
-        self._ask("set", key, _text(value))
+        self._ask("set", key, value=_as_bytes(value))
 
     def compare_set(self, key: str, expected_value: str | bytes, desired_value: str | bytes) -> bytes:
-        return bytes.fromhex(self._ask("compare_set", key, _text(expected_value), _text(desired_value)))
+        expected, desired = _as_bytes(expected_value), _as_bytes(desired_value)
+        return bytes(self._ask("compare_set", key, len(expected), value=expected + desired)["blob"])
 
     def add(self, key: str, value: int) -> int:
-        return int(self._ask("add", key, value))
+        return int(self._ask("add", key, value)["result"])
 
     def get(self, key: str) -> bytes:
         return self.multi_get([key])[0]
 
     def multi_get(self, keys: list[str]) -> list[bytes]:
-        return list(map(bytes.fromhex, self._ask("multi_get", keys, awaits=keys)))
+        batches = (keys[start : start + _KEYS_AT_ONCE] for start in range(0, len(keys), _KEYS_AT_ONCE))
+        answers = (self._ask("multi_get", batch, awaits=True) for batch in batches)
+        return [value for answer in answers for value in split(bytes(answer["blob"]), answer["result"])]
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        self._ask("check", keys, awaits=keys, seconds=timeout.total_seconds() if timeout else 0)
+        self._ask("check", keys, awaits=True, seconds=timeout.total_seconds() if timeout else 0)
 
     def check(self, keys: list[str]) -> bool:
-        return bool(self._ask("check", keys))
+        return bool(self._ask("check", keys)["result"])
 
     def delete_key(self, key: str) -> bool:
-        return bool(self._ask("delete_key", key))
+        return bool(self._ask("delete_key", key)["result"])
 
     def num_keys(self) -> int:
-        return int(self._ask("num_keys"))
+        return int(self._ask("num_keys")["result"])
 
     def clone(self) -> "StoreClient":
         return self

@@ -43,7 +43,8 @@ class Relay:
             self._upstream.send(wrap(self.ranks[connection], message))
 
     def note_closed(self, connection: Connection) -> None:
-        if (rank := self.ranks.pop(connection, None)) is not None:
+        rank = self.ranks.pop(connection, None)
+        if rank is not None and self._riders.get(rank) is connection:  # or it has come back on a new one
             del self._riders[rank]
             if not self.is_dismissed:  # a dismissed rider hangs up to call the monitor, and has not died
                 self._upstream.send(wrap(rank, {"type": "hung_up"}))

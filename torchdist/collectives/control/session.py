@@ -125,7 +125,8 @@ class Session:
         """Keep the monitor up while the others complete their last calls, or run groups of their own."""
         start = time.monotonic()
         while len(monitor.departures.keys() | monitor.silent.keys()) < monitor.world_size:
-            if time.monotonic() - start >= (longest if monitor.serves_others() else _LINGER_SECONDS):
+            is_needed = monitor.serves_others() or line.is_large(monitor.world_size)  # or for its store
+            if time.monotonic() - start >= (longest if is_needed else _LINGER_SECONDS):
                 return
             time.sleep(0.01)
 

@@ -67,9 +67,9 @@ class StallReport:
             for rank, answer in sorted(self.answers.items())
             if not answer["held_up"] and answer["completed"] <= self.complaint["completed"]
         ]
-        # One that is busy elsewhere is at fault for certain. One that is silent may only be slow to answer.
-        busy = [rank for rank in behind if self.answers[rank]["is_busy"]]
-        return (silent and (busy or silent)) or behind or departed
+        if silent:  # they may only be slow to answer, and the busy may be waiting for them in another library
+            return silent + [rank for rank in behind if self.answers[rank]["is_busy"]]
+        return behind or departed
 
     def _state_of(self, rank: int) -> str:
         entry = self.group.entries.get(rank)

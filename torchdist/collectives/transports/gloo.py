@@ -4,17 +4,21 @@ import contextlib
 import ctypes
 import os
 import time
+from collections import deque
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from torchdist.collectives.buffers import fresh
 from torchdist.collectives.transports.backend import NEVER, Backend
 from torchdist.collectives.transports.base import Watchdog, off_thread
 
 _GLANCE = timedelta(milliseconds=50)
 _CONNECT = timedelta(seconds=120)
+_CHUNK_BYTES = 8 << 20
 _UNUSED_TAG = 0x7D15
 
 
@@ -82,10 +86,31 @@ class Gloo(Backend):
             raise
 
     def finish(self) -> None:
-        for work in self.started:
+        self._finish_first(len(self.started))
+
+    def _finish_first(self, count: int) -> None:
+        for work in self.started[:count]:
             while not self._glance(work):
                 self.watchdog.check()
-        self.started.clear()
+        del self.started[:count]
+
+    def all_reduce_copy(self, source: Tensor, result: Tensor, op: str, is_users: bool) -> None:
+        """Copies each chunk while the one before it travels.
+
+        gloo may write after a failure, so a result that `is_users` is filled from two scratch chunks.
+        """
+        length, copies = _CHUNK_BYTES // source.element_size(), deque[tuple[Tensor, Tensor]]()
+        scratch = fresh(source, (min(2 * length, len(source)),)).split(length) if is_users else ()
+        for number, (part, target) in enumerate(zip(source.split(length), result.split(length), strict=True)):
+            if len(copies) == 2:
+                self._finish_first(len(self.started) - 1)
+                Tensor.copy_(*copies.popleft())
+            room = scratch[number % 2][: len(part)] if is_users else target
+            self.start_all_reduce(room.copy_(part), op)
+            copies += [(target, room)] * is_users
+        self.finish()
+        for target, room in copies:
+            target.copy_(room)
 
     def _glance(self, work: dist.Work) -> bool:
         try:
