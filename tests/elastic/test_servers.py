@@ -69,6 +69,7 @@ MADE_INSIDE = """
     def train():
         torch.manual_seed(1)
         head, table = torch.nn.Linear(4, 1), td.ShardedEmbedding(3, 4)
+        norm = strategy.prepare(torch.nn.BatchNorm1d(4, affine=False))
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         strategy.prepare(model, optimizer)
         strategy.prepare(torch.nn.ModuleList([head, table]))
@@ -78,7 +79,7 @@ MADE_INSIDE = """
                 print("waiting for a joiner", flush=True)
                 while not strategy._setup.elasticity.membership.roster.applicants():
                     time.sleep(0.01)
-            strategy.backward(head(model(table(torch.arange(3)))).pow(2).mean())
+            strategy.backward(head(norm(model(table(torch.arange(3))))).pow(2).mean())
             optimizer.step()
             optimizer.zero_grad()
             checkpointer.step()

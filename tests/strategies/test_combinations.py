@@ -67,6 +67,27 @@ def test_each_layout_with_all_other_features(tasks, tmp_path, layout, ranks, pre
         combined.check(features, change)
 
 
+@gpus(1)
+def test_a_gpus_checkpoints_through_fsspec(tasks):
+    features = ["tables", "growing", "checkpoints"]
+    job = tasks(
+        lambda each: combined.with_features(each, features, "memory://run"),
+        **SETUPS["one_device"],
+        device="cuda:0",
+    )
+    combined.check(features, job.results()[0])
+
+
+def test_a_norm_that_shards_cannot_add_up_is_refused(tasks):
+    def work(strategy):
+        model = strategy.prepare(nn.Linear(4, 4), shard_weights=True)
+        strategy.backward(model(torch.ones(1, 4)).sum())
+        with pytest.raises(ValueError, match="cannot be taken of sharded gradients"):
+            strategy.clip_grad_norm_(model.parameters(), 1.0, norm_type=0)
+
+    tasks(work, **SETUPS["mirrored"]).results()
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_drawn_models_loaders_and_replicas(tasks, seed):
     draw, seeds = random.Random(seed), range(100 * seed, 100 * seed + 6)

@@ -14,6 +14,7 @@ from tests.strategies import combined, loops
 from tests.strategies.loops import LOOPS, OF_LOADERS, run_loop
 from tests.strategies.plain import Plain
 from tests.strategies.test_same_answer import TOLERANCE, assert_same
+from torchdist.status import command as status
 
 FLOAT32_TOLERANCE = 1e-5
 FLOAT64_TOLERANCE = 1e-7  # XLA keeps batch norm's epsilon in float32
@@ -116,3 +117,18 @@ def test_a_table_that_grows_is_refused(strategy):
 @pytest.mark.parametrize("features", CASES, ids="+".join)
 def test_each_feature_alone_and_all_together(strategy, tmp_path, features):
     combined.check(features, combined.with_features(strategy, features, tmp_path, backend="openxla"))
+
+
+def test_checkpoints_through_fsspec(strategy, tmp_path):
+    features = ["shard_update", "tables", "checkpoints"]
+    combined.check(features, combined.with_features(strategy, features, f"memory://{tmp_path.name}"))
+
+
+def test_status_shows_the_steps(strategy):
+    def steps():
+        (job,) = [job for job in status.jobs() if job["pid"] == os.getpid()]
+        return job["ranks"][0]["step"]
+
+    before = steps()
+    combined.with_features(strategy, [], None)
+    assert steps() == before + 6

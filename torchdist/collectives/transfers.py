@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from torchdist.collectives.transports.backend import Backend
+from torchdist.collectives.transports.backend import Backend, reduces_natively
+from torchdist.collectives.transports.hierarchy import Hierarchy
 from torchdist.collectives.transports.selection import Transports
 from torchdist.raw import as_bytes, split_into
 
@@ -44,6 +45,23 @@ def _packs(tensors: Sequence[Tensor]) -> list[list[int]]:
     return large + plan_buckets(tensors, small, _PACK_BYTES)
 
 
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _flatten(pack: list[Tensor]) -> Tensor:
+    """A view, if it is one contiguous tensor."""
+    return pack[0].ravel() if len(pack) == 1 else torch.cat([tensor.ravel() for tensor in pack])
+
+
+def _unflatten(flat: Tensor, pack: list[Tensor]) -> None:
+    if not all(tensor.is_contiguous() for tensor in pack):
+        for tensor, part in zip(pack, flat.split([tensor.numel() for tensor in pack]), strict=True):
+            tensor.copy_(part.view_as(tensor))
+    elif len(pack) > 1:
+        split_into(flat, [tensor.ravel() for tensor in pack])
+
+
 class Transfers:
     """What the ranks may do inside `Communicator.transfer`. All must make the same transfers, in order."""
 
@@ -62,18 +80,18 @@ class Transfers:
         """Sum each tensor over the ranks."""
         if self.size == 1:
             return
-        for pack in _packs(tensors):
-            members = [
-                tensors[index].detach() if tensors[index].requires_grad else tensors[index] for index in pack
-            ]
-            parts = [tensor.ravel() for tensor in members]  # views, where the layout allows
-            flat = parts[0] if len(parts) == 1 else torch.cat(parts)
+        packs = [[_plain(tensors[index]) for index in pack] for pack in _packs(tensors)]
+        transport = self._transports.to(packs[0][0].device) if packs else None
+        if isinstance(transport, Hierarchy) and all(
+            pack[0].is_cpu and reduces_natively(pack[0], "sum") for pack in packs
+        ):
+            for pack, flat in zip(packs, transport.sum_each(map(_flatten, packs)), strict=True):
+                _unflatten(flat, pack)
+            return
+        for pack in packs:
+            flat = _flatten(pack)
             self._transports.to(flat.device).all_reduce(flat, flat, "sum")
-            if len(parts) > 1:
-                split_into(flat, parts)
-            for tensor, part in zip(members, parts, strict=True):
-                if not tensor.is_contiguous():
-                    tensor.copy_(part.view_as(tensor))
+            _unflatten(flat, pack)
 
     def all_gather(self, tensors: Sequence[Tensor], shares: Sequence[Sequence[int]]) -> None:
         """Complete each tensor, of which rank `r` holds the next `shares[i][r]` elements, row-major."""

@@ -13,7 +13,7 @@ from torchdist.strategies.common.gradients.comm_hooks import CommHook
 # DDP's sizes: a small first bucket starts the network early, and large ones keep it efficient.
 _FIRST_BUCKET_BYTES = 1 << 20
 _BUCKET_BYTES = 25 << 20
-_CPU_BUCKET_BYTES = 4 << 20  # gloo gains more from starting early
+_CPU_BUCKET_BYTES = 10 << 20  # gloo gains more from starting early, but each call costs CPU time
 
 Layout = list[list[int]]  # each bucket's parameters, by their indices in the model
 

@@ -86,9 +86,9 @@ class Gloo(Backend):
             raise
 
     def finish(self) -> None:
-        self._finish_first(len(self.started))
+        self.finish_first(len(self.started))
 
-    def _finish_first(self, count: int) -> None:
+    def finish_first(self, count: int) -> None:
         for work in self.started[:count]:
             while not self._glance(work):
                 self.watchdog.check()
@@ -103,7 +103,7 @@ class Gloo(Backend):
         scratch = fresh(source, (min(2 * length, len(source)),)).split(length) if is_users else ()
         for number, (part, target) in enumerate(zip(source.split(length), result.split(length), strict=True)):
             if len(copies) == 2:
-                self._finish_first(len(self.started) - 1)
+                self.finish_first(len(self.started) - 1)
                 Tensor.copy_(*copies.popleft())
             room = scratch[number % 2][: len(part)] if is_users else target
             self.start_all_reduce(room.copy_(part), op)

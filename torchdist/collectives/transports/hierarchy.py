@@ -1,14 +1,17 @@
 """Several hosts with several members each: only one member of each host, its leader, uses the network."""
 
-from collections.abc import Callable
-from itertools import pairwise
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from torchdist.collectives.transports.backend import Backend
 from torchdist.collectives.transports.base import Transport
+from torchdist.collectives.transports.gloo import Gloo
 from torchdist.raw import as_bytes, split_into
+
+_AT_ONCE = 4  # tensors on the network
 
 
 def _as_one(pieces: list[Tensor]) -> Tensor | None:
@@ -16,7 +19,7 @@ def _as_one(pieces: list[Tensor]) -> Tensor | None:
     if all(
         before.untyped_storage() is after.untyped_storage()
         and before.data_ptr() + len(before) == after.data_ptr()
-        for before, after in pairwise(pieces)
+        for before, after in itertools.pairwise(pieces)
     ):
         return pieces[0].as_strided((sum(map(len, pieces)),), (1,))
     return None
@@ -40,7 +43,7 @@ class Hierarchy:
         rank: int,
         hosts: list[list[int]],
         host: Transport,
-        leaders: Callable[[], Backend],
+        leaders: Callable[[], Gloo],
         flat: Callable[[], Transport],
     ) -> None:
         """`hosts` has each one's members. `flat` connects every pair of members."""
@@ -59,6 +62,21 @@ class Hierarchy:
         if self._is_leader:
             self._leaders().all_reduce(result, result, op)
         self._spread(result.view(torch.uint8))
+
+    def sum_each(self, tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+        """In place, yielding each when it is done. Some travel while later ones are summed here."""
+        travelling: deque[Tensor] = deque()
+        for tensor in itertools.chain(tensors, [None] * _AT_ONCE):
+            if tensor is not None:
+                self._host.all_reduce(tensor, tensor, "sum")
+                if self._is_leader:
+                    self._leaders().start_all_reduce(tensor)
+                travelling.append(tensor)
+            if len(travelling) > _AT_ONCE * (tensor is not None):
+                if self._is_leader:
+                    self._leaders().finish_first(1)
+                self._spread((done := travelling.popleft()).view(torch.uint8))
+                yield done
 
     def all_gather(self, pieces: list[Tensor]) -> None:
         if not (filled := [pieces[member] for member in self._by_host if len(pieces[member])]):

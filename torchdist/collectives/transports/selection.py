@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Generator
 from functools import partial
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -137,14 +138,14 @@ class Transports:
             )
         return self._backends[name]
 
-    def _gloo(self, name: str, members: list[int] | None = None) -> Backend:
+    def _gloo(self, name: str, members: list[int] | None = None) -> Gloo:
         if name not in self._backends:
             members = members or list(range(self.size))
             store = dist.PrefixStore(name, self.store)
             self._backends[name] = Gloo(
                 store, members.index(self.rank), len(members), self.address, self.watchdog
             )
-        return self._backends[name]
+        return cast(Gloo, self._backends[name])
 
     def was_behind(self) -> bool:
         return any(backend.was_behind() for backend in list(self._backends.values()))
