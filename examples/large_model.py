@@ -64,9 +64,7 @@ with checkpointer.watch():
             strategy.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-            mean = strategy.reduce(
-                loss, count=batch["attention_mask"][:, 1:].sum()
-            )  # it is a mean over tokens
+            mean = strategy.reduce(loss)
             strategy.print(f"epoch {epoch}, step {checkpointer.steps}: loss {mean:.6f}", flush=True)
             checkpointer.step()
 

@@ -322,10 +322,13 @@ class Strategy(ABC):
             accuracy = strategy.reduce((model(x).argmax(1) == y).float().mean())
 
         `op` is "sum", "min", "max" or "mean". The mean weighs each replica by `count`, or else by its rows,
-        so pass `count` for a mean over tokens. `batch` is as in `backward`. Another `op` is a ValueError.
+        except that the loss just given to `backward` is weighted as it was there. Pass `count` for any other
+        mean over tokens. `batch` is as in `backward`. Another `op` is a ValueError.
         """
         self._mesh.batch.check_allowed("reduce()")
         part = self._step.slice_for("reduce", batch, weighs=op == "mean" and count is None)
+        if op == "mean" and count is None and (weight := self._step.weight_of(value)) is not None:
+            return combining.reduce_weighted(value, op, weight, self._mesh.batch)
         return combining.reduce(
             self._plain(value), op, count, part, self._mesh.batch, self.device, self._setup.soundness
         )

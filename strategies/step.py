@@ -50,6 +50,7 @@ class Step:
         self.scaler: LossScaler | None = None
         self._restored_scale: dict[str, Any] = {}
         self._weight: Weight = 1.0  # of the latest loss
+        self._mean_loss: weakref.ref[Tensor] | None = None  # that loss, if it is a mean
         self._counts = CountFinder(setup, parts.gradients, parts.device)
         self._padding = LeftPadding(setup, parts.gradients)
         self._passes_to_try = 0  # in which the parameters' own hooks are still to be tried
@@ -116,6 +117,7 @@ class Step:
         undo.keep_gradients()
         tracker.note_trained_on(batch)
         self._counts.factor, self._passes = 1.0, self._passes + 1
+        self._mean_loss = weakref.ref(loss) if reduction == "mean" and gradients.sums_slices else None
         part, weight = self._weigh(loss, count, reduction, batch) if gradients.sums_slices else (None, 1.0)
         gradients.begin_backward(part, self.is_unapplied)
         # Activation checkpointing runs batch norm again, which must know the slice.
@@ -158,6 +160,14 @@ class Step:
         return part, self._counts.weigh(
             loss, part, share, can_rescale and not (self.is_unapplied and self._has_optimizers)
         )
+
+    def weight_of(self, value: Any) -> Weight | None:
+        """The weight that `backward` gave it, if it is the latest loss, or that loss detached."""
+        loss = self._mean_loss and self._mean_loss()
+        if loss is None or self._mesh.batch is not self._mesh.grad or self._mesh.grad.size == 1:
+            return None
+        is_plain = type(value) is type(loss) is Tensor and value.device == loss.device
+        return self._weight * self._counts.factor if is_plain and value.is_set_to(loss) else None
 
     def slice_for(self, call: str, batch: Any, weighs: bool, trains: bool = False) -> Slice | None:
         """The slice that a call refers to. None where the replicas weigh equally."""

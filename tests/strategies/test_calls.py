@@ -8,6 +8,7 @@ from torch import nn
 
 import torchdist as td
 from tests import pool
+from tests.gpu.marks import NCCL, gpus
 
 
 def calls_in_a_step(strategy, kind):
@@ -51,3 +52,23 @@ CALLS = {
 @pytest.mark.parametrize("kind", CALLS)
 def test_calls_in_a_step(kind, transport):
     assert pool.run(calls_in_a_step, kind, transport=transport, device="cpu") == [CALLS[kind]] * 2
+
+
+@pytest.mark.parametrize("setup", [{"device": "cpu"}, pytest.param(NCCL, marks=gpus(2))], ids=str)
+@pytest.mark.parametrize("gives_count", [False, True])
+def test_the_loss_that_backward_had_is_reduced_by_its_tokens(setup, gives_count):
+    def work(strategy):
+        torch.manual_seed(0)
+        model, x = strategy.prepare(torch.nn.Linear(3, 4)), torch.randn(5, 3)
+        even, uneven = torch.tensor([0, 1, 2, 3, 0]), torch.tensor([0, -100, -100, 3, 1])
+        batches, pairs = [(x, y) for y in (even, even, uneven, uneven)], []
+        for (part, labels), (_, y) in zip(strategy.distribute(batches), batches, strict=True):
+            model.zero_grad()
+            loss = torch.nn.functional.cross_entropy(model(part), labels)
+            strategy.backward(loss, count=(labels >= 0).sum() if gives_count else None)
+            whole = torch.nn.functional.cross_entropy(model(x.to(strategy.device)), y.to(strategy.device))
+            pairs += [(strategy.reduce(each).item(), whole.item()) for each in (loss, loss.detach())]
+        return pairs
+
+    for pairs in pool.run(work, **setup):
+        assert all(found == pytest.approx(wanted, rel=1e-6) for found, wanted in pairs)
