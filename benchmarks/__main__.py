@@ -3,6 +3,7 @@ import importlib
 
 SUITES = (
     "data_parallel",
+    "checks",
     "sharded_weights",
     "collectives",
     "scale",
