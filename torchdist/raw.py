@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -35,6 +36,17 @@ def dense(tensor: Tensor) -> Tensor:
 def as_bytes(tensor: Tensor) -> Tensor:
     # A contiguous tensor of one element or none may have any stride, which a view refuses.
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def as_one(pieces: Sequence[Tensor]) -> Tensor | None:
+    """A view of these bytes, if they lie end to end."""
+    if all(
+        before.untyped_storage() is after.untyped_storage()
+        and before.data_ptr() + len(before) == after.data_ptr()
+        for before, after in pairwise(pieces)
+    ):
+        return pieces[0].as_strided((sum(map(len, pieces)),), (1,))
+    return None
 
 
 def memory_of(tensor: Tensor) -> memoryview:

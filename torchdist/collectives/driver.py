@@ -43,9 +43,7 @@ STALL_SECONDS = 60.0
 _HELPER = "torchdist-calls"
 _GLANCE_SECONDS = 0.05
 _EXPLANATION_SECONDS = 3.0
-_PROBE_SECONDS = (
-    0.015  # for each member: the monitor may wait for the GIL to send a probe and read its answer
-)
+_PROBE_SECONDS = 0.015  # a member: the monitor may wait for the GIL to send its probe and read its answer
 _LAST_CHANCE_SECONDS = 2.0  # for a GPU's transfer, once the group has lost a rank or been aborted
 
 logger = logging.getLogger("torchdist")

@@ -73,9 +73,8 @@ class Family:
         # For each call, a rank that waits in it: one that has asked for its check, if there is any.
         by_check = sorted(self.waits.items(), key=lambda pair: pair[1].is_checked)
         calls = {(wait.group, wait.number): rank for rank, wait in by_check if wait.group}
-        blockers: dict[
-            _CallName, dict[_CallName, int]
-        ] = {}  # by call: those that hold it up, and a rank in each
+        # For each call, those that hold it up, and a rank in each.
+        blockers: dict[_CallName, dict[_CallName, int]] = {}
         for (group, number), waiter in calls.items():
             wait, blockers[group, number] = self.waits[waiter], {}
             for rank in self.waits.keys() & (wait.members or self.waits.keys()):

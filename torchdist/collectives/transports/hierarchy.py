@@ -9,20 +9,9 @@ from torch import Tensor
 
 from torchdist.collectives.transports.base import Transport
 from torchdist.collectives.transports.gloo import Gloo
-from torchdist.raw import as_bytes, split_into
+from torchdist.raw import as_bytes, as_one, split_into
 
 _AT_ONCE = 4  # tensors on the network
-
-
-def _as_one(pieces: list[Tensor]) -> Tensor | None:
-    """A view of these bytes, if they lie end to end."""
-    if all(
-        before.untyped_storage() is after.untyped_storage()
-        and before.data_ptr() + len(before) == after.data_ptr()
-        for before, after in itertools.pairwise(pieces)
-    ):
-        return pieces[0].as_strided((sum(map(len, pieces)),), (1,))
-    return None
 
 
 def _reorder(data: Tensor, sizes: Tensor, order: Tensor) -> Tensor:
@@ -81,7 +70,7 @@ class Hierarchy:
     def all_gather(self, pieces: list[Tensor]) -> None:
         if not (filled := [pieces[member] for member in self._by_host if len(pieces[member])]):
             return
-        view = _as_one(filled)
+        view = as_one(filled)
         whole = torch.cat(filled) if view is None else view
         blocks = whole.split([sum(len(pieces[member]) for member in members) for members in self._hosts])
         self._host.all_gather(

@@ -6,7 +6,6 @@ GPU that waits for a lost peer. An aborted transfer ends with its output unwritt
 
 import threading
 from collections import deque
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +16,7 @@ from torchdist import clock, gpu
 from torchdist.collectives.transports.backend import NEVER, Backend, reduce_options
 from torchdist.collectives.transports.base import Watchdog, off_thread, settings_for_torch
 from torchdist.memory.allocator import is_capturing
+from torchdist.raw import as_one
 
 SHARED_GPU = "NCCL needs a GPU for each rank"
 
@@ -105,20 +105,16 @@ class Nccl(Backend):
         if 2 * sum(map(len, pieces)) <= longest * self.size:  # padding would be most of the traffic
             self.broadcast_each(pieces)
             return
-        is_in_place = len(pieces[-1]) == longest and all(
-            before.untyped_storage() is after.untyped_storage()
-            and len(before) == after.data_ptr() - before.data_ptr() == longest
-            for before, after in pairwise(pieces)
-        )
-        if is_in_place:
-            everyone = pieces[0].as_strided((self.size, longest), (longest, 1))
+        view = as_one(pieces) if min(map(len, pieces)) == longest else None
+        if view is not None:
+            everyone = view.view(self.size, longest)
         else:
             everyone = own.new_empty(self.size, longest + -longest % _ALIGNMENT)
             everyone[self.rank, : len(own)] = own
         self.start("_allgather_base", everyone.view(-1), everyone[self.rank])
         self.finish()
         others = [rank for rank, piece in enumerate(pieces) if len(piece) and rank != self.rank]
-        if others and not is_in_place:
+        if others and view is None:
             torch._foreach_copy_(
                 [pieces[rank] for rank in others], [everyone[rank, : len(pieces[rank])] for rank in others]
             )
