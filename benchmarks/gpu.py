@@ -1,21 +1,22 @@
 """A GPT-2-sized model in bf16 on real GPUs: beside the plain loop on one, and beside DDP on several."""
 
 import copy
-import itertools
+import functools
 import tempfile
 import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
+import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchdist as td
-from benchmarks import gpu_tables
-from benchmarks.harness import Row, interleave, show, show_ratios
+from benchmarks import gpu_memory, gpu_tables
+from benchmarks.harness import Row, interleave, show_ratios
 from tests.gpu import standin
 
 
@@ -29,7 +30,8 @@ class Size(NamedTuple):
     steps: int
 
 
-GPT_2 = Size(words=50_304, width=768, layers=12, tokens=1024, rows=8, rounds=15, steps=10)
+GPT_2 = Size(words=50_304, width=768, layers=12, tokens=1024, rows=8, rounds=7, steps=10)
+SMALL = Size(words=1024, width=128, layers=2, tokens=64, rows=8, rounds=11, steps=40)  # bound by its host
 TOY = Size(
     words=64, width=64, layers=1, tokens=8, rows=2, rounds=1, steps=2
 )  # to try this file without a GPU
@@ -123,14 +125,38 @@ def _compare(strategy: td.Strategy, size: Size, targets: dict[str, float | None]
     return rows
 
 
-def _checkpoint_stalls(strategy: td.Strategy, size: Size) -> list[str]:
-    model = strategy.prepare(Language(size))
+def _checkpoints(strategy: td.Strategy, size: Size) -> list[Row]:
+    """The loop's stall in a save of weights and Adam's moments, and the time until it is stored."""
+    model = Language(size)
+    model, optimizer = strategy.prepare(model, _adamw(model))
+    strategy.backward(model(torch.zeros(1, size.tokens + 1, dtype=torch.int64, device=strategy.device)))
+    optimizer.step()
+    stalls: dict[str, list[float]] = {"ours": [], "peer": []}
     with tempfile.TemporaryDirectory() as folder:
-        checkpointer, laps = td.Checkpointer(folder, model=model), [time.perf_counter()]
-        for action in (checkpointer.save, checkpointer.wait) * 2:
-            action()
-            laps.append(time.perf_counter())
-    return [f"{(end - start) * 1e3:.0f} ms" for start, end in itertools.pairwise(laps)]
+        checkpointer = td.Checkpointer(f"{folder}/ours", model=model, optimizer=optimizer, keep=1)
+        # At its fastest: it too keeps its copy on the host between saves, in pinned memory.
+        writer = dcp.FileSystemWriter(f"{folder}/peer", cache_staged_state_dict=True)
+
+        def ours() -> Callable[[], object]:
+            checkpointer.save()
+            return checkpointer.wait
+
+        def peer() -> Callable[[], object]:
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            return dcp.async_save(state, storage_writer=writer, no_dist=True).result
+
+        def store(save: Callable[[], Callable[[], object]]) -> None:
+            start, wait = time.perf_counter(), save()
+            torch.cuda.synchronize()
+            stalls[save.__name__].append(time.perf_counter() - start)
+            wait()
+
+        whole = interleave({save.__name__: functools.partial(store, save) for save in (ours, peer)}, 3, 1)
+    return [
+        Row("the stall in the first save", stalls["ours"][:1], stalls["peer"][:1]),
+        Row("the stall in a later save", stalls["ours"][1:], stalls["peer"][1:]),
+        Row("a save, until it is stored", whole["ours"], whole["peer"]),
+    ]
 
 
 def main() -> None:
@@ -139,11 +165,15 @@ def main() -> None:
     if standin.is_active():
         print("This is the stand-in, with a toy model: the times below mean nothing.")
     with td.OneDeviceStrategy(device="cuda:0") as strategy:
-        rows = _compare(strategy, size, {"the README's loop": 1 / 1.01, "run": None})
-        show_ratios(f"one_device on {where}", "plain", rows)
-        columns = ["first save's stall", "its write", "second save's stall", "its write"]
-        show("A checkpoint of the weights", columns, [_checkpoint_stalls(strategy, size)])
-        show_ratios(f"Tables on {where}", "the peer", gpu_tables.compare(strategy, size is TOY))
+        for name, each in {"GPT-2": size, "A small model": TOY if size is TOY else SMALL}.items():
+            rows = _compare(
+                strategy, each, {"the README's loop": 1 / 1.01 if each is GPT_2 else None, "run": None}
+            )
+            show_ratios(f"{name} under one_device on {where}", "plain", rows)
+        show_ratios("GPT-2's checkpoints", "async_save", _checkpoints(strategy, size))
+        show_ratios("Tables", "the peer", gpu_tables.compare(strategy, size is TOY))
+    if size is not TOY:
+        gpu_memory.main()
     if (gpus := torch.cuda.device_count()) > 1:
         torch.cuda.empty_cache()
         cases: dict[str, float | None] = dict.fromkeys(

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import torchdist as td
 from tests import pool
+from tests.gpu import marks
 from tests.jobs import Hosts, Jobs
 from tests.tasks import Tasks
 from torchdist.checkpoint import ownership
@@ -34,14 +35,19 @@ def pytest_configure(config):
     os.environ["HOST_GPU_FAULTS"] = str(Path(folder.name, "faults"))
 
 
+def gpus_needed(item):
+    return max((mark.args[0] for mark in item.iter_markers("gpu")), default=0)
+
+
 def pytest_runtest_setup(item):
-    needed = max((mark.args[0] for mark in item.iter_markers("gpu")), default=0)
-    if needed and needed > torch.cuda.device_count():
+    if (needed := gpus_needed(item)) and needed > marks.most_ranks():
         pytest.skip(f"it needs {needed} GPUs")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    if marks.ranks_share_the_gpu():  # the others have run without it
+        items[:] = [item for item in items if gpus_needed(item) > 1]
     for item in items:
         if "jobs" in item.fixturenames or item.path.name in (
             "test_faults.py",

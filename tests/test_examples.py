@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import torchdist as td
 from tests import language
-from tests.gpu.marks import gpus
+from tests.gpu.marks import gpus, ranks_share_the_gpu
 from tests.jobs import ROOT, finish
 from tests.strategies.test_same_answer import TOLERANCE, assert_same
 
@@ -52,6 +52,8 @@ def alone_and_disturbed(tasks, folder, name, arguments, dies_at, **setup):
 
 
 def test_the_demo(jobs, device):
+    if device == "cuda" and ranks_share_the_gpu():
+        pytest.skip("with one GPU the demo takes the CPU")
     visible = {"cpu": "", "cuda": "0,1"}[device]
     output = finish(jobs.start(ROOT / "examples/digits.py", "--epochs=2", CUDA_VISIBLE_DEVICES=visible))
     accuracy, distance = (float(line.rpartition(" ")[2]) for line in output.splitlines()[-2:])

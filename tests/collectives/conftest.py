@@ -7,7 +7,7 @@ import torch
 
 import torchdist as td
 from tests import pool
-from tests.gpu.marks import gpus
+from tests.gpu.marks import gpus, most_ranks, ranks_share_the_gpu
 
 TRANSPORTS = ["shm", "gloo", pytest.param("nccl", marks=gpus(2))]
 _names = itertools.count()
@@ -19,7 +19,9 @@ class Seat:
     def __init__(self, rank, size, transport, name, meet):
         self.rank, self.size, self.meet = rank, size, meet
         self._transport, self._name = transport, name
-        self.device = torch.device("cuda", rank) if transport == "nccl" else torch.device("cpu")
+        self.device = torch.device(
+            f"cuda:{rank % torch.cuda.device_count()}" if transport == "nccl" else "cpu"
+        )
 
     def group(self, key="", size=None, rank=None, timeout=30):
         size, rank = size or self.size, self.rank if rank is None else rank
@@ -44,7 +46,9 @@ def members(request, transport):
     """Runs a function in each of `size` members, and returns the results by rank."""
 
     def run(function, size=2):
-        if transport == "nccl" and size > torch.cuda.device_count():
+        if transport == "nccl" and (
+            size > most_ranks() or (request.param == "threads" and ranks_share_the_gpu())
+        ):
             pytest.skip(f"NCCL needs {size} GPUs")
         name = f"test {next(_names)}"
         if request.param == "processes":

@@ -11,8 +11,7 @@ import pytest
 import torch
 
 from tests.embedding import kernel_cases
-from tests.gpu import standin
-from tests.gpu.marks import gpus, stand_in_only
+from tests.gpu.marks import gpus, real_only, stand_in_only
 from torchdist.embedding import kernels
 from torchdist.embedding.kernels import compiled, reference
 
@@ -72,7 +71,7 @@ def test_tritons_programs_without_a_gpu(mode, tmp_path):
 
 
 @gpus(1)
-@pytest.mark.skipif(standin.is_active(), reason="the stand-in cannot run Triton's programs")
+@real_only
 def test_tritons_programs_on_a_gpu():
     module = kernels.for_tensor(torch.empty(0, device="cuda"))
     assert module is not reference

@@ -37,7 +37,17 @@ def cost(source, step):
     return {**counts, "waits": {line: count / MEASURED for line, count in waits.items()}}
 
 
-def ours(strategy, source=batches, norm=nn.Identity, count=None, after=None, run=False, kind=None, **options):
+def ours(
+    strategy,
+    source=batches,
+    norm=nn.Identity,
+    count=None,
+    after=None,
+    run=False,
+    kind=None,
+    measure=cost,
+    **options,
+):
     model = layers(norm)
     model, optimizer = strategy.prepare(model, (kind or loops.adamw)(model), **options)
     loader = strategy.distribute(source())
@@ -61,7 +71,7 @@ def ours(strategy, source=batches, norm=nn.Identity, count=None, after=None, run
         if after == "checkpointer":
             saver.step()
 
-    return cost(loader, (lambda *batch: strategy.run(step, *batch)) if run else step)
+    return measure(loader, (lambda *batch: strategy.run(step, *batch)) if run else step)
 
 
 def stock(strategy):

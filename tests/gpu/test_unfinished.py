@@ -11,14 +11,14 @@ from torch import nn
 
 import torchdist as td
 from tests import pool
-from tests.gpu import standin
+from tests.gpu import device, standin
 from tests.gpu.marks import NCCL, gpus, stand_in_only
 from tests.jobs import finish
 from tests.strategies import loops
 from tests.strategies.plain import Plain
 from tests.strategies.test_same_answer import TOLERANCE, assert_same, oracle
 
-pytestmark = [gpus(2), stand_in_only]
+pytestmark = gpus(2)
 
 MIRRORED = {"strategy": "mirrored", "servers": 0, "device": "cuda"}
 LAG_MS = 1000
@@ -38,13 +38,13 @@ def train(strategy, last_update=contextlib.nullcontext):
 
 
 def behind():
-    return standin.lagging(LAG_MS)
+    return device.lagging(LAG_MS)
 
 
 @pytest.mark.parametrize("name", ["token_mean_with_batch_norm", "gan", "unused_parameters", "contrastive"])
 def test_a_device_that_lags_gives_the_same_answer(name):
     def work(strategy):
-        with standin.lagging(3 * strategy.rank):
+        with device.lagging(3 * strategy.rank):
             return loops.run_loop(strategy, name, True)
 
     assert_same(pool.run(work, **NCCL), [oracle(name)] * 2, TOLERANCE)
@@ -76,7 +76,7 @@ SAVES = {
 @pytest.mark.parametrize("save", SAVES)
 def test_a_peers_death_in_the_last_step_is_reported(tasks, tmp_path, save):
     def work(strategy):
-        model, _ = train(strategy, standin.hanging)
+        model, _ = train(strategy, device.hanging)
         if strategy.rank:
             os.kill(os.getpid(), signal.SIGKILL)
         for attempt in (save, "its own state_dict"):
@@ -90,9 +90,9 @@ def test_a_peers_death_in_the_last_step_is_reported(tasks, tmp_path, save):
 
 def test_it_is_not_followed_by_exit_code_0(jobs):
     script = """
-    from tests.gpu.test_unfinished import standin, train
+    from tests.gpu.test_unfinished import device, train
     strategy = td.get_strategy()
-    train(strategy, standin.hanging)
+    train(strategy, device.hanging)
     if strategy.rank:
         os.kill(os.getpid(), signal.SIGKILL)
     """
@@ -107,7 +107,7 @@ def test_spoilt_weights_stay_refused_after_a_reset_until_they_are_restored(tmp_p
         saver.wait()
         saved = model.weight.detach().clone()
         strategy.backward(model.weight.sum())
-        with standin.hanging():
+        with device.hanging():
             optimizer.step()
         torch.distributed.barrier()
         td.abort("the network is down")
@@ -127,10 +127,11 @@ def test_spoilt_weights_stay_refused_after_a_reset_until_they_are_restored(tmp_p
     pool.run(work, **NCCL)
 
 
+@stand_in_only
 @pytest.mark.parametrize(("hangs", "frozen"), [(True, False), (True, True), (False, False)])
 def test_nccls_own_error_names_a_rank_long_before_the_timeout(tasks, hangs, frozen):
     def work(strategy):
-        model, _ = train(strategy, standin.hanging if strategy.rank else lambda: standin.network_cut(hangs))
+        model, _ = train(strategy, device.hanging if strategy.rank else lambda: standin.network_cut(hangs))
         if strategy.rank and frozen:
             os.kill(os.getpid(), signal.SIGSTOP)
         strategy.state_dict(model)
@@ -142,9 +143,7 @@ def test_nccls_own_error_names_a_rank_long_before_the_timeout(tasks, hangs, froz
 
 def test_a_gpu_that_crashes_is_named_to_the_others(tasks):
     def work(strategy):
-        model, _ = train(strategy, standin.hanging)
-        if strategy.rank:
-            standin.crash()
+        model, _ = train(strategy, device.crashing if strategy.rank else device.hanging)
         strategy.state_dict(model)
 
     job = tasks(work, timeout=1000, **MIRRORED)
@@ -154,7 +153,7 @@ def test_a_gpu_that_crashes_is_named_to_the_others(tasks):
 
 def test_a_transfer_that_hangs_ends_at_the_groups_timeout():
     def work(strategy):
-        model, _ = train(strategy, standin.hanging)
+        model, _ = train(strategy, device.hanging)
         with pytest.raises(td.CollectiveTimeoutError, match="a transfer between GPUs timed out"):
             model.state_dict()
 

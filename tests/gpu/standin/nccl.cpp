@@ -176,7 +176,8 @@ ncclResult_t join(ncclComm_t* out, std::string name, int size, int rank, int dev
         line >= 0 && recv(line, &peer, sizeof peer, MSG_WAITALL) > 0)
       comm->sockets[peer] = line, left--;
   close(listener);
-  const int gpu = host_gpu::physical(device);
+  const char* host = getenv("NCCL_HOSTID");
+  const int gpu = host_gpu::physical(device) + (host ? 64 * atoi(host) : 0);
   const auto all = comm->gather(&gpu, sizeof gpu);
   std::vector<int> gpus((int*)all.data(), (int*)all.data() + size);
   std::ranges::sort(gpus);
