@@ -20,7 +20,7 @@ LAYOUTS = {
 
 
 def _recover(total: int, count: int, freed: slice, wanted: int) -> list[str]:
-    size = total // count >> 21 << 21
+    size = total // count >> 12 << 12
     traces.empty(size * count)  # stays cached, so that all are cut from one segment
     live: list[tuple[int, Tensor]] = [
         (n, traces.empty(size).view(torch.int32).fill_(n)) for n in range(count)

@@ -3,8 +3,10 @@
 import contextlib
 import sys
 
+import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchdist as td
@@ -60,6 +62,33 @@ def check_training(module, device):
             found = test_same_answer.train(strategy, seed, name)
         with td.get_strategy(device="cpu") as strategy:
             torch.testing.assert_close(found, test_same_answer.train(strategy, seed, name), rtol=0, atol=1e-9)
+
+
+def check_long_sums(device, count, width):
+    """A few ids are most of all, and a few bags hold most of them. Returns the trained weights."""
+    draw = np.random.default_rng(0)
+    ids = torch.from_numpy((draw.zipf(1.3, count) - 1) % 5000)
+    offsets = torch.from_numpy(np.minimum(np.append(0, draw.zipf(1.5, count // 50) % 300).cumsum(), count))
+    values, results = [torch.from_numpy(draw.normal(size=(5000, each))) for each in (width, 3)], []
+    plain = {
+        "ids": nn.Embedding.from_pretrained(values[0].clone(), freeze=False),
+        "bags": nn.EmbeddingBag.from_pretrained(values[1].clone(), freeze=False),
+    }
+    ours = td.EmbeddingCollection(
+        {
+            "ids": td.ShardedEmbedding.from_pretrained(values[0], freeze=False),
+            "bags": td.ShardedEmbeddingBag.from_pretrained(values[1], freeze=False),
+        }
+    )
+    for tables, kind, place in ((nn.ModuleDict(plain), torch.optim.SGD, "cpu"), (ours, td.optim.SGD, device)):
+        optimizer = kind(tables.to(place).parameters(), 0.01)
+        features = {"ids": (ids.to(place),), "bags": (ids.to(place), offsets.to(place))}
+        found = tables(features) if tables is ours else {name: plain[name](*features[name]) for name in plain}
+        sum(each.sin().sum() for each in found.values()).backward()
+        optimizer.step()
+        results.append([each.detach().cpu() for each in (*found.values(), *tables.parameters())])
+    torch.testing.assert_close(*results, rtol=0, atol=1e-9)
+    return results[1]
 
 
 class Launches(TorchDispatchMode):
@@ -168,6 +197,8 @@ def interpret():
     launching.check(torch.device("cpu"))
     check_index(launching, "cpu")
     check_training(launching, "cpu")
+    with using(launching):
+        check_long_sums("cpu", 600, 40)
     counts = [launches_in_a_step(launching, copies) for copies in (1, 4)]
     print("launches", counts)
     assert counts[0] == counts[1]

@@ -14,6 +14,7 @@ from tests.embedding import kernel_cases
 from tests.gpu.marks import gpus, real_only, stand_in_only
 from torchdist.embedding import kernels
 from torchdist.embedding.kernels import compiled, reference
+from torchdist.embedding.kernels.forms import Cuts
 
 
 def requests_of(routed):
@@ -35,10 +36,15 @@ def requests_of(routed):
 
 
 def test_both_ways_of_routing_agree_and_see_the_same_faults():
-    for seed in range(300):
+    for seed in range(400):
         draw = random.Random(seed)
         shards = draw.choice([1, 2, 5])
         features, rank = kernel_cases.draw_features(draw, shards), draw.randrange(shards)
+        if seed >= 300:  # every bag goes whole
+            features = [
+                each._replace(kind=each.kind or Cuts.EVEN, target=draw.randrange(shards), dropped=None)
+                for each in features
+            ]
         if seed % 3 == 0 and len(
             spoilt := draw.choice(
                 [each for one in features for each in (one.ids, one.cuts) if each is not None]
@@ -53,6 +59,7 @@ def test_both_ways_of_routing_agree_and_see_the_same_faults():
         assert ours.counts[-1] == theirs.counts[-1], seed
         if not ours.counts[-1]:
             assert requests_of(ours) == requests_of(theirs), seed
+            assert seed < 300 or torch.equal(ours.by_bag.ids, theirs.by_bag.ids), seed
 
 
 @pytest.mark.parametrize("module", [compiled, reference])
@@ -79,6 +86,15 @@ def test_tritons_programs_on_a_gpu():
     with pytest.MonkeyPatch.context() as patch:  # keys that wait for admission are on the host
         patch.setattr(kernel_cases, "using", lambda module: kernel_cases.contextlib.nullcontext())
         kernel_cases.check_training(module, "cuda")
+
+
+@gpus(1)
+@real_only
+@pytest.mark.parametrize("width", [5, 64, 200])
+def test_frequent_ids_and_long_bags_on_a_gpu(width):
+    """Thousands of programs run at once, and every run must give the same bits."""
+    first, second = (kernel_cases.check_long_sums("cuda", 100_000, width) for _ in range(2))
+    assert all(map(torch.equal, first, second))
 
 
 @gpus(1)

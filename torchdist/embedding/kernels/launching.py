@@ -9,7 +9,6 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from torchdist import gpu
 from torchdist.embedding import hashing
 from torchdist.embedding.kernels import programs, reference
 from torchdist.embedding.kernels.forms import (
@@ -30,16 +29,13 @@ from torchdist.embedding.kernels.forms import (
     one_span,
     starts,
 )
+from torchdist.embedding.kernels.routing import upload
 from torchdist.raw import dtype_name
 
 route, sum_terms = reference.route, reference.sum_terms
 
 _TILE = 1024  # elements of rows in one program
 _KEYS = 128  # in one program, so that each has one thread
-
-
-def _upload(values: Array, device: torch.device) -> Tensor:
-    return gpu.to_device(torch.from_numpy(np.ascontiguousarray(values, np.int64)), device)
 
 
 def _bits(numbers: Any) -> Array:
@@ -78,7 +74,7 @@ def _launch_jobs(
     blocks = -(-sizes // constants["BLOCK"])
     if count := int(blocks.sum()):
         jobs = np.stack([starts(blocks), sizes, *columns], 1)
-        both = _upload(np.concatenate([jobs.ravel(), np.arange(len(jobs)).repeat(blocks)]), device)
+        both = upload(np.concatenate([jobs.ravel(), np.arange(len(jobs)).repeat(blocks)]), device)
         launch(program, count, both, both[jobs.size :], *arguments, **constants)
 
 
@@ -160,7 +156,7 @@ def _update_alike(rule: Rule, updates: Sequence[Update]) -> None:
         )
         for each in updates
     ]
-    tables = _upload(
+    tables = upload(
         np.column_stack([first_rows, facts, _bits([each.step for each in updates])]), weight.device
     )
     keys, order = keys.sort(stable=True)

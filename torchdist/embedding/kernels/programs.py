@@ -14,6 +14,9 @@ FIRST_MULTIPLIER = tl.constexpr(hashing.signed(hashing.FIRST_MULTIPLIER))
 SECOND_MULTIPLIER = tl.constexpr(hashing.signed(hashing.SECOND_MULTIPLIER))
 LEVEL_BITS, LEVEL_MASK = tl.constexpr(hashing.LEVEL_BITS), tl.constexpr((1 << hashing.LEVEL_BITS) - 1)
 SGD, MOMENTUM, NESTEROV, ADAGRAD, ROWWISE_ADAGRAD, ADAM = (tl.constexpr(int(each)) for each in Rule)
+# A lane adds one vector at a time, and waits for memory each time. So a longer sum than this, such as a
+# frequent id's gradient, is left to the whole program, which adds WIDER vectors for each lane at once.
+LONG, WIDER = tl.constexpr(32), tl.constexpr(4)
 
 
 @triton.jit
@@ -36,6 +39,36 @@ def _job(jobs, blocks, COLUMNS: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def _first(is_chosen, BLOCK: tl.constexpr):
+    """A mask of the first of those lanes."""
+    lanes = tl.arange(0, BLOCK)
+    return lanes == tl.min(tl.where(is_chosen, lanes, BLOCK))
+
+
+@triton.jit
+def _rows(
+    job, index, is_live, ids, scales, keys, levels,
+    DTYPE: tl.constexpr, EXACT: tl.constexpr, IS_SCALED: tl.constexpr, DRAWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+):  # fmt: skip
+    """For `pool`: the scaled rows of the ids in those places."""
+    matrix, stride, width = tl.load(job).to(tl.pointer_type(DTYPE)), tl.load(job + 1), tl.load(job + 2)
+    row, columns = tl.load(ids + index, mask=is_live, other=0), tl.arange(0, WIDTH).to(tl.int64)[None, :]
+    is_held = (is_live & (row >= 0))[:, None] & (columns < width)
+    values = tl.load(matrix + row[:, None] * stride + columns, mask=is_held, other=0.0).to(EXACT)
+    if DRAWS:  # noqa: SIM102 - the first is decided as it compiles
+        if tl.min(row) < 0:
+            stream = _mix(tl.load(keys + index, mask=is_live, other=0)) ^ tl.load(job + 5)
+            bits = _mix(stream[:, None] + (columns >> 2) * GOLDEN)
+            level = tl.load(levels + ((bits >> (columns & 3) * LEVEL_BITS) & LEVEL_MASK))
+            first = level.to(tl.float64) * tl.load(job + 6).to(tl.float64, bitcast=True)
+            values = tl.where(row[:, None] < 0, first.to(EXACT).to(DTYPE).to(EXACT), values)
+    if IS_SCALED:
+        values *= tl.load(scales + index, mask=is_live, other=0.0).to(EXACT)[:, None]
+    return values
+
+
+@triton.jit
 def pool(
     jobs, blocks, ids, lengths, ends, scales, divisors, keys, levels,
     DTYPE: tl.constexpr, EXACT: tl.constexpr, IS_SCALED: tl.constexpr, DIVIDES: tl.constexpr,
@@ -43,27 +76,26 @@ def pool(
 ):  # fmt: skip
     """A lane sums one bag. A job: its matrix, stride, width, first bag, out, seed, and std as bits."""
     job, lanes, is_bag = _job(jobs, blocks, 9, BLOCK)
-    matrix, stride, width = tl.load(job).to(tl.pointer_type(DTYPE)), tl.load(job + 1), tl.load(job + 2)
-    bag, columns = tl.load(job + 3) + lanes, tl.arange(0, WIDTH).to(tl.int64)[None, :]
-    stop = tl.load(ends + bag, mask=is_bag, other=0)
-    index = stop - tl.load(lengths + bag, mask=is_bag, other=0)
-    sums = tl.zeros([BLOCK, WIDTH], EXACT)
+    width, bag, columns = tl.load(job + 2), tl.load(job + 3) + lanes, tl.arange(0, WIDTH)[None, :]
+    stop, length = tl.load(ends + bag, mask=is_bag, other=0), tl.load(lengths + bag, mask=is_bag, other=0)
+    sums, is_long = tl.zeros([BLOCK, WIDTH], EXACT), length > LONG
+    index = tl.where(is_long, stop, stop - length)
     while tl.max(stop - index) > 0:
         is_live = index < stop
-        row = tl.load(ids + index, mask=is_live, other=0)
-        is_held = (is_live & (row >= 0))[:, None] & (columns < width)
-        values = tl.load(matrix + row[:, None] * stride + columns, mask=is_held, other=0.0).to(EXACT)
-        if DRAWS:  # noqa: SIM102 - the first is decided as it compiles
-            if tl.min(row) < 0:
-                stream = _mix(tl.load(keys + index, mask=is_live, other=0)) ^ tl.load(job + 5)
-                bits = _mix(stream[:, None] + (columns >> 2) * GOLDEN)
-                level = tl.load(levels + ((bits >> (columns & 3) * LEVEL_BITS) & LEVEL_MASK))
-                first = level.to(tl.float64) * tl.load(job + 6).to(tl.float64, bitcast=True)
-                values = tl.where(row[:, None] < 0, first.to(EXACT).to(DTYPE).to(EXACT), values)
-        if IS_SCALED:
-            values *= tl.load(scales + index, mask=is_live, other=0.0).to(EXACT)[:, None]
-        sums += values
+        sums += _rows(job, index, is_live, ids, scales, keys, levels, DTYPE, EXACT, IS_SCALED, DRAWS, WIDTH)
         index += 1
+    while tl.max(is_long.to(tl.int32)) > 0:
+        is_next = _first(is_long, BLOCK)
+        start, end = tl.sum(tl.where(is_next, stop - length, 0)), tl.sum(tl.where(is_next, stop, 0))
+        parts = tl.zeros([WIDER * BLOCK, WIDTH], EXACT)
+        while start < end:
+            run = start + tl.arange(0, WIDER * BLOCK)
+            parts += _rows(
+                job, run, run < end, ids, scales, keys, levels, DTYPE, EXACT, IS_SCALED, DRAWS, WIDTH
+            )
+            start += WIDER * BLOCK
+        sums = tl.where(is_next[:, None], tl.sum(parts, 0)[None, :], sums)
+        is_long &= ~is_next
     if DIVIDES:
         sums /= tl.load(divisors + bag, mask=is_bag, other=1).to(EXACT)[:, None]
     out = tl.load(job + 4).to(tl.pointer_type(DTYPE)) + lanes[:, None] * width + columns
@@ -98,12 +130,21 @@ def _step(steps, number: tl.constexpr, EXACT: tl.constexpr):
     return tl.load(steps + number).to(tl.float64, bitcast=True).to(EXACT)[:, None]
 
 
+@triton.jit
+def _terms(index, is_live, is_column, order, sources, factors, DTYPE: tl.constexpr, EXACT: tl.constexpr):
+    """For `update`: the scaled vectors of the terms in those places."""
+    term, columns = tl.load(order + index, mask=is_live, other=0), tl.arange(0, is_column.shape[1])[None, :]
+    vector = tl.load(sources + term, mask=is_live, other=0).to(tl.pointer_type(DTYPE))[:, None] + columns
+    scale = tl.load(factors + term, mask=is_live, other=0.0).to(EXACT)[:, None]
+    return scale * tl.load(vector, mask=is_column & is_live[:, None], other=0.0).to(EXACT)
+
+
 @triton.jit(do_not_specialize=["count"])
 def update(
     tables, table_of, keys, order, sources, factors, count,
     RULE: tl.constexpr, DTYPE: tl.constexpr, EXACT: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """The keys are sorted. The lane at a row's first term sums them all, in order, and updates the row.
+    """The keys are sorted. The lane at a row's first term sums them all, and updates the row.
 
     A table: its first row, width, the addresses of its weight, states and uses, its stamp, and `UpdateArgs`.
     """
@@ -113,14 +154,26 @@ def update(
     table = tables + tl.load(table_of + index, mask=leads, other=0) * 14
     row, width, columns = key - tl.load(table), tl.load(table + 1), tl.arange(0, WIDTH)[None, :]
     inside = leads[:, None] & (columns < width[:, None])
-    sums, is_live = tl.zeros([BLOCK, WIDTH], EXACT), leads
+    is_long = leads & (tl.load(keys + index + LONG, mask=index + LONG < count, other=-1) == key)
+    sums, is_live, place = tl.zeros([BLOCK, WIDTH], EXACT), leads & ~is_long, index
     while tl.max(is_live.to(tl.int32)) > 0:
-        term = tl.load(order + index, mask=is_live, other=0)
-        vector = tl.load(sources + term, mask=is_live, other=0).to(tl.pointer_type(DTYPE))[:, None] + columns
-        scale = tl.load(factors + term, mask=is_live, other=0.0).to(EXACT)[:, None]
-        sums += scale * tl.load(vector, mask=inside & is_live[:, None], other=0.0).to(EXACT)
-        index += 1
-        is_live &= tl.load(keys + index, mask=is_live & (index < count), other=-1) == key
+        sums += _terms(place, is_live, inside, order, sources, factors, DTYPE, EXACT)
+        place += 1
+        is_live &= tl.load(keys + place, mask=is_live & (place < count), other=-1) == key
+    while tl.max(is_long.to(tl.int32)) > 0:
+        is_next = _first(is_long, BLOCK)
+        start, wanted = tl.sum(tl.where(is_next, index, 0)), tl.sum(tl.where(is_next, key, 0))
+        is_column, parts = (
+            columns < tl.sum(tl.where(is_next, width, 0)),
+            tl.zeros([WIDER * BLOCK, WIDTH], EXACT),
+        )
+        while tl.load(keys + start, mask=start < count, other=-1) == wanted:
+            run = start + tl.arange(0, WIDER * BLOCK)
+            is_same = tl.load(keys + run, mask=run < count, other=-1) == wanted
+            parts += _terms(run, is_same, is_column, order, sources, factors, DTYPE, EXACT)
+            start += WIDER * BLOCK
+        sums = tl.where(is_next[:, None], tl.sum(parts, 0)[None, :], sums)
+        is_long &= ~is_next
 
     places, steps = (row * width)[:, None] + columns, table + 7
     weight = tl.load(table + 2).to(tl.pointer_type(DTYPE))[:, None] + places

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from torchdist import gpu
 from torchdist.embedding import hashing
-from torchdist.embedding.kernels.forms import Bags, Cuts, Feature, Routed
+from torchdist.embedding.kernels.forms import Array, Bags, Cuts, Feature, Routed, own_first, starts
 
 
 def _before(counts: Tensor) -> Tensor:
@@ -22,6 +23,20 @@ def _chosen(values: Tensor, kept: Tensor, places: Tensor) -> Tensor:
 
 def _tally(places: Tensor, kept: Tensor, count: int) -> Tensor:
     return places.new_zeros(count).index_add_(0, places, kept.long())
+
+
+def upload(values: Array, device: torch.device) -> Tensor:
+    return gpu.to_device(torch.from_numpy(np.ascontiguousarray(values, np.int64)), device)
+
+
+def _numbered(counts: Tensor, total: int) -> tuple[Tensor, Tensor]:
+    """For runs of those lengths: each item's place, and its run. repeat_interleave is slow for long ones."""
+    places = torch.arange(total, device=counts.device)
+    return places, torch.searchsorted(counts.cumsum(0), places, right=True)
+
+
+def _is_outside(ids: Tensor, rows: Tensor) -> Tensor:
+    return ((rows > 0) & ((ids < 0) | (ids >= rows))).any()
 
 
 def _lengths(features: Sequence[Feature], facts: Tensor, feature_of: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,20 +54,49 @@ def _lengths(features: Sequence[Feature], facts: Tensor, feature_of: Tensor) -> 
     return lengths, is_bad.any()
 
 
+def _route_whole_bags(features: Sequence[Feature], shards: int, rank: int, keeps_order: bool) -> Routed:
+    """Where every bag goes whole to its table's one owner. The host knows the order, so nothing is sorted."""
+    numbers, device = np.array([each.numbers() for each in features], np.int64).T, features[0].ids.device
+    id_counts, _, _, bag_counts, _, widths, targets = numbers[:7]
+    every, by_owner = np.arange(len(features)), targets.argsort(kind="stable")
+    counts = np.zeros((shards, len(features), 3), np.int64)
+    counts[targets, every] = np.stack([id_counts, bag_counts, bag_counts], 1)
+    replies = own_first(counts[..., 1] * widths, rank)[targets, every] - starts(bag_counts) * widths
+    # What turns the place of a feature's id, or of its bag, from that in the requests into that in the input.
+    moves = [starts(each)[by_owner] - starts(each[by_owner]) for each in (id_counts, bag_counts)]
+    facts = np.vstack([numbers[:6, by_owner], replies[by_owner], *moves])
+    sent = upload(np.concatenate([facts.ravel(), counts.ravel()]), device)
+    known, features = sent[: facts.size].view(facts.shape), [features[each] for each in by_owner]
+    ids = torch.cat([each.ids for each in features]).long()
+    (places, of_id), (bags, of_bag) = _numbered(known[0], len(ids)), _numbered(known[3], bag_counts.sum())
+    lengths, is_bad = _lengths(features, known, of_bag)
+    is_bad |= _is_outside(ids, known[4][of_id])
+    width, reply, _, move = known[5:, of_bag]
+    bags, ones = bags + move, torch.ones_like(bags)
+    by_bag = ones.new_empty(2, len(bags)).index_copy_(1, bags, torch.stack([reply + bags * width, lengths]))
+    return Routed(
+        torch.cat([sent[facts.size :], is_bad.long().view(1)]),
+        Bags(ids, lengths),
+        places + known[7][of_id] if keeps_order else places,
+        Bags(bags, ones),
+        Bags(by_bag[0], ones),
+        by_bag[1],
+    )
+
+
 def route(features: Sequence[Feature], shards: int, rank: int, keeps_order: bool) -> Routed:
     """Check the features' values, and sort their ids into requests. `order` is due only if `keeps_order`."""
+    if all(each.kind != Cuts.NONE and each.target >= 0 and each.dropped is None for each in features):
+        return _route_whole_bags(features, shards, rank, keeps_order)
     ids, count = torch.cat([each.ids for each in features]).long(), len(features)
-    facts = gpu.to_device(
-        torch.tensor([each.numbers() for each in features], device="cpu").T.contiguous(), ids.device
-    )
+    facts = upload(np.array([each.numbers() for each in features], np.int64).T, ids.device)
     id_counts, kinds, _, bag_counts, rows, widths, targets, drops, dropped = facts
     bags, nowhere = sum(each.bags for each in features), shards * count
-    of_id = torch.repeat_interleave(id_counts, output_size=len(ids))
-    of_bag = torch.repeat_interleave(bag_counts, output_size=bags)
+    (_, of_id), (every_bag, of_bag) = _numbered(id_counts, len(ids)), _numbered(bag_counts, bags)
     lengths, is_bad = _lengths(features, facts, of_bag)
     is_fixed, target = rows[of_id] > 0, targets[of_id]
-    is_bad |= (is_fixed & ((ids < 0) | (ids >= rows[of_id]))).any()
-    bag = torch.searchsorted(lengths.cumsum(0), torch.arange(len(ids), device=ids.device), right=True)
+    is_bad |= _is_outside(ids, rows[of_id])
+    _, bag = _numbered(lengths, len(ids))
     bag.clamp_(max=max(bags - 1, 0))  # bad offsets must do no harm before the host has heard of them
     owner = target.where(target >= 0, (ids % shards).where(is_fixed, hashing.owners(ids, shards)))
     is_kept = (drops[of_id] == 0) | (ids != dropped[of_id])
@@ -65,7 +109,6 @@ def route(features: Sequence[Feature], shards: int, rank: int, keeps_order: bool
             (targets[of_bag] * count + of_bag).where(goes_whole, nowhere),
         ]
     )
-    every_bag = torch.arange(bags, device=ids.device)
     group = torch.cat([ids.where(kinds[of_id] == Cuts.NONE, bag), every_bag])
     order = group.argsort(stable=True)
     segment, by_segment = segment[order].sort(stable=True)
