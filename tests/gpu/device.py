@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 
 import pytest
 import torch
@@ -43,21 +44,34 @@ def far_behind(milliseconds=2):
 
 
 @contextlib.contextmanager
+def _stalling_calls(stalls):
+    start = Nccl.start
+
+    def start_late(*args, **kwargs):
+        stall(next(stalls, 0))
+        return start(*args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Nccl, "start", start_late)
+        yield
+
+
 def lagging(milliseconds):
     """Each NCCL call made inside starts that late, so the device falls behind its host."""
-    if standin.is_active():
-        with standin.lagging(milliseconds):
-            yield
-        return
-    start = Nccl.start
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Nccl, "start", lambda *args, **kwargs: (stall(milliseconds), start(*args, **kwargs))[1])
-        yield
+    return (
+        standin.lagging(milliseconds)
+        if standin.is_active()
+        else _stalling_calls(itertools.repeat(milliseconds))
+    )
 
 
 def hanging():
     """Each NCCL call made inside hangs. On real GPUs, rank 0's kernel spins while the others' stall."""
-    return standin.hanging() if standin.is_active() else lagging(_HANG_MS * bool(dist.get_rank()))
+    return (
+        standin.hanging()
+        if standin.is_active()
+        else _stalling_calls(iter([_HANG_MS * bool(dist.get_rank())]))
+    )
 
 
 @contextlib.contextmanager

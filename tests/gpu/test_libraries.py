@@ -1,5 +1,6 @@
 """cuDNN, flash attention, inductor and CUDA graphs, none of which the stand-in has."""
 
+import contextlib
 import warnings
 
 import pytest
@@ -102,7 +103,9 @@ def test_inductor(setup, options, mode):
 def test_a_whole_step_is_captured_and_replayed(setup, options):
     def train(strategy, prepare):
         model = loops.mlp()
-        model, optimizer = prepare(model, loops.sgd(model), **options)
+        side = None if isinstance(strategy, Plain) else torch.cuda.Stream()
+        with contextlib.nullcontext() if side is None else torch.cuda.stream(side):
+            model, optimizer = prepare(model, loops.sgd(model), **options)
         batches = list(loops.epochs(strategy, loops.loader(40)))
         static = [each.clone() for each in batches[0]]
 
@@ -116,10 +119,10 @@ def test_a_whole_step_is_captured_and_replayed(setup, options):
                 torch._foreach_copy_(static, list(batch))
                 run()
 
-        if isinstance(strategy, Plain):
+        if side is None:
             return feed(batches, step)
         torch.cuda.synchronize()
-        with torch.cuda.stream(side := torch.cuda.Stream()):
+        with torch.cuda.stream(side):
             feed(batches[:3], step)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
             step()

@@ -11,6 +11,7 @@ from tests.gpu.marks import NCCL, ONE_GPU, gpus, real_only
 from tests.strategies import combined, loops
 from tests.strategies.test_combinations import ON_GPUS
 from tests.strategies.test_same_answer import TOLERANCE, assert_same, oracle
+from torchdist import gpu
 
 pytestmark = [gpus(1), real_only]
 
@@ -53,7 +54,9 @@ def test_so_do_tables_checkpoints_and_fp16(tasks, tmp_path, setup):
 def test_a_batch_may_be_refilled_before_the_gpu_has_used_it(pinned):
     buffer, sums = torch.empty(1 << 20, pin_memory=pinned), []
     for batch in td.get_strategy(device="cuda:0").distribute(buffer.fill_(number) for number in range(20)):
-        device.stall(10)
+        with torch.cuda.stream(gpu._copying_stream(batch.device)):
+            device.stall(10)  # the next upload
+        device.stall(20)  # and this batch's use
         sums.append(batch.mean())
     assert torch.stack(sums).tolist() == list(range(20))
 

@@ -157,6 +157,7 @@ def test_a_transfer_that_hangs_ends_at_the_groups_timeout():
         with pytest.raises(td.CollectiveTimeoutError, match="a transfer between GPUs timed out"):
             model.state_dict()
 
+    pool.run(lambda strategy: train(strategy) and None, **NCCL)  # a GPU's libraries take seconds to load
     pool.run(work, timeout=5, **NCCL)
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import torchdist as td
 from tests.gpu.marks import ONE_GPU, gpus
-from tests.strategies import combined
+from tests.strategies import combined, loops
 from tests.strategies.plain import Plain
 from tests.strategies.test_same_answer import TOLERANCE, assert_same
 
@@ -76,6 +76,33 @@ def test_a_gpus_checkpoints_through_fsspec(tasks):
         device="cuda:0",
     )
     combined.check(features, job.results()[0])
+
+
+class Flattening(nn.Linear):
+    """It moves its weights into one chunk, as an RNN has cuDNN do: in its first call, or in every one."""
+
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls == 1 or self.in_features == 9:
+            with torch.no_grad():
+                chunk = nn.utils.parameters_to_vector(own := [self.weight, self.bias])
+                for each, part in zip(own, chunk.split([each.numel() for each in own]), strict=True):
+                    each.set_(part.view_as(each))
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("option", ["whole", "shard_update", "shard_weights", "servers"])
+def test_weights_that_a_layer_moves_to_other_memory_go_on_training(tasks, option):
+    def train(strategy, prepare):
+        model = nn.Sequential(Flattening(6, 9), nn.Tanh(), Flattening(9, 3))
+        loops.train(strategy, prepare, model=model, **{option: True} if "shard" in option else {})
+
+    job = tasks(
+        loops.run_loop, train, False, **SETUPS["parameter_server" if option == "servers" else "mirrored"]
+    )
+    assert_same(job.results(), [loops.run_loop(Plain(), train, False)] * 2, TOLERANCE)
 
 
 def test_a_norm_that_shards_cannot_add_up_is_refused(tasks):

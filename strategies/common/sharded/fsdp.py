@@ -118,6 +118,7 @@ class Slot:
         self.name: str = inner._param_fqn
         self.sharded: Tensor = inner.sharded_param
         self._version = 0
+        self._home: tuple[Any, ...] = ()  # the storage, offset, shape and strides that FSDP2 gathers into
 
     @property
     def holders(self) -> list[nn.Module]:
@@ -141,11 +142,20 @@ class Slot:
             self._version = whole._version
             if type(whole) is nn.Parameter:
                 whole.__class__ = _Gathered
+            if not self._home and type(whole) is _Gathered:
+                self._home = whole.untyped_storage(), whole.storage_offset(), whole.shape, whole.stride()
+
+    def _bring_home(self, whole: Tensor) -> None:
+        """cuDNN's RNNs move their weights into one chunk, where no later gather would reach them."""
+        if self._home and whole.untyped_storage() is not self._home[0]:
+            _PLAIN_DATA.__set__(whole, whole.new_empty(0).set_(*self._home).copy_(whole.data))
 
     def keep_edits(self) -> bool:
         """Copy what has been written to the whole weight into this rank's shard. Returns whether any was."""
-        whole = self.whole
-        if whole is None or not (vars(whole).pop("is_touched", False) or whole._version != self._version):
+        if (whole := self.whole) is None:
+            return False
+        self._bring_home(whole)
+        if not (vars(whole).pop("is_touched", False) or whole._version != self._version):
             return False
         own, dim = local(self.sharded).detach(), self._inner.fsdp_placement.dim
         values, info = local(whole).detach(), self._inner.mesh_info
