@@ -98,18 +98,13 @@ class _Normalise(torch.autograd.Function):
             return *(next(found) if tensor.requires_grad else None for tensor in (x, weight, bias)), *[
                 None
             ] * 7
-        to_x, to_weight, to_bias = torch.ops.aten.native_batch_norm_backward(
-            gradient,
-            x,
-            weight,
-            mean,
-            variance,
-            mean,
-            (variance + eps).rsqrt(),
-            False,
-            eps,
-            [ctx.needs_input_grad[0], True, True],
-        )
+        if x.numel():  # torch's kernel divides by it
+            fixed = mean, variance, mean, (variance + eps).rsqrt(), False, eps
+            to_x, to_weight, to_bias = torch.ops.aten.native_batch_norm_backward(
+                gradient, x, weight, *fixed, [ctx.needs_input_grad[0], True, True]
+            )
+        else:
+            to_x, to_weight, to_bias = map(torch.zeros_like, (x, weight, bias))
         if ctx.needs_input_grad[0]:
             # What flows through the statistics is affine in the normalised input: one more batch norm.
             sums = comm.all_reduce(torch.stack([to_weight, to_bias]), "sum", f"backward through {name}")

@@ -29,6 +29,26 @@ def test_batch_norm_on_one_row(setup):
     assert pool.run(work, **setup) == [True, True]
 
 
+@pytest.mark.parametrize("setup", [pytest.param({"device": "cpu"}, id="cpu"), *TWO_RANKS])
+@pytest.mark.parametrize("shape", [(6,), (2, 3)], ids=str)
+def test_batch_norm_on_rows_of_which_one_rank_has_chosen_none(setup, shape):
+    def train(strategy, prepare):
+        model = nn.ModuleList([nn.Linear(6, 6), nn.BatchNorm1d(shape[0]), nn.Linear(6, 3)])
+        model, optimizer = prepare(model, loops.sgd(model))
+        for x, y, is_chosen in strategy.distribute([(*loops.rows(8), torch.arange(8) < 3)] * 3):
+            hidden, chosen = model[0](x), is_chosen.nonzero()[:, 0]
+            hidden = hidden.index_add(0, chosen, model[1](hidden[chosen].unflatten(1, shape)).flatten(1))
+            optimizer.zero_grad()
+            strategy.backward(F.cross_entropy(model[2](hidden), y))
+            optimizer.step()
+
+    assert_same(
+        pool.run(loops.run_loop, train, False, **setup),
+        [loops.run_loop(Plain(), train, False)] * 2,
+        TOLERANCE,
+    )
+
+
 ENDINGS = {
     "the next step": lambda strategy, model: (torch.cuda.synchronize(), strategy.backward(model.bias.sum())),
     "state_dict": lambda strategy, model: strategy.state_dict(model),
