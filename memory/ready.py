@@ -15,6 +15,8 @@ Held = TypeVar("Held", nn.Module, Optimizer)
 
 _WARM_UP_CALLS = 3
 
+_parked_tensors = 0  # so far. Each comes back at a new address, which no earlier CUDA graph knows
+
 
 def _tensors(held: nn.Module | Optimizer) -> Iterator[Tensor]:
     if isinstance(held, Optimizer):
@@ -41,6 +43,7 @@ def parked(held: Held, *, name: str | None = None) -> Evictable[Held]:
     @torch.inference_mode(False)
     @torch.no_grad()
     def unload() -> None:
+        global _parked_tensors
         for tensor in _tensors(held) if allocator.is_in_use() else ():
             if (
                 type(tensor) in (Tensor, nn.Parameter)
@@ -49,6 +52,7 @@ def parked(held: Held, *, name: str | None = None) -> Evictable[Held]:
                 and tensor not in homes
             ):
                 homes[tensor], tensor.data = tensor.device, _on_host(tensor)
+                _parked_tensors += 1
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -67,6 +71,37 @@ def parked(held: Held, *, name: str | None = None) -> Evictable[Held]:
         return handle
 
 
+class _Replay:
+    """Replays `fn` as a CUDA graph, which it captures again if tensors have been parked since."""
+
+    def __init__(self, fn: Callable[..., Any], examples: tuple[Tensor, ...]) -> None:
+        self._fn, self._inputs = fn, [example.clone() for example in examples]
+        self._capture()
+
+    def _capture(self) -> None:
+        self._graph, self._outputs, side = torch.cuda.CUDAGraph(), None, torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(_WARM_UP_CALLS):
+                self._fn(*self._inputs)
+        torch.cuda.current_stream().wait_stream(side)
+        # Other threads, such as the one that watches NCCL, go on calling CUDA.
+        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+            self._outputs = self._fn(*self._inputs)
+        self._parked_before = _parked_tensors
+
+    def __call__(self, *values: Tensor) -> Any:
+        shapes = [each.shape for each in self._inputs]
+        if [value.shape for value in values] != shapes:
+            raise ValueError(f"This graph was captured for shapes {list(map(list, shapes))}. Pad to those.")
+        for each, value in zip(self._inputs, values, strict=True):
+            each.copy_(value)
+        if self._parked_before != _parked_tensors:
+            self._capture()
+        self._graph.replay()
+        return self._outputs
+
+
 def cuda_graph(
     fn: Callable[..., Any], *examples: Tensor, name: str | None = None
 ) -> Evictable[Callable[..., Any]]:
@@ -76,29 +111,6 @@ def cuda_graph(
     """
 
     def load() -> Callable[..., Any]:
-        if not any(example.is_cuda for example in examples):
-            return fn
-        inputs, side = [example.clone() for example in examples], torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            for _ in range(_WARM_UP_CALLS):
-                fn(*inputs)
-        torch.cuda.current_stream().wait_stream(side)
-        # Other threads, such as the one that watches NCCL, go on calling CUDA.
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
-            outputs = fn(*inputs)
-
-        def replay(*values: Tensor) -> Any:
-            if [value.shape for value in values] != [each.shape for each in inputs]:
-                raise ValueError(
-                    f"This graph was captured for shapes {[list(each.shape) for each in inputs]}. Pad to "
-                    "those."
-                )
-            for each, value in zip(inputs, values, strict=True):
-                each.copy_(value)
-            graph.replay()
-            return outputs
-
-        return replay
+        return _Replay(fn, examples) if any(example.is_cuda for example in examples) else fn
 
     return Evictable(load, name or f"CUDA graph of {getattr(fn, '__name__', type(fn).__name__)}")

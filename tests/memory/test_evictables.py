@@ -121,3 +121,18 @@ def test_a_cuda_graph_holds_tensors_still_until_it_is_unloaded(gpu):
     assert not handle.loaded
     with handle as replay:
         assert torch.equal(replay(x), weight * x)
+
+
+def test_a_cuda_graph_follows_weights_that_have_been_parked(gpu):
+    gpu(400)
+    model, x = (
+        nn.ParameterList([torch.randn(1024, 1024)]).requires_grad_(False).cuda(),
+        torch.randn(1024).cuda(),
+    )
+    weights, graph = memory.parked(model), memory.cuda_graph(lambda x: model[0] * x, x)
+    with weights, graph as replay:
+        expected, address = replay(x).clone(), model[0].data_ptr()
+    weights._evict()
+    squatters = [torch.zeros(1024, 1024, device="cuda") for _ in range(8)]
+    with weights, graph as replay:
+        assert address in [each.data_ptr() for each in squatters] and torch.equal(replay(x), expected)
