@@ -18,6 +18,12 @@ def ignore_other_threads_captures() -> None:
         exchange(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE_MODE)))
 
 
+def act_for(stream: torch.cuda.Stream) -> None:
+    """Have one of our own threads queue its work where the thread that it serves would have."""
+    ignore_other_threads_captures()
+    torch.cuda.set_stream(stream)
+
+
 def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
 

@@ -45,6 +45,16 @@ def check(
     return _DTYPES[precision]
 
 
+def _in_its_own_dtype(forward: Callable[..., Any], rnn: nn.RNNBase, /, *args: Any, **kwargs: Any) -> Any:
+    """Under any autocast, cuDNN's RNNs run in fp16, whose small gradients are lost without a loss scale."""
+    dtype = next(rnn.parameters()).dtype
+    args, kwargs = trees.map_tensors(
+        lambda each: each.to(dtype) if each.is_floating_point() else each, (args, kwargs)
+    )
+    with torch.autocast("cuda", enabled=False):
+        return forward(rnn, *args, **kwargs)
+
+
 def autocast(model: nn.Module, device: torch.device, dtype: torch.dtype, patches: Patches) -> None:
     def widen(tensor: Tensor) -> Tensor:
         return tensor.float() if tensor.dtype == dtype else tensor
@@ -54,6 +64,9 @@ def autocast(model: nn.Module, device: torch.device, dtype: torch.dtype, patches
             output = forward(*args, **kwargs)
         return trees.map_tensors(widen, output)  # the loss is computed outside autocast
 
+    for module in model.modules() if (device.type, dtype) == ("cuda", torch.bfloat16) else ():
+        if isinstance(module, nn.RNNBase):
+            patches.wrap_forward(Change.AUTOCAST, module, _in_its_own_dtype)
     for module in models.entry_points(model):
         patches.wrap_forward(Change.AUTOCAST, module, around)
 

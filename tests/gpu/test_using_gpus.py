@@ -9,11 +9,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader
 
 import torchdist as td
 from tests import pool
-from tests.gpu import standin
-from tests.gpu.marks import NCCL, TWO_RANKS, gpus, stand_in_only
+from tests.gpu import device, standin
+from tests.gpu.marks import NCCL, TWO_RANKS, gpus, real_only, stand_in_only
 from tests.jobs import finish
 from tests.strategies import loops
 from tests.strategies.plain import Plain
@@ -110,8 +111,8 @@ def test_empty_tensors(setup, shard_update):
         assert_same(result, loops.run_loop(Plain(), train, False), TOLERANCE)
 
 
-@pytest.mark.parametrize("pinned", [False, True])
-def test_batches_are_pinned_and_copied_on_a_stream_of_their_own(monkeypatch, pinned):
+@pytest.mark.parametrize(("pinned", "by_loader"), [(False, False), (True, False), (True, True)])
+def test_batches_are_pinned_and_copied_on_a_stream_of_their_own(monkeypatch, pinned, by_loader):
     copies, plain = [], torch.Tensor.to
 
     def to(tensor, *args, **kwargs):
@@ -120,7 +121,11 @@ def test_batches_are_pinned_and_copied_on_a_stream_of_their_own(monkeypatch, pin
         return plain(tensor, *args, **kwargs)
 
     buffer = torch.empty(4, pin_memory=pinned)
-    loader = td.get_strategy(device="cuda:0").distribute(buffer.fill_(number) for number in range(3))
+    loader = td.get_strategy(device="cuda:0").distribute(
+        DataLoader(range(3), collate_fn=lambda numbers: buffer.fill_(numbers[0]), pin_memory=True)
+        if by_loader
+        else (buffer.fill_(number) for number in range(3))
+    )
     with monkeypatch.context() as patch:
         patch.setattr(torch.Tensor, "to", to)
         batches = list(loader)
@@ -261,3 +266,27 @@ def test_run_under_another_allocator(jobs, allocator):
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
     output = finish(jobs.start(jobs.script(script), CUDA_VISIBLE_DEVICES=visible, **setting), len(setting))
     assert f"{allocator} [3.0, 3.0] 0" in output and ("ResourceExhaustedError" in output) == bool(setting)
+
+
+@gpus(2)
+def test_a_call_behind_an_asynchronous_one_stays_on_the_callers_stream():
+    def work(strategy):
+        with torch.cuda.stream(torch.cuda.Stream()), device.lagging(20):
+            mine = torch.ones(4, device=strategy.device)
+            time.sleep(0.1 * strategy.rank)
+            handle = strategy.group.all_reduce(mine, async_op=True)
+            time.sleep(0.02)
+            return (strategy.reduce(mine * 2, "sum") + 1).tolist(), handle.wait().tolist()
+
+    assert pool.run(work, **NCCL) == [([5] * 4, [2] * 4)] * 2
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, pytest.param(nn.LSTM, marks=real_only)])
+def test_an_rnn_keeps_its_small_gradients_under_bf16(kind):
+    strategy, plain = td.get_strategy(device="cuda:0"), kind(4, 4)
+    model, x = strategy.prepare(copy.deepcopy(plain), precision="bf16"), torch.randn(3, 2, 4).bfloat16()
+    for each, rows in ((plain, x.float()), (model, x.cuda())):
+        packed = nn.utils.rnn.pack_padded_sequence(rows, [3, 2])
+        (each(packed)[0].data.sum() * 1e-10).backward()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        assert (ours.grad.cpu() - theirs.grad).norm() < 2e-3 * theirs.grad.norm()  # cuDNN uses TF32

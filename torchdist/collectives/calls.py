@@ -6,6 +6,8 @@ from contextvars import ContextVar
 from types import TracebackType
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+import torch
+
 from torchdist import clock
 from torchdist.callsite import user_line
 from torchdist.collectives.control import job as jobs
@@ -53,6 +55,7 @@ class Call:
         self.signature, self.payload, self.run, self.awaits_nccl, self.doing, self.expected = operation
         self.is_presumed = self.expected is not None and self.expected == self.doing
         self.where = user_line()
+        self.stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
         self.issued = clock.now()
         self.step: int | None = None  # the strategy.run step that it belongs to
         self.token: OrderingToken | None = None

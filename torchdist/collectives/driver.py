@@ -347,8 +347,8 @@ class CallDriver:
         assert call.match is not None and transports is not None
         if call.token is not None:
             call.release_token()
-        if call.awaits_nccl and threading.current_thread().name == _HELPER:
-            gpu.ignore_other_threads_captures()
+        if call.stream is not None and threading.current_thread().name == _HELPER:
+            gpu.act_for(call.stream)  # a blocking call too ends up here, behind an asynchronous one
         result = call.match.error or call.run(call.match.payloads, transports)
         self.completed += 1
         if self._unfinished is not None:  # the abort came between its last check and now

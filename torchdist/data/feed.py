@@ -25,10 +25,9 @@ class Feed:
         self.loader, self.position = loader, Position()
         self.sharded, self._distributor, self._device = sharded, distributor, distributor.device
         self._comm, self._tracker, self._seed_ranks = distributor.comm, distributor.tracker, distributor.seeds
-        # A DataLoader pins each batch anew.
-        self._send = functools.partial(
-            distributor.send, is_fresh=getattr(loader, "pin_memory", False) is True
-        )
+        # A DataLoader pins each batch from a worker anew. With none it may pass on a reused buffer.
+        is_fresh = getattr(loader, "pin_memory", False) is True and bool(getattr(loader, "num_workers", 0))
+        self._send = functools.partial(distributor.send, is_fresh=is_fresh)
         self._nominal_rows = size if isinstance(size := getattr(loader, "batch_size", 0), int) else 0
         self._slice: Slice | None = None
         self._whole_batch: list[Any] = [()]  # the latest, where batches are not cut

@@ -339,7 +339,10 @@ class State:
         self._keep_final_callback()
 
     def abandon(self) -> None:
-        """After an exception in the middle of a pass."""
+        """After an exception in the middle of a pass. A GPU may still be writing to what is dropped here."""
+        current = self._state._device_handle.current_stream()
+        for kind in ("all_gather_copy_in", "all_gather", "reduce_scatter", "all_reduce"):
+            current.wait_stream(getattr(self._state._comm_ctx, f"{kind}_stream"))
         self.rest()
         self._state._state_ctx.iter_forward_root = None
         if self._group is not None:
