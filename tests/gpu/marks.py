@@ -32,3 +32,5 @@ TWO_RANKS = [
     pytest.param(NCCL, id="nccl", marks=gpus(2)),
     pytest.param(ONE_GPU, id="sharing-a-gpu", marks=gpus(1)),
 ]
+ALONE = {"replicas": 1, "device": "cuda:0"}
+ALONE_OR_NCCL = [pytest.param(ALONE, id="alone"), pytest.param(NCCL, id="nccl", marks=gpus(2))]

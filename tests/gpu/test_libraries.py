@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests import pool
-from tests.gpu.marks import NCCL, ONE_GPU, gpus, real_only
+from tests.gpu.marks import ALONE, ALONE_OR_NCCL, NCCL, ONE_GPU, gpus, real_only
 from tests.strategies import loops
 from tests.strategies.plain import Plain
 from tests.strategies.test_same_answer import TOLERANCE, assert_same
@@ -18,7 +18,6 @@ from torchdist import memory
 
 pytestmark = [gpus(1), real_only]
 
-ALONE = {"replicas": 1, "device": "cuda:0"}
 LAYOUTS = [
     pytest.param(ALONE, {}, id="alone"),
     pytest.param(ONE_GPU, {"shard_update": True}, id="gloo-shard_update"),
@@ -99,13 +98,13 @@ def test_inductor(setup, options, mode):
         assert_same(result, expected, TOLERANCE)
 
 
-@pytest.mark.parametrize(("setup", "options"), LAYOUTS[::2][:2])
-def test_a_whole_step_is_captured_and_replayed(setup, options):
+@pytest.mark.parametrize("setup", ALONE_OR_NCCL)
+def test_a_whole_step_is_captured_and_replayed(setup):
     def train(strategy, prepare):
         model = loops.mlp()
         side = None if isinstance(strategy, Plain) else torch.cuda.Stream()
         with contextlib.nullcontext() if side is None else torch.cuda.stream(side):
-            model, optimizer = prepare(model, loops.sgd(model), **options)
+            model, optimizer = prepare(model, loops.sgd(model))
         batches = list(loops.epochs(strategy, loops.loader(40)))
         static = [each.clone() for each in batches[0]]
 

@@ -7,7 +7,7 @@ from torch import nn
 import torchdist as td
 from tests import pool
 from tests.gpu import device, test_costs
-from tests.gpu.marks import NCCL, ONE_GPU, gpus, real_only
+from tests.gpu.marks import ALONE_OR_NCCL, ONE_GPU, gpus, real_only
 from tests.strategies import combined, loops
 from tests.strategies.test_combinations import ON_GPUS
 from tests.strategies.test_same_answer import TOLERANCE, assert_same, oracle
@@ -15,10 +15,6 @@ from torchdist import gpu
 
 pytestmark = [gpus(1), real_only]
 
-SETUPS = [
-    pytest.param({"replicas": 1, "device": "cuda:0"}, id="alone"),
-    pytest.param(NCCL, id="nccl", marks=gpus(2)),
-]
 LOOPS = [
     "shuffled", "iterable_dataset", "nested_in_a_list", "looking_ahead", "token_mean_with_batch_norm",
     "no_sync_keeping_zeros", "groups_schedulers_and_clipping", "reloaded_after_prepare", "gan",
@@ -27,7 +23,7 @@ LOOPS = [
 
 
 @pytest.mark.parametrize("name", LOOPS)
-@pytest.mark.parametrize("setup", [*SETUPS, pytest.param(ONE_GPU, id="gloo")])
+@pytest.mark.parametrize("setup", [*ALONE_OR_NCCL, pytest.param(ONE_GPU, id="gloo")])
 def test_a_loop_gives_the_same_answer(setup, name):
     def work(strategy):
         with device.far_behind(2 + strategy.rank):
@@ -75,7 +71,7 @@ def steps_ahead(source, step):
 
 
 @pytest.mark.parametrize("name", test_costs.FEATURES)
-@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("setup", ALONE_OR_NCCL)
 def test_the_host_never_waits(setup, name):
     assert all(
         pool.run(
