@@ -1,58 +1,46 @@
 """Drives one member's calls from issue to result, for one generation of the job.
 
 Whoever holds `_driving` does the work: the caller of a blocking call when it can, which costs no
-thread switch, and otherwise a background thread. Other threads only set flags and ring `_wakeup`.
+thread switch, and otherwise a background thread. Other threads only set flags and ring `wakeup`.
 """
 
 import itertools
 import logging
-import math
 import sys
 import threading
 import time
 import traceback
 from collections import deque
 from collections.abc import Callable
-from typing import NoReturn
 
 from torchdist import activity, clock, gpu
 from torchdist.collectives import buffers, waiting
 from torchdist.collectives.calls import Call
 from torchdist.collectives.control.job import Job
-from torchdist.collectives.control.stalls import ANSWER_SECONDS, NO_ANSWER, error_for
 from torchdist.collectives.control.wire import Message
-from torchdist.collectives.failures import Loss, PeerFailures
+from torchdist.collectives.failures import Loss
 from torchdist.collectives.match_logs import SharedMemoryLog
 from torchdist.collectives.matching import CallRecord, Match
-from torchdist.collectives.places import TELL_AFTER_SECONDS, Kinship, Place
+from torchdist.collectives.member import GroupMember
+from torchdist.collectives.places import TELL_AFTER_SECONDS, Kinship
 from torchdist.collectives.transports.selection import Transports
 from torchdist.collectives.wiring import Wiring
 from torchdist.errors import (
-    CollectiveAbortedError,
     CollectiveCancelledError,
     CollectiveError,
     CollectiveTimeoutError,
-    PeerLostError,
-    cause_of,
     from_record,
-    quote,
-    to_record,
 )
 
 STALL_SECONDS = 60.0
 _HELPER = "torchdist-calls"
 _GLANCE_SECONDS = 0.05
-_EXPLANATION_SECONDS = 3.0
-_PROBE_SECONDS = 0.015  # a member: the monitor may wait for the GIL to send its probe and read its answer
-_LAST_CHANCE_SECONDS = 2.0  # for a GPU's transfer, once the group has lost a rank or been aborted
 
 logger = logging.getLogger("torchdist")
 
 
-class CallDriver:
-    """Posts one member's calls, runs those that all have joined, and names the rank behind a stall."""
-
-    number: int
+class CallDriver(GroupMember):
+    """Posts one member's calls, and runs those that all have joined."""
 
     def __init__(
         self,
@@ -66,19 +54,10 @@ class CallDriver:
         losses: list[Loss],
         kinship: Kinship | None = None,
     ) -> None:
-        """`losses` is the group's list, which outlasts a reset."""
-        self.job, self.generation, self.key, self.size, self.rank = job, job.generation, key, size, rank
-        self.timeout = timeout  # unless a call has its own
-        self.completed = 0
+        super().__init__(job, key, size, rank, timeout, losses, kinship)
         self.used = False
         self.steps = 0  # strategy.run steps begun
-        self.failure: CollectiveError | None = None
-        self._failures = PeerFailures(job, by_job_rank=kinship is not None)
-        self._place = kinship and Place(key, self.generation, kinship)
-        self._known_as = job.process.rank if kinship else rank
-        self._losses, self._has_reported = losses, False
-        self._unfinished: int | None = None  # the first call whose transfer on the GPU was aborted
-        self._wiring = Wiring(rank, size, self._send)
+        self._wiring = Wiring(rank, size, self.send)
         # A user's own group gets no tree, since its members may be threads.
         self._wiring.begin(transport, job.store, self, may_plant=kinship is not None)
         self._numbers = itertools.count()
@@ -86,11 +65,10 @@ class CallDriver:
         self._unposted: deque[Call] = deque()
         self._to_withdraw: deque[Call] = deque()
         self._matched: deque[Call] = deque()
-        self._running: Call | None = None
-        self._next_alarm = self._breakage_due = 0.0
+        self._next_alarm = 0.0
         self._driving = threading.Lock()
         self._driver: int | None = None
-        self._wakeup, self._chores = waiting.Wakeup(), waiting.Wakeup()
+        self._chores = waiting.Wakeup()
         self._helper_alive = threading.Lock()
         self._caller = threading.get_ident()
         self._closed = False
@@ -103,15 +81,11 @@ class CallDriver:
             "transport": transport,
             "family": kinship and kinship.family,
         }
-        self._send({"type": "enter", "where": where, **entry})
+        self.send({"type": "enter", "where": where, **entry})
 
     @property
     def transports(self) -> Transports | None:
         return self._wiring.transports
-
-    def _send(self, message: Message) -> None:
-        message["member"] = self.number
-        self.job.send(message)
 
     # For any thread
 
@@ -119,12 +93,12 @@ class CallDriver:
         call.number = next(self._numbers)
         self._caller, self.used = threading.get_ident(), True
         # Checked first, or it could match the join that a member left behind when it gave up.
-        if error := self.failure or self._failures.fault(self.completed, call.step, call.issued):
+        if error := self.failure or self.peers.fault(self.completed, call.step, call.issued):
             self.fail(error)
-            call.finish(self._report(error))
+            call.finish(self.report(error))
             return
-        if self._place is not None and not call.key:
-            self._place.count(call)
+        if self.place is not None and not call.key:
+            self.place.count(call)
         self._calls[call.number] = call
         self._unposted.append(call)
         if in_background:
@@ -165,38 +139,10 @@ class CallDriver:
                 call.unfinished.release()
         return isinstance(call.result, CollectiveCancelledError) if call.done else call.match is None
 
-    def fail(self, error: CollectiveError, announce: bool = True) -> None:
-        """The first failure stands until `reset`, and is what every member hears."""
-        if self.failure is None:
-            self.failure = error
-            self.job.troubled |= self.generation == self.job.generation
-            if announce:
-                self._send({"type": "fail", "error": to_record(error)})
-        self.wake()
-
-    def give_up(self, what: str, error: BaseException, step: int | None = None) -> None:
-        """Fail the peers' further calls: all of them, or only those in that step of `run`."""
-        reason = f"rank {self._known_as} left {what} with {quote(error)}"
-        failure = CollectiveAbortedError(
-            f"{reason}, so the ranks are out of step. Call td.reset() in every process to go on.",
-            [self._known_as],
-            reason,
-            cause_of(error),
-        )
-        if self.failure is None:
-            self._send(
-                {"type": "gave_up", "step": step, "completed": self.completed, "error": to_record(failure)}
-            )
-            if step is None:
-                self.fail(failure, announce=False)
-
-    def wake(self) -> None:
-        self._wakeup.ring()
-
     def receive(self, message: Message) -> None:
         kind = message["type"]
         if kind == "formed":
-            self._failures.processes = message["processes"]
+            self.peers.processes = message["processes"]
         if kind in ("formed", "invite", "match", "withdrawn"):
             self._wiring.receive(message)
         elif kind == "turn":
@@ -204,11 +150,11 @@ class CallDriver:
         elif kind == "failed":
             self.fail(from_record(message["error"]), announce=False)
         elif kind == "probe":
-            self._send({**message, "type": "answer", **self._whereabouts(with_stack=not message["fatal"])})
+            self.send({**message, "type": "answer", **self._whereabouts(with_stack=not message["fatal"])})
         elif kind == "report":
             logger.warning("%s", message["text"])
         else:
-            self._failures.receive(message)
+            self.peers.receive(message)
         self.wake()
 
     def _whereabouts(self, with_stack: bool) -> Message:
@@ -220,49 +166,10 @@ class CallDriver:
             "waiting": bool(self._calls),
             "awaited": activity.current.awaited,
             "is_busy": not self._calls and activity.current.phase != activity.WAITING,
-            "held_up": self._running is not None or bool(self._unposted and self._wiring.log) or in_transfer,
+            "held_up": self.running is not None or bool(self._unposted and self._wiring.log) or in_transfer,
             "completed": self.completed,
             "stack": "".join(traceback.format_stack(frame, limit=30)) if frame else "",
         }
-
-    def _report(self, error: CollectiveError) -> CollectiveError:
-        """A copy of it, for the user's code."""
-        self._has_reported = True
-        for loss in self._losses:
-            loss.reported = True
-        return from_record(to_record(error))
-
-    # Transfers that the host has left to a GPU
-
-    def should_abort(self, call: int, since: float) -> bool:
-        """The transfers of a call that has returned get their chance, since every peer has launched them."""
-        waited, trouble = clock.now() - since, self.failure or self._failures.abortion()
-        is_grave = isinstance(trouble, PeerLostError | CollectiveTimeoutError) or bool(
-            self._failures.abortion()
-        )
-        if self._place is not None and self._place.has_presumed:  # a peer may never launch such a call
-            is_grave = is_grave or trouble is not None
-            if waited > TELL_AFTER_SECONDS:
-                self._tell_of_wait(None)
-        running = self._running
-        limit = running.timeout if running is not None and call == self.completed else self.timeout
-        if error := self._failures.absence(call, None, since):
-            self.fail(error)
-        elif trouble and (call >= self.completed or (is_grave and waited > _LAST_CHANCE_SECONDS)):
-            self.fail(trouble)
-        elif waited > limit:
-            self._ask_monitor(self._complaint("a transfer between GPUs", limit))
-        else:
-            return False
-        return True
-
-    def note_unfinished(self, call: int) -> None:
-        self._unfinished = call
-        if call < self.completed:
-            assert self.failure is not None
-            self._losses.append(Loss(self.number, call, self.failure, self._has_reported))
-            # The peers count on that call's transfers, and may not know of any fault.
-            self._send({"type": "gave_up", "step": None, "completed": call, "error": to_record(self.failure)})
 
     def await_gpu(self) -> None:
         """Until its transfers have completed, or were aborted and are among the group's losses."""
@@ -271,7 +178,7 @@ class CallDriver:
             time.sleep(waiting.nap_seconds(time.monotonic() - start))
 
     def close(self, error: CollectiveError) -> None:
-        self.failure = self.failure or self._failures.abortion() or error
+        self.failure = self.failure or self.peers.abortion() or error
         self._closed = True
         self.end_turn()
         self.wake()
@@ -318,29 +225,29 @@ class CallDriver:
         def ready() -> bool:
             self._pump()
             if self._matched and (self._matched[0].token is None or self._matched[0].may_start()):
-                self._running = self._matched.popleft()
+                self.running = self._matched.popleft()
                 return True
             return not self._calls if goal is None else goal.done
 
         self._driver = threading.get_ident()
         try:
             while self._calls if goal is None else not goal.done:
-                if error := self.failure or self._failures.abortion():
+                if error := self.failure or self.peers.abortion():
                     raise error
                 if not ready():
                     self.wait_until(ready)
-                if self._running is not None:
-                    self._execute(self._running)
+                if self.running is not None:
+                    self._execute(self.running)
         except CollectiveError as error:
             self.fail(error)
             self._finish_all()
         except BaseException as error:
             self.give_up("a call", error)
-            if victim := goal or self._running:
+            if victim := goal or self.running:
                 victim.finish(error)
             self._finish_all()
         finally:
-            self._running = self._driver = None
+            self.running = self._driver = None
 
     def _execute(self, call: Call) -> None:
         transports = self._wiring.transports
@@ -351,9 +258,9 @@ class CallDriver:
             gpu.act_for(call.stream)  # a blocking call too ends up here, behind an asynchronous one
         result = call.match.error or call.run(call.match.payloads, transports)
         self.completed += 1
-        if self._unfinished is not None:  # the abort came between its last check and now
-            self.note_unfinished(self._unfinished)
-        self._running = None
+        if self.unfinished is not None:  # the abort came between its last check and now
+            self.note_unfinished(self.unfinished)
+        self.running = None
         self._calls.pop(call.number).finish(result)
 
     def _finish_all(self) -> None:
@@ -361,7 +268,7 @@ class CallDriver:
         for pending in (self._unposted, self._to_withdraw, self._matched):
             pending.clear()
         while self._calls:
-            self._calls.popitem()[1].finish(self._report(self.failure))
+            self._calls.popitem()[1].finish(self.report(self.failure))
 
     def _pump(self) -> None:
         """Tell the log what is new here, and take its verdicts. Never blocks."""
@@ -399,8 +306,8 @@ class CallDriver:
 
     def _withdrawn(self, number: int) -> None:
         call = self._calls.pop(number)
-        if self._place is not None and call.ordinal:
-            self._place.made = self._place.checked = self._place.made - 1
+        if self.place is not None and call.ordinal:
+            self.place.made = self.place.checked = self.place.made - 1
         call.finish(CollectiveCancelledError(f"{call.describe()} was cancelled.", [self.rank]))
 
     def wait_until(self, ready: Callable[[], bool]) -> None:
@@ -409,12 +316,12 @@ class CallDriver:
         while not ready():
             now = time.monotonic()
             # The monitor wakes this thread. Shared memory and ordering tokens must be polled.
-            polling = self._running or self._matched or isinstance(wiring.log, SharedMemoryLog)
+            polling = self.running or self._matched or isinstance(wiring.log, SharedMemoryLog)
             tree = wiring.tree if wiring.tree is not None and wiring.tree.is_voting else None
             if (polling or tree) and now - start < wiring.spin_seconds:
                 waiting.yield_core()
                 continue
-            if self._running is not None and now - pumped > _GLANCE_SECONDS:
+            if self.running is not None and now - pumped > _GLANCE_SECONDS:
                 pumped = now
                 self._pump()
             try:
@@ -425,14 +332,14 @@ class CallDriver:
                     raise
                 return
             if tree is not None and tree.is_voting and not polling:
-                self._tell_of_breakage(tree.breakage())
+                self.tell_of_breakage(tree.breakage())
                 tree.await_news(_GLANCE_SECONDS / 2)
             else:
-                self._wakeup.wait(waiting.nap_seconds(now - start) if polling else _GLANCE_SECONDS)
+                self.wakeup.wait(waiting.nap_seconds(now - start) if polling else _GLANCE_SECONDS)
 
     def take_turn(self) -> None:
         """Wait until the calls that the monitor has put before this one, on any group, have launched."""
-        self._send({"type": "turn"})
+        self.send({"type": "turn"})
         turns = self.job.turns
         self.wait_until(lambda: self.number in turns and turns[self.number] == min(turns.copy().values()))
 
@@ -443,77 +350,30 @@ class CallDriver:
         self._pump()
         self._judge()
 
-    def explain(self, error: Exception) -> NoReturn:
-        self.blame(error)
-        assert self.failure is not None
-        raise self.failure
-
-    def blame(self, error: Exception) -> None:
-        start, since, running = time.monotonic(), clock.now(), self._running
-        while self.failure is None and time.monotonic() - start < _EXPLANATION_SECONDS:
-            if fault := self._failures.fault(self.completed, running.step if running else None, since):
-                self.fail(fault)
-            time.sleep(0.005)
-        if self.failure is None:
-            self._ask_monitor(self._broken_connection(error))
-
     def _judge(self) -> None:
         if self.failure is not None:
             raise self.failure
         now = clock.now()
-        oldest = self._running or next(iter(self._calls.copy().values()), None)
+        oldest = self.running or next(iter(self._calls.copy().values()), None)
         if oldest is None:
             return
-        if error := self._failures.fault(self.completed, oldest.step, oldest.issued):
+        if error := self.peers.fault(self.completed, oldest.step, oldest.issued):
             raise error
         if now < self._next_alarm:
             return
         self._next_alarm = now + _GLANCE_SECONDS
         for call in self._calls.copy().values():
             if now - call.issued >= call.timeout:
-                raise self._ask_monitor(self._complaint_about(call, call.timeout))
+                raise self.ask_monitor(self._complaint_about(call, call.timeout))
             if call.blocks and now - call.issued >= TELL_AFTER_SECONDS:
-                self._tell_of_wait(call)
+                self.tell_of_wait(call)
             if now - call.issued >= STALL_SECONDS and not call.reported:
                 call.reported = True
-                self._send({**self._complaint_about(call, STALL_SECONDS), "fatal": False})
-
-    def _tell_of_breakage(self, error: OSError | None) -> None:
-        """It is usually a rank's end, and that news is given time to come."""
-        if error is None:
-            return
-        self._breakage_due = self._breakage_due or clock.now() + _EXPLANATION_SECONDS
-        if clock.now() > self._breakage_due:
-            self._breakage_due = math.inf
-            self._send(self._broken_connection(error))
-
-    def _broken_connection(self, error: Exception) -> Message:
-        what = f"rank {self._known_as} lost a connection of group {self.key}"
-        return {**self._complaint(what, 0.0), "broken": quote(error)}
-
-    def _tell_of_wait(self, call: Call | None) -> None:
-        if self._place is not None and (wait := self._place.news(call)) is not None:
-            self._send({"type": "waiting", "wait": wait})
-
-    def _complaint(self, what: str, seconds: float) -> Message:
-        facts = {"what": what, "seconds": seconds, "rank": self._known_as, "completed": self.completed}
-        return {"type": "overdue", "fatal": True, "key": "", "call": None, "missing": None, **facts}
+                self.send({**self._complaint_about(call, STALL_SECONDS), "fatal": False})
 
     def _complaint_about(self, call: Call, seconds: float) -> Message:
-        complaint = self._complaint(call.describe(), seconds)
+        complaint = self.complaint(call.describe(), seconds)
         if (log := self._wiring.log) is None:
             return {**complaint, "call": self._wiring.call}
         missing = None if call.match else log.missing(call.key, call.number)
         return {**complaint, "key": call.key, "call": call.number, "missing": missing}
-
-    def _ask_monitor(self, complaint: Message) -> CollectiveError:
-        """The monitor finds the culprit and fails the group. If it does not, its own process is at fault."""
-        self._send(complaint)
-        deadline = time.monotonic() + ANSWER_SECONDS + 0.35 + _PROBE_SECONDS * self.size
-        while self.failure is None and time.monotonic() < deadline and 0 not in self.job.silent:
-            time.sleep(0.002)
-        processes = self._failures.processes or []
-        culprit = processes.index(0) if 0 in processes and self._place is None else 0
-        finding = f"missing rank {culprit} ({self.job.chief.describe(culprit)} {NO_ANSWER})"
-        self.fail(error := self.failure or error_for(complaint, [culprit], finding))
-        return error

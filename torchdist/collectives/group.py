@@ -99,7 +99,10 @@ class Group:
         options: Options,
         deliver: Callable[[Any], Any] | None = None,
     ) -> Any:
-        """Run it in the caller's modes, on whichever thread, and end it only when the GPU has."""
+        """Run it in the caller's modes, on whichever thread, and end it only when the GPU has.
+
+        `Call.stream` is not enough: a user's tensor may be on another GPU than the current one.
+        """
         if self._on_tensor_call is not None:
             self._on_tensor_call()
         inference = torch.is_inference_mode_enabled()
