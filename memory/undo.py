@@ -18,6 +18,7 @@ from torchdist.memory import graphs, moving, patches
 from torchdist.memory.census import all_objects
 from torchdist.memory.operations import RetryingOperations, generator_states
 from torchdist.memory.patches import Change
+from torchdist.raw import local
 
 _COPIED_BYTES = 1 << 20  # a larger buffer is usually a constant, and is only watched
 
@@ -31,9 +32,8 @@ def current() -> "Undo | None":
         and _steps
         and torch._C._current_graph_task_id() != -1
     ):
-        return next(
-            (each for each in list(_steps.values()) if each.has_gradients), None
-        )  # autograd's own thread
+        # This is autograd's own thread.
+        return next((each for each in list(_steps.values()) if each.has_gradients), None)
     return undo
 
 
@@ -123,12 +123,6 @@ def _drop_gradient(leaf: "weakref.ref[Tensor]") -> None:
         tensor.grad = None
 
 
-def _local(gradient: Tensor) -> Tensor:
-    """This rank's part of a DTensor."""
-    found: Tensor = getattr(gradient, "_local_tensor", gradient)
-    return found
-
-
 def _copy(tensor: Tensor, on_host: bool) -> Tensor:
     if on_host and tensor.layout == torch.strided and tensor.numel():
         return moving.host_bytes(tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
@@ -208,9 +202,8 @@ class Undo:
                 else:
                     self._found.append((weakref.ref(parameter), weakref.ref(gradient), _version(gradient)))
         for name, buffer in module._buffers.items():
-            self.restorers.append(
-                functools.partial(module._buffers.__setitem__, name, buffer)
-            )  # it may be assigned
+            # The step may assign a new tensor to the buffer.
+            self.restorers.append(functools.partial(module._buffers.__setitem__, name, buffer))
             if buffer is None:
                 continue
             is_plain = type(buffer) is Tensor and buffer.layout == torch.strided and not buffer.is_inference()
@@ -246,7 +239,7 @@ class Undo:
         if gradient is None:
             return functools.partial(_drop_gradient, weakref.ref(leaf))
         rewind = getattr(gradient, "undo_point", lambda: None)()  # if it has no values of its own to copy
-        saved = None if rewind else _copy(_local(gradient), self._on_host)
+        saved = None if rewind else _copy(local(gradient), self._on_host)
         self._edited += [saved] if is_edited and saved is not None else []
         self.holds_device_memory |= saved is not None and not self._on_host
 
@@ -254,9 +247,9 @@ class Undo:
             if saved is None:
                 rewind()  # type: ignore[misc]
             elif self._in_place:
-                _local(gradient).copy_(saved)
+                local(gradient).copy_(saved)
             else:
-                _local(gradient).data = saved.to(gradient.device)
+                local(gradient).data = saved.to(gradient.device)
             gradient.__class__, leaf.grad = kind, gradient  # type: ignore[assignment]
 
         return restore
@@ -285,7 +278,7 @@ class Undo:
         """Zeroing one does no harm, since that may happen twice."""
         with torch._C.DisableTorchFunctionSubclass():
             changed = [*self._edited, *(now for _, now in self._changed_gradients())]
-            return any(bool(_local(each).cpu().to_dense().any()) for each in changed)
+            return any(bool(local(each).cpu().to_dense().any()) for each in changed)
 
     def why_not(self) -> str | None:
         if self.obstacle is not None:

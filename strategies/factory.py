@@ -30,9 +30,8 @@ STRATEGIES: dict[str, type[Strategy]] = {
 
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "TF_CONFIG")
 _default: list[Strategy] = []
-_environments: "weakref.WeakKeyDictionary[Strategy, dict[str, str]]" = (
-    weakref.WeakKeyDictionary()
-)  # as each read it
+# The environment as each strategy read it.
+_environments: "weakref.WeakKeyDictionary[Strategy, dict[str, str]]" = weakref.WeakKeyDictionary()
 
 
 def choose(name: str | None, options: dict[str, Any]) -> type[Strategy] | None:

@@ -36,9 +36,8 @@ class StrategyTraining(Training):
         setup.on_regroup.append(lambda _: setattr(self, "writes", True))
 
     def _finish(self, error: BaseException | None) -> None:
-        with (
-            contextlib.ExitStack() as stack
-        ):  # from the last, and one that raises keeps no other from running
+        # From the last, and one that raises keeps no other from running.
+        with contextlib.ExitStack() as stack:
             while self.before_closing:
                 stack.callback(self.before_closing.pop(0))
         if not is_failure(error):

@@ -19,9 +19,8 @@ def start_replica(setup: Setup) -> torch.device:
     """Choose this rank's device, check it against the others', and start torch's default group."""
     mesh, cluster, transport = setup.mesh, setup.cluster, setup.settings.get("transport", "auto")
     local_size = cluster.local_world_size or mesh.local_size
-    has_host = (
-        cluster.world_size == 1 and mesh.guest is None
-    ) or cluster.launcher == "sagemaker"  # whatever GPUs that has
+    # Such a process may use any of its host's GPUs.
+    has_host = (cluster.world_size == 1 and mesh.guest is None) or cluster.launcher == "sagemaker"
     device = devices.choose(setup.settings.get("device"), mesh.local_rank, local_size, has_host)
     if device.type not in ("cpu", "cuda") or transport == {"cpu": "nccl", "cuda": "shm"}[device.type]:
         raise ValueError(

@@ -13,9 +13,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, types.CodeType):
-            return marshal.loads, (
-                marshal.dumps(obj),
-            )  # cloudpickle drops the file names that tracebacks need
+            # cloudpickle drops the file names that tracebacks need.
+            return marshal.loads, (marshal.dumps(obj),)
         return super().reducer_override(obj)
 
 

@@ -43,7 +43,7 @@ def environment(rank: int, processes: int, port: int) -> dict[str, str]:
 
 def secret() -> dict[str, str]:
     """The variable with a new job's token, unless the user has set one."""
-    return {} if os.environ.get(tokens.VARIABLE, "").strip() else {tokens.VARIABLE: tokens.make()}
+    return {} if tokens.given() else {tokens.VARIABLE: tokens.make()}
 
 
 def describe_exit(code: int) -> str:

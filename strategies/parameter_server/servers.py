@@ -18,14 +18,8 @@ from torchdist.strategies.parameter_server.rpc.base import Caller, from_fault, p
 from torchdist.strategies.parameter_server.server.state import TASK, Tag
 
 _FAREWELL_SECONDS = 2.0
-_FIRST_VALUES = (
-    "declare",
-    "write",
-    "write_state",
-    "write_shared_state",
-    "clear_keys",
-    "write_keys",
-)  # which a live job has no use for
+# Calls that give first values, which a live job has no use for.
+_FIRST_VALUES = ("declare", "write", "write_state", "write_shared_state", "clear_keys", "write_keys")
 
 
 class Servers:

@@ -273,9 +273,8 @@ class ElasticRun:
             self._report(reports, lost, is_from_memory)
         self._stop_if_need_be(reports, is_from_memory)
         newest, steps = self._archive.newest_steps() or 0, self._stepper.steps
-        if (
-            self._every is not None and steps // self._every > newest // self._every
-        ):  # the loss cut a save short
+        # The loss may have cut a save short.
+        if self._every is not None and steps // self._every > newest // self._every:
             self._stepper.save()
 
     def _take_state(self, reports: list[Report]) -> bool:

@@ -102,9 +102,8 @@ class ModelItem(Item):
     def state(self, training: Training) -> Any:
         with state_dicts_hold("own"):
             state = dict(self.held.state_dict(keep_vars=True))
-        place = functools.cache(
-            lambda weight: Placed(local(weight).detach(), sharding_of(weight))
-        )  # keeps ties
+        # Cached, so that tied weights stay tied.
+        place = functools.cache(lambda weight: Placed(local(weight).detach(), sharding_of(weight)))
         return {
             name: place(value) if isinstance(value, nn.Parameter) and value.layout == torch.strided else value
             for name, value in state.items()

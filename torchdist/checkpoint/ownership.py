@@ -82,9 +82,8 @@ class _Renewal(threading.Thread):
             with contextlib.suppress(queue.Empty):
                 self._bell.get(timeout=BEAT_SECONDS)
             with contextlib.suppress(OSError):
-                if (
-                    not self.is_over and self.file in self._storage.names()
-                ):  # or a successor has taken it away
+                # A successor may have taken the file away.
+                if not self.is_over and self.file in self._storage.names():
                     self.write(is_owner=True)
         with contextlib.suppress(OSError):
             if self.file in self._storage.names():

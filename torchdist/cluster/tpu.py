@@ -19,9 +19,8 @@ def resolve(environ: Mapping[str, str]) -> Cluster | None:
         )
     if len(hosts) > 1:
         variables.require("TPU_WORKER_ID", found="TPU_WORKER_HOSTNAMES")
-    if (
-        slices := variables.integer("MEGASCALE_NUM_SLICES", 1, MAX_RANKS) or 1
-    ) > 1:  # the names are one slice's
+    # With several slices, the names are only this one's.
+    if (slices := variables.integer("MEGASCALE_NUM_SLICES", 1, MAX_RANKS) or 1) > 1:
         variables.require("MEGASCALE_SLICE_ID", "MEGASCALE_COORDINATOR_ADDRESS", found="MEGASCALE_NUM_SLICES")
     first = variables.text("MEGASCALE_COORDINATOR_ADDRESS") if slices > 1 else hosts[0]
     before = (variables.integer("MEGASCALE_SLICE_ID", 0, slices - 1) or 0) * len(hosts)

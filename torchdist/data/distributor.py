@@ -21,9 +21,7 @@ class Distributor:
     ) -> None:
         self.comm, self.device, self.tracker, self.seeds = comm, device, tracker, seeds
         self.numbers = itertools.count()  # of the loaders, which all ranks open in one order
-        self.feeds: weakref.WeakKeyDictionary[Any, None] = (
-            weakref.WeakKeyDictionary()
-        )  # each a Feed, in that order
+        self.feeds = weakref.WeakKeyDictionary[Any, None]()  # each a Feed, in that order
 
     def regroup(self, term: int) -> None:
         """The ranks have changed, and the loop is to be entered again."""

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from torchdist import gpu
 from torchdist.collectives.buffers import fresh
 from torchdist.collectives.communicator import Communicator
 from torchdist.embedding import gradients, kernels
@@ -29,6 +28,7 @@ from torchdist.embedding.kernels.forms import (
     Cuts,
     Terms,
 )
+from torchdist.embedding.kernels.routing import upload
 from torchdist.embedding.requests import Requests
 from torchdist.embedding.shards import Query, table_shard
 
@@ -132,7 +132,7 @@ class Lookup:
             replies.as_strided((max(len(replies) - each + 1, 0), each), (1, 1)) for each in widths.tolist()
         ]
         if self._averages.any():
-            averages = gpu.to_device(torch.from_numpy(self._averages.repeat(self._bags)), out.device)
+            averages = upload(self._averages.repeat(self._bags), out.device)
             self._divisors = (self._routed.sizes * averages).clamp_(min=1)
         self._kernels.pool(matrices, self._routed.by_bag, spans[is_joined], [out], self._divisors)
 

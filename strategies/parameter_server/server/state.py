@@ -56,9 +56,8 @@ class ServerState:
         self.variables: dict[str, list[Any]] = {}  # the value, and how often it has changed
         self.clocks: dict[int, int] = {}  # each worker's steps
         self.exchanges: dict[tuple[int, int], dict[str, Any]] = {}
-        self.latest: dict[
-            str, list[Any]
-        ] = {}  # by source: its last tag's incarnation and count, and the reply
+        # By source: its last tag's incarnation and count, and the reply.
+        self.latest: dict[str, list[Any]] = {}
         self.by_task: dict[int, dict[int, Reply]] = {}
         self.floor = self.tasks_made = 0
         self.tasks: dict[int, dict[str, Any]] = {}  # the unfinished ones

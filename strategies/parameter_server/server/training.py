@@ -45,9 +45,8 @@ class Membership(Service):
         training = {rank // replicas for rank in others} - {sender.rank // replicas}
         if returns and (training := training - ({0} if state.coordinator else set())):
             slowest = min(state.clocks.get(worker, 0) for worker in training)
-            self.change(
-                "set_clock", worker=sender.rank // replicas, steps=slowest
-            )  # or it would hold them up
+            # Otherwise its old count of steps would hold the others up.
+            self.change("set_clock", worker=sender.rank // replicas, steps=slowest)
         return state.history
 
     def await_joined(self, sender: Sender) -> None:
