@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from typing_extensions import Self, Unpack
 
 from torchdist import context, trees, variables
+from torchdist.arguments import keyword
 from torchdist.collectives.group import group_of
 from torchdist.data import DistributedLoader
 from torchdist.eager import eager
@@ -172,6 +173,7 @@ class Strategy(ABC):
         self._mesh.step.check_allowed("prepare()")
         prepared, replicator = self._setup.prepared, self._parts.replicator
         models.check(model, optimizers, prepared)
+        precision = keyword(precision)
         hook, inner = None if comm_hook is None else CommHook(comm_hook), uncompiled(model)
         if hook is not None and not replicator.takes_comm_hooks:
             raise ValueError(

@@ -4,8 +4,8 @@ import os
 import weakref
 from typing import Any
 
+from torchdist import arguments, context
 from torchdist import cluster as clusters
-from torchdist import context
 from torchdist.cluster import Cluster
 from torchdist.collectives.control.job import DEFAULT_TIMEOUT
 from torchdist.collectives.world import World
@@ -37,16 +37,15 @@ _environments: "weakref.WeakKeyDictionary[Strategy, dict[str, str]]" = weakref.W
 def choose(name: str | None, options: dict[str, Any]) -> type[Strategy] | None:
     """The strategy that was asked for by name, if any, with its arguments checked."""
     settings.refuse_unknown(options)
-    chosen = name if name is not None else os.environ.get("TORCHDIST_STRATEGY", "").strip() or None
+    chosen = name if name is not None else arguments.variable("TORCHDIST_STRATEGY") or None
     if chosen is None:
         return None
-    if not isinstance(chosen, str) or chosen not in STRATEGIES:
+    if not isinstance(chosen, str) or (kind := STRATEGIES.get(arguments.keyword(chosen))) is None:
         source = " in TORCHDIST_STRATEGY" if name is None else ""
         raise ValueError(f"Unknown strategy {chosen!r}{source}. Use one of: {', '.join(STRATEGIES)}.")
-    kind = STRATEGIES[chosen]
     if name is not None:
         given = (option for option, value in options.items() if value is not None)
-        settings.refuse_foreign(chosen, accepted_options(kind), given)
+        settings.refuse_foreign(kind.name, accepted_options(kind), given)
     return kind
 
 

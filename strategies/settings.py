@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchdist.arguments import keyword
+from torchdist.arguments import variable as read_variable
+from torchdist.cluster import tokens
 from torchdist.cluster.variables import is_whole
 from torchdist.collectives.group import check_transport
 from torchdist.collectives.peers import check_timeout
@@ -14,7 +17,7 @@ from torchdist.collectives.peers import check_timeout
 
 def _device(value: Any) -> torch.device:
     try:
-        device = torch.device(value)
+        device = torch.device(value.strip().lower() if isinstance(value, str) else value)
     except (RuntimeError, TypeError):
         raise ValueError(f"Unknown device {value!r}. Use 'cpu', 'cuda' or 'cuda:N'.") from None
     return device
@@ -44,8 +47,8 @@ def _whole(low: int) -> Callable[[Any], int]:
 
 
 def _consistency(value: Any) -> str | int:
-    if isinstance(value, str) and value in ("sync", "async"):
-        return value
+    if isinstance(value, str) and keyword(value) in ("sync", "async"):
+        return str(keyword(value))
     try:
         return _whole(0)(value)
     except ValueError:
@@ -56,9 +59,9 @@ def _consistency(value: Any) -> str | int:
 
 
 def _rpc(value: Any) -> str:
-    if value not in ("zmq", "torch"):
+    if keyword(value) not in ("zmq", "torch"):
         raise ValueError(f"Unknown rpc {value!r:.40}. Use 'zmq' or 'torch'.")
-    return str(value)
+    return str(keyword(value))
 
 
 class Option(NamedTuple):
@@ -94,6 +97,11 @@ def variable(option: str) -> str:
     return f"TORCHDIST_{option.upper()}"
 
 
+def _from_environment(option: str) -> str:
+    # A secret's quotes may be a part of it.
+    return tokens.given() if option == "token" else read_variable(variable(option))
+
+
 def refuse_unknown(arguments: Mapping[str, Any]) -> None:
     if unknown := sorted(arguments.keys() - OPTIONS.keys()):
         raise ValueError(f"Unknown option {unknown[0]!r}. The options are: {', '.join(OPTIONS)}.")
@@ -113,7 +121,7 @@ def resolve(accepted: tuple[str, ...], arguments: Mapping[str, Any]) -> dict[str
                 settings[option] = OPTIONS[option].parse(arguments[option])
             except ValueError as error:
                 raise ValueError(str(error) if option in str(error) else f"{option}: {error}") from None
-        elif text := os.environ.get(variable(option), "").strip():
+        elif text := _from_environment(option):
             try:
                 settings[option] = OPTIONS[option].parse(text)
             except ValueError as error:

@@ -16,6 +16,7 @@ LAYERS = [
     {
         "errors",
         "activity",
+        "arguments",
         "eager",
         "trees",
         "randomness",

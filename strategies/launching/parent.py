@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
+from torchdist.arguments import is_integer
 from torchdist.checkpoint import saving
 from torchdist.checkpoint.preemption import EXIT_CODE
 from torchdist.cluster import restarts
@@ -183,11 +184,7 @@ def launch(
     """
     if not callable(fn):
         raise TypeError(f"launch takes a function first, not {type(fn).__name__}.")
-    if (
-        isinstance(replicas, bool)
-        or not isinstance(replicas, int)
-        or not 1 <= replicas <= processes.MAX_PROCESSES
-    ):
+    if not is_integer(replicas) or not 1 <= replicas <= processes.MAX_PROCESSES:
         raise ValueError(
             f"replicas must be a whole number from 1 to {processes.MAX_PROCESSES}, not {replicas!r}."
         )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from torchdist.arguments import variable
 from torchdist.cluster import ancestry
 
 _SIGNS_OF_LOCAL = ("TPU_WORKER_ID", "TPU_WORKER_HOSTNAMES", "TPU_ACCELERATOR_TYPE", "MEGASCALE_NUM_SLICES")
@@ -18,18 +19,12 @@ _VENDOR, _CHIPS = "0x1ae0", {"0x0027", "0x005e", "0x0063", "0x006f", "0x0056", "
 _WAS_CHOSEN_FIRST = "PJRT_DEVICE" in os.environ and "torch_xla" not in sys.modules
 
 
-def _variable(name: str) -> str:
-    return os.environ.get(name, "").strip()
-
-
 def is_device_chosen() -> bool:
     """Whether PJRT_DEVICE means anything. Importing torch_xla sets it to CPU on a host that has no TPU."""
-    if _variable("PJRT_DEVICE") != "CPU" or "torch_xla" not in sys.modules:
-        return bool(_variable("PJRT_DEVICE"))
+    if variable("PJRT_DEVICE") != "CPU" or "torch_xla" not in sys.modules:
+        return bool(variable("PJRT_DEVICE"))
     return (
-        _WAS_CHOSEN_FIRST
-        or bool(_variable("CPU_NUM_DEVICES"))
-        or ancestry.started_with("self", "PJRT_DEVICE")
+        _WAS_CHOSEN_FIRST or bool(variable("CPU_NUM_DEVICES")) or ancestry.started_with("self", "PJRT_DEVICE")
     )
 
 
@@ -46,8 +41,8 @@ def has_chips() -> bool:
 
 
 def address(setting: str | None, by_chips: bool = True) -> str | None:
-    is_local = is_device_chosen() or any(map(_variable, _SIGNS_OF_LOCAL)) or (by_chips and has_chips())
-    return setting or _variable("TPU_NAME") or ("local" if is_local else None)
+    is_local = is_device_chosen() or any(map(variable, _SIGNS_OF_LOCAL)) or (by_chips and has_chips())
+    return setting or variable("TPU_NAME") or ("local" if is_local else None)
 
 
 def require_address(setting: str | None) -> str:

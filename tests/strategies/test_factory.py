@@ -148,6 +148,32 @@ def test_an_argument_beats_the_environment(monkeypatch):
         assert (type(strategy), strategy._setup.timeout) == (td.MirroredStrategy, 9)
 
 
+@pytest.mark.parametrize("quote", ["", '"', "'"])
+def test_settings_as_people_type_them(monkeypatch, quote):
+    typed = {
+        "STRATEGY": "Parameter-Server", "DEVICE": "CPU", "CONSISTENCY": "Async", "RPC": "ZMQ",
+        "TIMEOUT": "50", "NUM_PS": "0", "AUDIT": "Off",
+    }  # fmt: skip
+    for name, text in typed.items():
+        monkeypatch.setenv(f"TORCHDIST_{name}", f" {quote}{text}{quote}\r")
+    monkeypatch.setenv("TORCHDIST_TOKEN", '"Se-cret"')
+    with td.get_strategy() as strategy:
+        assert strategy.name == "parameter_server"
+        assert strategy._setup.settings == {
+            "device": torch.device("cpu"), "consistency": "async", "rpc": "zmq", "timeout": 50, "num_ps": 0,
+            "audit": False, "token": '"Se-cret"',
+        }  # fmt: skip
+
+
+def test_so_are_arguments():
+    with td.get_strategy("Multi Worker Mirrored", device="CPU", transport="GLOO") as strategy:
+        assert td.get_strategy("multi_worker_mirrored", device="cpu", transport="gloo") is strategy
+        model, dtypes = strategy.prepare(torch.nn.Sequential(torch.nn.Linear(2, 2)), precision="BF16"), []
+        model[0].register_forward_hook(lambda module, inputs, output: dtypes.append(output.dtype))
+        model(torch.ones(1, 2))
+        assert dtypes == [torch.bfloat16]
+
+
 def test_flags():
     parser = argparse.ArgumentParser()
     parser.add_argument("--device", default="cpu")

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import numbers
 import os
 import signal
 import sys
@@ -11,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from torchdist import activity
+from torchdist.arguments import is_integer
 from torchdist.callsite import warn
 from torchdist.checkpoint import choosing, folder, items, preemption, rescue
 from torchdist.checkpoint.archive import Archive
@@ -26,9 +26,7 @@ _SIGNALLED, _FAILED, _APPLICANTS = 1, 2, 4  # flags
 
 
 def _count(value: Any, name: str) -> int | None:
-    if value is not None and (
-        isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1
-    ):
+    if value is not None and (not is_integer(value) or int(value) < 1):
         raise ValueError(f"{name} must be a whole number, at least 1, or None; not {value!r}.")
     return None if value is None else int(value)
 

@@ -1,10 +1,10 @@
 """Which checkpoint a user means, and what to tell one who finds none."""
 
 import logging
-import numbers
 import re
 from pathlib import Path
 
+from torchdist.arguments import is_integer
 from torchdist.callsite import warn
 from torchdist.checkpoint import folder, manifest
 from torchdist.checkpoint.folder import Entry, Folder
@@ -18,7 +18,7 @@ logger = logging.getLogger("torchdist")
 
 def check(name: object, step: object) -> None:
     folder.check_name(name)
-    if step is not None and (isinstance(step, bool) or not isinstance(step, numbers.Integral)):
+    if step is not None and not is_integer(step):
         raise ValueError(f"step must be a whole number or None, not {step!r:.40}.")
 
 

@@ -1,7 +1,6 @@
 """What a checkpointer asks of the strategy."""
 
 import contextlib
-import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from torchdist import arguments
 from torchdist.checkpoint.elasticity import Elasticity
 from torchdist.collectives.communicator import Communicator
 from torchdist.collectives.control.job import DEFAULT_TIMEOUT
@@ -19,7 +19,7 @@ from torchdist.updater import Updater
 
 def default_timeout() -> float:
     """Of a process with no strategy."""
-    text = os.environ.get("TORCHDIST_TIMEOUT", "").strip()
+    text = arguments.variable("TORCHDIST_TIMEOUT")
     try:
         return check_timeout(float(text or DEFAULT_TIMEOUT))
     except ValueError:

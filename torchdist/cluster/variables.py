@@ -7,6 +7,8 @@ import re
 import zlib
 from collections.abc import Mapping
 
+from torchdist import arguments
+
 MAX_RANKS = 1_000_000
 
 _HOST_AND_PORT = re.compile(
@@ -42,9 +44,7 @@ class Variables:
         self._environ, self.fix = environ, fix
 
     def text(self, name: str) -> str:
-        """Without the quotes that an env file leaves on it."""
-        text = self._environ.get(name, "").strip()
-        return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] in "\"'" else text
+        return arguments.variable(name, self._environ)
 
     def fault(self, name: str, what: str) -> ValueError:
         return ValueError(f"{name}={self._environ.get(name, '').strip()[:60]!r} {what}. {self.fix}")

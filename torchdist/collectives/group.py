@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import Unpack
 
+from torchdist.arguments import keyword
 from torchdist.collectives import operations
 from torchdist.collectives.calls import Operation
 from torchdist.collectives.communicator import Communicator, Key, Options
@@ -21,11 +22,11 @@ MAX_SIZE = 1_000_000
 
 
 def check_transport(transport: object) -> str:
-    if not isinstance(transport, str) or transport not in TRANSPORTS:
+    if not isinstance(transport, str) or (name := keyword(transport)) not in TRANSPORTS:
         raise ValueError(f"Unknown transport {transport!r}. Use one of: {', '.join(TRANSPORTS)}.")
-    if transport == "nccl" and not (torch.cuda.is_available() and dist.is_nccl_available()):
+    if name == "nccl" and not (torch.cuda.is_available() and dist.is_nccl_available()):
         raise ValueError("transport='nccl' needs a GPU and a CUDA build of torch. Use transport='auto'.")
-    return transport
+    return str(name)
 
 
 def _is_whole(number: object) -> bool:

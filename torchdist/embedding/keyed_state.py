@@ -1,11 +1,11 @@
 """What a table that grows does for `state_dict`, `load_state_dict` and `changes`, whichever store has it."""
 
 import functools
-import numbers
 from typing import Any
 
 from torch import Tensor
 
+from torchdist.arguments import is_integer
 from torchdist.embedding.growing import state
 from torchdist.embedding.growing.rows import KEYS
 from torchdist.embedding.shards import Shard
@@ -59,7 +59,7 @@ def load(
 
 def changes(shard: Shard, weight: Tensor, since: Any) -> state.Changes:
     since = since.item() if isinstance(since, Tensor) and since.numel() == 1 else since
-    if isinstance(since, bool) or not isinstance(since, numbers.Integral):
+    if not is_integer(since):
         raise TypeError(f"since must be a global_step, which is a whole number, not {since!r:.60}.")
     if not 0 <= int(since) <= (now := shard.store.step_now(shard.keys)):
         raise ValueError(

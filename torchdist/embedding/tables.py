@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from torchdist import context, sharding
+from torchdist.arguments import is_integer
 from torchdist.eager import eager
 from torchdist.embedding import gradients, hashing, initial, inputs, keyed_state
 from torchdist.embedding.allocation import prefer_huge_pages
@@ -31,8 +32,8 @@ Finish = Callable[[Tensor], Tensor]
 Call = tuple[str | None, "Table", tuple[Any, ...]]  # its name in errors, the table, and its arguments
 
 
-def _positive(value: object, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 1 <= int(value) < 1 << 56:
+def _positive(value: Any, name: str) -> int:
+    if not is_integer(value) or not 1 <= int(value) < 1 << 56:
         raise ValueError(f"{name} must be a positive whole number, not {value!r}.")
     return int(value)
 

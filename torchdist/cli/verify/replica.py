@@ -28,7 +28,7 @@ from torchdist.parameters import parameters_of, uncompiled
 from torchdist.patches import Change, Patches
 from torchdist.raw import is_dtensor
 from torchdist.sharding import sharding_of
-from torchdist.strategies import factory, flags
+from torchdist.strategies import factory, flags, settings
 from torchdist.strategies.launching.processes import die_with_parent
 from torchdist.strategies.setup import Setup
 
@@ -104,7 +104,7 @@ class Replica:
             """Whatever the script asks for, it gets mirrored ranks."""
             options = {"device": device, "timeout": timeout}
             if (
-                str(device or os.environ.get("TORCHDIST_DEVICE", "")) != "cpu"
+                settings.resolve(("device",), options).get("device") != torch.device("cpu")
                 and 0 < torch.cuda.device_count() < self._plan["ranks"]
             ):
                 options |= {"device": "cuda:0", "transport": None if self._is_alone else "gloo"}

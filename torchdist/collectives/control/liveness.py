@@ -2,12 +2,11 @@
 
 import contextlib
 import math
-import os
 import socket
 import time
 from collections.abc import Callable
 
-from torchdist import clock
+from torchdist import arguments, clock
 from torchdist.collectives.control import wire
 
 _LONGEST_BACKOFF = 120.0  # seconds between TCP's retransmissions, on Linux
@@ -16,7 +15,7 @@ _KNOCK_SECONDS = 0.5
 
 def silence_limit(default: float = math.inf) -> float:
     """Seconds of silence after which a peer counts as lost. By default only `timeout` ends the wait."""
-    text = os.environ.get("TORCHDIST_SILENCE_LIMIT", "").strip() or str(default)
+    text = arguments.variable("TORCHDIST_SILENCE_LIMIT") or str(default)
     try:
         seconds = float(text)
     except ValueError:

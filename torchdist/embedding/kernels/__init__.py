@@ -6,12 +6,12 @@
 import functools
 import importlib
 import logging
-import os
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchdist import arguments
 from torchdist.callsite import warn
 from torchdist.embedding.kernels import reference
 from torchdist.errors import quote
@@ -35,7 +35,7 @@ def _compiled() -> Any:
 
 @functools.cache
 def _for_gpu(device: torch.device) -> Any:
-    if os.environ.get("TORCHDIST_TRITON", "").strip().lower() in ("0", "false", "no", "off"):
+    if arguments.variable("TORCHDIST_TRITON").lower() in ("0", "false", "no", "off"):
         return reference
     try:
         launching = importlib.import_module("torchdist.embedding.kernels.launching")
