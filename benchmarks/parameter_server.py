@@ -11,6 +11,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable
 from multiprocessing import get_context
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -200,12 +201,18 @@ def _task(
         results.put((rank, function(rank, *args)))
 
 
-def _job(function: Callable[..., Any], workers: int, widths: Widths, *args: Any) -> list[Any]:
-    """The workers' results. One more process is the server."""
+def _job(
+    function: Callable[..., Any],
+    workers: int,
+    widths: Widths,
+    *args: Any,
+    observe: Callable[[list[Any], Any], None] | None = None,
+) -> list[Any]:
+    """The workers' results. One more process is the server. `observe` gets all of them, and the barrier."""
     store, results, meeting = (
         processes.host_store(),
         _forks.SimpleQueue(),
-        _forks.Barrier(workers, timeout=120),
+        _forks.Barrier(workers + (observe is not None), timeout=120),
     )
     tasks = [
         _forks.Process(
@@ -225,6 +232,8 @@ def _job(function: Callable[..., Any], workers: int, widths: Widths, *args: Any)
     ]
     for task in tasks:
         task.start()
+    if observe is not None:
+        observe(tasks, meeting)
     for task in tasks:
         task.join()
     if any(task.exitcode for task in tasks):
@@ -254,6 +263,42 @@ def throughput() -> None:
     show("Updates a second: 2 workers, 1 server, SGD", columns, cells)
 
 
+def _cpu_seconds(tasks: list[Any]) -> Tensor:
+    """So far: in the workers' own code, in the server's, in the kernel for any of them, and on all cores."""
+    facts = [Path(f"/proc/{task.pid}/stat").read_text().rpartition(")")[2].split() for task in tasks]
+    user, kernel = torch.tensor([[int(each[11]), int(each[12])] for each in facts]).T / os.sysconf(
+        "SC_CLK_TCK"
+    )
+    offered = time.perf_counter() * len(os.sched_getaffinity(0))
+    return torch.tensor([user[:-1].sum(), user[-1], kernel.sum(), offered], dtype=torch.float64)
+
+
+def _cpu_time_of_an_update(function: Callable[..., Any], widths: Widths) -> Tensor:
+    readings = []
+
+    def observe(tasks: list[Any], meeting: Any) -> None:
+        meeting.wait()
+        readings.append(_cpu_seconds(tasks))
+        time.sleep(0.9 * SECONDS)
+        readings.append(_cpu_seconds(tasks))
+        meeting.wait()
+
+    rate = sum(_job(function, 2, widths, observe=observe))
+    spent = readings[1] - readings[0]
+    shares = torch.cat([spent[:3], spent[3:] - spent[:3].sum()]) / spent[3]
+    return shares * len(os.sched_getaffinity(0)) / rate
+
+
+def profile() -> None:
+    cells = []
+    for (name, widths), (way, function) in itertools.product(
+        MODELS.items(), {"torchdist": _ours, "bare sockets": _bare}.items()
+    ):
+        rounds = torch.stack([_cpu_time_of_an_update(function, widths) for _ in range(3)])
+        cells.append([name, way, *(f"{each * 1e3:.1f}" for each in rounds.median(0).values)])
+    show("CPU time of an update, in ms", ["MLP", "", "workers", "server", "kernel", "the rest"], cells)
+
+
 def scaling() -> None:
     counts = (1, 2, 4, 8)
     cells = [
@@ -279,5 +324,6 @@ def memory() -> None:
 
 def main() -> None:
     throughput()
+    profile()
     scaling()
     memory()
