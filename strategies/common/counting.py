@@ -21,7 +21,15 @@ from torchdist.memory.allocator import is_capturing
 from torchdist.strategies.common.clipping import multiply_gradients
 from torchdist.strategies.common.count_exchange import Agreed, agree, report_of
 from torchdist.strategies.common.gradients.sync import GradientSync
-from torchdist.strategies.common.terms import BATCH, EITHER, ROW, Terms, plain_count, terms_of
+from torchdist.strategies.common.terms import (
+    BATCH,
+    EITHER,
+    ROW,
+    Terms,
+    is_summed_over_slice,
+    plain_count,
+    terms_of,
+)
 from torchdist.strategies.common.weighting import Weight
 from torchdist.strategies.setup import Setup
 
@@ -38,6 +46,11 @@ _UNSURE = (
 _LATE = f"One backward pass was weighted by rows before its cross entropy's count was known, {_ADVICE}"
 _UNPAIRED = (
     f"The replicas' losses have unlike numbers of cross entropy terms, which cannot be paired, {_ADVICE}"
+)
+_SUMMED = (
+    "The loss is a sum, but backward took it for a mean, so the gradient is smaller than one process's by "
+    "about the number of replicas. Pass strategy.backward(loss, reduction='sum'). If the replicas' mean is "
+    "what you want, say so with count=loader.local_rows."
 )
 _AMBIGUOUS = (
     "The loss averages as many cross entropies as the slice has rows, and their counts differ between the "
@@ -116,6 +129,8 @@ class CountFinder:
         known.passes += 1
         rows = size if part is None else part.rows_among(size)
         is_due = known.passes & (known.passes - 1) == 0  # at powers of two
+        if is_due and part is not None and is_summed_over_slice(loss):
+            self._setup.tracker.warn_once("sum", _SUMMED)
         exchanges = (
             known.probes
             or known.always

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch._C import _autograd
 
+from torchdist.memory.graphs import walk
+
 # What a cross entropy is taken over: all rows of the slice, one row, or there is no telling on this rank.
 BATCH, ROW, EITHER = "b", "r", "e"
 
 _NLL = ("NllLossBackward0", "NllLoss2DBackward0")
-_MEAN = 1  # torch's code for reduction="mean"
+_MEAN, _SUM = 1, 2  # torch's codes for a loss's `reduction`
 # Label smoothing adds a second term, which is divided by the same count.
 _SMOOTHING = ["SumBackward0", "MaskedFillBackward0", "NegBackward0"]
 _LINEAR = {
@@ -184,6 +186,22 @@ def _with_spans(terms: list[Term], rows: int) -> list[Term]:
         each._replace(span=span) if each.span == BATCH and each.path.may_average_rows else each
         for each in terms
     ]
+
+
+def is_summed_over_slice(loss: Tensor) -> bool:
+    """Whether it is one of torch's losses with reduction="sum", perhaps plus other sums, and undivided."""
+    nodes, terms = [loss.grad_fn], list[Any]()
+    for node in nodes:
+        if node is not None and node.name() == "AddBackward0":
+            nodes += [child for child in {child for child, _ in node.next_functions} if child not in nodes]
+        elif node is not None:
+            terms.append(node)
+    return (
+        any(getattr(each, "_saved_reduction", None) == _SUM for each in terms)
+        and all(map(_is_a_sum, terms))
+        # A loss of gathered rows is the global one already.
+        and not any(node.name() == "_GatherBackward" for node in walk(terms))
+    )
 
 
 def plain_count(loss: Tensor) -> float | None:

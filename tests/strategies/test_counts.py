@@ -222,6 +222,46 @@ def test_but_not_where_it_goes_with_the_rows(loss, wrap):
     check({"device": "cpu"}, loss, ignored_from=25, wrap=wrap)
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        functools.partial(flat, reduction="sum"),
+        lambda logits, y: nn.MSELoss(reduction="sum")(logits[..., 0], y / 100),
+        lambda logits, y: (
+            F.binary_cross_entropy(logits[..., 0].sigmoid(), (y > 0).to(logits), reduction="sum")
+            + -0.5 * (1 - logits.square()).sum()
+        ),
+    ],
+    ids=["cross entropy", "regression", "as in a VAE"],
+)
+@pytest.mark.parametrize("setup", SETUPS[::2])
+def test_a_sum_that_is_passed_as_a_mean_is_pointed_out(setup, loss):
+    _, warned = pool.run_with_warnings(lambda strategy: train(strategy, loss), **setup)
+    assert all(len(each) == 1 and "reduction='sum'" in each[0] for each in warned)
+
+
+def test_but_not_a_sum_over_gathered_rows_or_a_summed_penalty():
+    def work(strategy):
+        def loop(strategy, prepare):
+            model = nn.Linear(6, 3)
+            model, optimizer = prepare(model, loops.sgd(model))
+            for x, y in loops.epochs(strategy, labelled(25)):
+                optimizer.zero_grad()
+                penalty = F.mse_loss(model.weight, torch.zeros_like(model.weight), reduction="sum")
+                strategy.backward(flat(model(x), y) + penalty)
+                optimizer.step()
+
+        return [
+            train(strategy, lambda *pair: flat(*strategy.gather(pair), reduction="sum")),
+            loops.run_loop(strategy, loop, False),
+        ]
+
+    results, warned = pool.run_with_warnings(work, device="cpu")
+    assert not any(warned)
+    for found, expected in zip(results[0], work(Plain()), strict=True):
+        assert_same(found, expected, TOLERANCE)
+
+
 def test_a_closure_gives_the_global_token_mean():
     def work(strategy):
         model = nn.Linear(6, 3)
