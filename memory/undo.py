@@ -18,7 +18,6 @@ from torchdist.memory import graphs, moving, patches
 from torchdist.memory.census import all_objects
 from torchdist.memory.operations import RetryingOperations, generator_states
 from torchdist.memory.patches import Change
-from torchdist.raw import local
 
 _COPIED_BYTES = 1 << 20  # a larger buffer is usually a constant, and is only watched
 
@@ -121,6 +120,12 @@ def _write(tensor: Tensor, values: Tensor) -> None:
 def _drop_gradient(leaf: "weakref.ref[Tensor]") -> None:
     if (tensor := leaf()) is not None:
         tensor.grad = None
+
+
+def _local(gradient: Tensor) -> Tensor:
+    """This rank's part of a DTensor."""
+    found: Tensor = getattr(gradient, "_local_tensor", gradient)
+    return found
 
 
 def _copy(tensor: Tensor, on_host: bool) -> Tensor:
@@ -239,7 +244,7 @@ class Undo:
         if gradient is None:
             return functools.partial(_drop_gradient, weakref.ref(leaf))
         rewind = getattr(gradient, "undo_point", lambda: None)()  # if it has no values of its own to copy
-        saved = None if rewind else _copy(local(gradient), self._on_host)
+        saved = None if rewind else _copy(_local(gradient), self._on_host)
         self._edited += [saved] if is_edited and saved is not None else []
         self.holds_device_memory |= saved is not None and not self._on_host
 
@@ -247,9 +252,9 @@ class Undo:
             if saved is None:
                 rewind()  # type: ignore[misc]
             elif self._in_place:
-                local(gradient).copy_(saved)
+                _local(gradient).copy_(saved)
             else:
-                local(gradient).data = saved.to(gradient.device)
+                _local(gradient).data = saved.to(gradient.device)
             gradient.__class__, leaf.grad = kind, gradient  # type: ignore[assignment]
 
         return restore
@@ -278,7 +283,7 @@ class Undo:
         """Zeroing one does no harm, since that may happen twice."""
         with torch._C.DisableTorchFunctionSubclass():
             changed = [*self._edited, *(now for _, now in self._changed_gradients())]
-            return any(bool(local(each).cpu().to_dense().any()) for each in changed)
+            return any(bool(_local(each).cpu().to_dense().any()) for each in changed)
 
     def why_not(self) -> str | None:
         if self.obstacle is not None:
