@@ -48,9 +48,9 @@ _UNPAIRED = (
     f"The replicas' losses have unlike numbers of cross entropy terms, which cannot be paired, {_ADVICE}"
 )
 _SUMMED = (
-    "The loss is a sum, but backward took it for a mean, so the gradient is smaller than one process's by "
-    "about the number of replicas. Pass strategy.backward(loss, reduction='sum'). If the replicas' mean is "
-    "what you want, say so with count=loader.local_rows."
+    "The loss seems to be a sum over the slice's rows, but backward took it for a mean, so the gradient is "
+    "smaller than one process's by about the number of replicas. Pass strategy.backward(loss, "
+    "reduction='sum'). If it is a mean, or the same on every replica, say so with count=loader.local_rows."
 )
 _AMBIGUOUS = (
     "The loss averages as many cross entropies as the slice has rows, and their counts differ between the "
@@ -129,7 +129,7 @@ class CountFinder:
         known.passes += 1
         rows = size if part is None else part.rows_among(size)
         is_due = known.passes & (known.passes - 1) == 0  # at powers of two
-        if is_due and part is not None and is_summed_over_slice(loss):
+        if is_due and part is not None and is_summed_over_slice(loss, part.rows):
             self._setup.tracker.warn_once("sum", _SUMMED)
         exchanges = (
             known.probes

@@ -188,8 +188,22 @@ def _with_spans(terms: list[Term], rows: int) -> list[Term]:
     ]
 
 
-def is_summed_over_slice(loss: Tensor) -> bool:
-    """Whether it is one of torch's losses with reduction="sum", perhaps plus other sums, and undivided."""
+def _sums_rows(node: Any, rows: int) -> bool:
+    """Whether it is a loss with reduction="sum" of those rows, and not a penalty on a weight."""
+    if getattr(node, "_saved_reduction", None) != _SUM or rows < 2:
+        return False
+    child, output = node.next_functions[0]
+    if child is None or hasattr(child, "variable"):
+        return False
+    # Weights for each element may make it a mean.
+    is_weighted = node.name() not in _NLL and _saved(node, "_saved_weight") is not None
+    return not is_weighted and any(
+        type(size) is int and size % rows == 0 for size in child._input_metadata[output].shape[:1]
+    )
+
+
+def is_summed_over_slice(loss: Tensor, rows: int) -> bool:
+    """Whether its graph shows a loss with reduction="sum", perhaps plus other sums, and undivided."""
     nodes, terms = [loss.grad_fn], list[Any]()
     for node in nodes:
         if node is not None and node.name() == "AddBackward0":
@@ -197,7 +211,7 @@ def is_summed_over_slice(loss: Tensor) -> bool:
         elif node is not None:
             terms.append(node)
     return (
-        any(getattr(each, "_saved_reduction", None) == _SUM for each in terms)
+        any(_sums_rows(each, rows) for each in terms)
         and all(map(_is_a_sum, terms))
         # A loss of gathered rows is the global one already.
         and not any(node.name() == "_GatherBackward" for node in walk(terms))

@@ -37,7 +37,7 @@ class Runtime:
         self._native = torch_xla._XLAC  # for what has no public form, or only a much slower one
         if not was_chosen and xr.device_type() == "CPU":
             problem = "torch_xla finds no TPU on this host, or no libtpu."
-            if address != "local":
+            if address.lower() != "local":
                 raise ValueError(
                     f"{problem} It cannot reach {address!r} from elsewhere: run the script on that TPU's own "
                     "hosts, as with `gcloud compute tpus tpu-vm ssh NAME --worker=all --command=...`."

@@ -241,19 +241,27 @@ def test_a_sum_that_is_passed_as_a_mean_is_pointed_out(setup, loss):
 
 
 def test_but_not_a_sum_over_gathered_rows_or_a_summed_penalty():
+    def penalty(model):
+        return F.mse_loss(model.weight, torch.zeros_like(model.weight), reduction="sum")
+
+    def normalised(logits, y):
+        weights = torch.ones_like(logits) / logits.numel()
+        return F.binary_cross_entropy_with_logits(logits, (logits > 0).to(logits), weights, reduction="sum")
+
     def work(strategy):
         def loop(strategy, prepare):
-            model = nn.Linear(6, 3)
+            model = nn.Linear(6, 4)  # as many rows as a slice
             model, optimizer = prepare(model, loops.sgd(model))
             for x, y in loops.epochs(strategy, labelled(25)):
                 optimizer.zero_grad()
-                penalty = F.mse_loss(model.weight, torch.zeros_like(model.weight), reduction="sum")
-                strategy.backward(flat(model(x), y) + penalty)
+                strategy.backward(flat(model(x), y) + penalty(model))
+                strategy.backward(penalty(model))
                 optimizer.step()
 
         return [
             train(strategy, lambda *pair: flat(*strategy.gather(pair), reduction="sum")),
             loops.run_loop(strategy, loop, False),
+            train(strategy, normalised),
         ]
 
     results, warned = pool.run_with_warnings(work, device="cpu")
