@@ -17,6 +17,8 @@ from tests.parameter_server.test_training import resumable, step
 from tests.strategies import loops
 from tests.strategies.plain import Plain
 from tests.strategies.test_same_answer import TOLERANCE, assert_same, oracle
+from torchdist import context
+from torchdist.strategies.parameter_server.replicas import ServerReplicas
 from torchdist.strategies.parameter_server.server.journal import Journal
 from torchdist.strategies.parameter_server.server.state import RECORDS, ServerState
 
@@ -222,6 +224,29 @@ def test_a_worker_that_waits_for_a_lost_server_is_not_blamed_alone(tasks, tmp_pa
     job.kill(2)
     (tmp_path / "go").touch()
     assert "since it is waiting for parameter server 0" in str(job.error(0))
+
+
+def test_nor_is_one_whose_own_wait_for_it_has_just_ended(tasks, tmp_path):
+    """The two waits have the same limit, and so may end together."""
+
+    def work(strategy):
+        strategy.barrier()
+        (tmp_path / f"ready {strategy.rank}").touch()
+        wait_for((tmp_path / "go").exists)
+        if strategy.rank == 0:
+            wait_for((tmp_path / "given up").exists)
+            strategy.group.barrier(timeout=0.5)
+        with pytest.raises(td.PeerLostError):
+            context.part(ServerReplicas, strategy).servers.call(0, "read_variable", 0.5, key="global_step")
+        (tmp_path / "given up").touch()
+        wait_for((tmp_path / "over").exists)
+
+    job = tasks(work)
+    wait_for(lambda: len(list(tmp_path.glob("ready*"))) == 2)
+    job.kill(2)
+    (tmp_path / "go").touch()
+    assert "since it is waiting for parameter server 0" in str(job.error(0))
+    (tmp_path / "over").touch()
 
 
 def test_a_server_that_no_worker_reaches_says_so(tasks):

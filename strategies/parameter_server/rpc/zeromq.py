@@ -6,7 +6,7 @@ import math
 import os
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import zmq
@@ -51,6 +51,11 @@ def _endpoint(host: str, port: int) -> str:
 
 def _identity(worker: Sender, is_pulse: bool) -> bytes:
     return f"{'pulse' if is_pulse else 'rank'} {worker.rank} {worker.incarnation:.100}".encode()
+
+
+def _show_awaited(servers: Collection[int]) -> None:
+    if (servers or activity.current.awaited) and activity.is_training_thread():
+        activity.current.awaited = f"parameter server {min(servers)}" if servers else None
 
 
 class _Payload(NamedTuple):
@@ -294,6 +299,7 @@ class ZmqCaller:
         self.find, self.keys, self.worker, self.timeout = find, keys, worker, timeout
         self.context: zmq.Context[Socket] = zmq.Context()
         self._links: dict[int, _Link] = {}
+        self._silent: set[int] = set()  # servers that have left their last call unanswered
         self.pulse = None if worker is None else pulse.Pulse(self._connect_pulse)
 
     def dealer(self, host: str, is_pulse: bool) -> Socket:
@@ -342,24 +348,27 @@ class ZmqCaller:
             while waiting:
                 sockets = [(socket, zmq.POLLIN) for link in waiting.values() for socket in link.sockets]
                 ready = dict(zmq.zmq_poll(sockets, 50)) if sockets else {}
-                if not ready and activity.is_training_thread():
-                    activity.current.awaited = f"parameter server {min(waiting)}"
+                if not ready:
+                    _show_awaited(waiting)
                 if not sockets:
                     time.sleep(0.005)
                 for server, link in list(waiting.items()):
                     for replies[server] in link.advance(ready):
                         waiting.pop(server).end()
                     if server in waiting and clock.now() > deadline + _ANSWER_SECONDS * link.is_connected:
+                        self._silent.add(server)
                         raise link.silence(seconds)
         finally:
             for link in waiting.values():  # what is queued points at memory that the caller may now change
                 link.end()
                 link.dial()
-            if activity.current.awaited and activity.is_training_thread():
-                activity.current.awaited = None
+            # A peer's wait for this rank may end just after this one, and must name the server too.
+            self._silent.difference_update(replies)
+            _show_awaited(self._silent)
         return replies
 
     def close(self) -> None:
+        _show_awaited(())
         for link in self._links.values():
             link.hang_up()
         if self.pulse is not None:
