@@ -55,6 +55,32 @@ def test_a_kill_is_seen_though_the_rank_has_forked_and_shared_memory_is_gone_aft
     assert inodes and not [entry.name for entry in os.scandir("/dev/shm") if entry.inode() in inodes]
 
 
+def test_a_loaders_worker_does_not_collect_its_parents_garbage(jobs):
+    """A store's or a group's destructor crashes a child only now and then, so this one says where it ran."""
+    script = """
+    import gc
+
+    class Garbage:
+        def __init__(self):
+            self.cycle, self.pid = self, os.getpid()
+
+        def __del__(self):
+            print("collected by its", "maker" if os.getpid() == self.pid else "heir", flush=True)
+
+    def collate(rows):
+        gc.collect()
+        return gc.isenabled()
+
+    # As another library's hook may, this one allocates enough to start a collection.
+    os.register_at_fork(before=Garbage, after_in_child=lambda: [[] for _ in range(100_000)])
+    td.get_strategy().close()
+    loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=collate)
+    print("collectors:", list(loader), collate([]))
+    """
+    for output in map(finish, jobs.ranks(script)):
+        assert "collectors: [True] True" in output and "its maker" in output and "its heir" not in output
+
+
 @pytest.mark.parametrize(("victim", "transport"), [(0, "gloo"), (2, "shm")])
 def test_with_a_silence_limit_a_frozen_rank_is_named_long_before_the_timeout(jobs, victim, transport):
     ranks = jobs.ranks(FOR_EVER, 3, TORCHDIST_SILENCE_LIMIT=3, TORCHDIST_TRANSPORT=transport)

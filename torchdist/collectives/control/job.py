@@ -14,7 +14,7 @@ from typing import Protocol
 import torch.distributed as dist
 
 from torchdist import clock
-from torchdist.collectives.control import census
+from torchdist.collectives.control import census, forks
 from torchdist.collectives.control.groups import Process
 from torchdist.collectives.control.large_store import StoreClient
 from torchdist.collectives.control.mail import Mailbox
@@ -61,6 +61,7 @@ class Job:
         send: Callable[[Message], None],
     ) -> None:
         """Without a `store` it uses the monitor's."""
+        forks.protect_children()
         self.process, self.chief, self.timeout, self.send = process, chief, timeout, send
         self._monitors_store = StoreClient(send, max(timeout, 30))
         self.store = self._monitors_store if store is None else store
