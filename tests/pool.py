@@ -4,6 +4,7 @@ import contextlib
 import pickle
 import traceback
 import warnings
+from multiprocessing import connection
 
 import torch
 
@@ -53,7 +54,15 @@ class Pool:
     def run(self, function, args, name, options):
         for pipe in self._pipes:
             pipe.send_bytes(pickling.dumps((function, args, name, options)))
-        return [pickle.loads(pipe.recv_bytes()) for pipe in self._pipes]
+        replies, failure = {}, None
+        while waiting := [pipe for pipe in self._pipes if pipe not in replies]:
+            # The others may wait for a failed rank in a call that its abort does not end.
+            ready = connection.wait(waiting, failure and 90)
+            assert ready, failure
+            for pipe in ready:
+                replies[pipe] = pickle.loads(pipe.recv_bytes())
+                failure = failure or replies[pipe][1]
+        return [replies[pipe] for pipe in self._pipes]
 
     def close(self):
         for pipe in self._pipes:
