@@ -163,6 +163,38 @@ def test_a_timeout_names_the_missing_and_stands_until_reset(members, moment):
     assert len(set(members(member, 3))) == 1
 
 
+def test_a_late_member_that_has_yet_to_hear_of_the_timeout_gets_it_too(members):
+    def member(seat):
+        group, held_back = seat.group(), []
+        group.barrier()
+        if seat.rank == 1:
+            late = group._communicator._driver
+            receive = late.receive
+
+            def receive_slowly(message):
+                if message["type"] == "failed":
+                    held_back.append(soon(receive, message))
+                else:
+                    receive(message)
+
+            late.receive = receive_slowly
+        seat.meet()
+        if seat.rank == 1:
+            seat.meet()
+        try:
+            outcome = group.barrier(timeout=0.1 if seat.rank == 0 else None)
+        except td.CollectiveTimeoutError as error:
+            outcome = error.ranks
+        if seat.rank == 0:
+            seat.meet()
+        for timer in held_back:
+            timer.join()
+        recover(seat, group)
+        return outcome
+
+    assert members(member) == [[1], [1]]
+
+
 def test_a_timeout_outlives_the_member_that_met_it():
     with pytest.raises(td.CollectiveTimeoutError):
         td.Group("dropped", 2, 0).barrier(timeout=0.05)

@@ -265,10 +265,22 @@ class CallDriver(GroupMember):
 
     def _finish_all(self) -> None:
         assert self.failure is not None
+        self._take_back_joins()
         for pending in (self._unposted, self._to_withdraw, self._matched):
             pending.clear()
         while self._calls:
             self._calls.popitem()[1].finish(self.report(self.failure))
+
+    def _take_back_joins(self) -> None:
+        """So that a member which has yet to hear of the failure cannot match them in shared memory."""
+        if not isinstance(log := self._wiring.log, SharedMemoryLog):
+            return
+        deadline = time.monotonic() + _GLANCE_SECONDS  # whoever holds the log's lock may be dead
+        unposted = {call.number for call in self._unposted.copy()}
+        for call in self._calls.copy().values():
+            if call.match is None and call.number not in unposted:
+                while not log.withdraw(call.key, call.number) and time.monotonic() < deadline:
+                    waiting.yield_core()
 
     def _pump(self) -> None:
         """Tell the log what is new here, and take its verdicts. Never blocks."""

@@ -283,6 +283,8 @@ class Monitor:
     # Calls
 
     def _on_join(self, entry: Registration, message: Message) -> None:
+        if entry.group.failure is not None:  # this member has yet to hear, and would match those that gave up
+            return
         record = CallRecord(
             entry.rank,
             message["call"],
