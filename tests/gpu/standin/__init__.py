@@ -6,6 +6,7 @@ These functions read and steer the stand-in, in a process that has it preloaded.
 import collections
 import contextlib
 import ctypes
+import gc
 import os
 import sys
 from pathlib import Path
@@ -90,6 +91,7 @@ def nccl_calls():
 @contextlib.contextmanager
 def host_waits():
     """Yields a Counter of the lines, outside torch, at which the host waited for the device."""
+    gc.collect()  # freeing an earlier model's growing tables waits too, whenever the collector gets to them
     found = collections.Counter()
 
     @ctypes.CFUNCTYPE(None, ctypes.c_char_p)
