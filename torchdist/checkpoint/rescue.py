@@ -17,7 +17,7 @@ logger = logging.getLogger("torchdist")
 def _may_write(job: jobs.Job) -> bool:
     """The chief does, or whoever claims the directory once it has gone. A silent one may be writing too."""
     if job.process.rank != 0 and job.has_lost_chief:
-        supersede([(job.chief.machine, job.chief.pid)])
+        supersede([(jobs.without_node_rank(job.chief.machine), job.chief.pid)])
     return job.process.rank == 0 or job.has_lost_chief
 
 

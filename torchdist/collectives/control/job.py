@@ -49,6 +49,11 @@ def this_process(rank: int, node_rank: int | None = None) -> Process:
     return Process(rank, host, os.getpid(), f"{host} {kernel} {spaces} {node_rank}", "127.0.0.1")
 
 
+def without_node_rank(machine: str) -> str:
+    """The same machine, as `this_process` names it when it is given no `node_rank`."""
+    return f"{machine.rpartition(' ')[0]} None"
+
+
 class Job:
     """Passes news between the monitor and this process's members. `reset` starts a new generation."""
 
