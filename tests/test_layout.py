@@ -26,6 +26,7 @@ LAYERS = [
         "patches",
         "clock",
         "exiting",
+        "environment",
         "version",
     },
     {"context", "callsite", "memory", "regions"},
@@ -111,6 +112,20 @@ def test_no_strategy_overrides_a_method_but_the_one_that_builds():
         if callable(member) and hasattr(torchdist.Strategy, name)
     }
     assert overridden == {"_build"}
+
+
+def sets_a_variable(node):
+    if isinstance(node, ast.Subscript):
+        return isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "os.environ"
+    setters = ("os.environ.update", "os.environ.setdefault", "os.putenv")
+    return isinstance(node, ast.Attribute) and ast.unparse(node) in setters
+
+
+def test_one_module_sets_environment_variables():
+    """Any other way to add one can crash a native thread."""
+    assert {name for name, tree in modules().items() if any(map(sets_a_variable, ast.walk(tree)))} == {
+        "environment"
+    }
 
 
 def is_private(name):

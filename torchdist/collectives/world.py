@@ -8,7 +8,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from torchdist import activity
+from torchdist import activity, environment
 from torchdist.cluster import Cluster
 from torchdist.collectives.calls import Operation
 from torchdist.collectives.communicator import Communicator
@@ -36,7 +36,7 @@ def _default_groups_settings(address: str, size: int) -> dict[str, str]:
         # Or gloo connects every pair of ranks at once, though nothing may ever use this group.
         "TORCH_GLOO_LAZY_INIT": "1" * line.is_large(size),
     }
-    return {name: value for name, value in settings.items() if value and name not in os.environ}
+    return environment.unchosen({name: value for name, value in settings.items() if value})
 
 
 @activity.shown_as("meeting the chief", activity.WAITING)

@@ -17,6 +17,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor, nn
 
+from torchdist import environment
 from torchdist.collectives.mesh import Mesh
 from torchdist.embedding.tables import Table
 from torchdist.errors import ReplicaMismatchError
@@ -125,13 +126,10 @@ def _spilling(spill: _Spill) -> Iterator[None]:
     patches.set(Change.BUILDING, nn.Module, "_apply", converting)
     trimmer = threading.Thread(target=spill.trim, args=(is_over,), name="torchdist-building", daemon=True)
     trimmer.start()
-    is_users = _ONE_AT_A_TIME in os.environ
-    os.environ.setdefault(_ONE_AT_A_TIME, "1")
     try:
-        yield
+        with environment.setting(environment.unchosen({_ONE_AT_A_TIME: "1"})):
+            yield
     finally:
-        if not is_users:
-            os.environ.pop(_ONE_AT_A_TIME, None)
         is_over.set()
         trimmer.join()
         patches.undo()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed import rpc
 
-from torchdist import trees
+from torchdist import environment, trees
 from torchdist.cluster import Cluster
 from torchdist.collectives.waiting import Wakeup
 from torchdist.errors import quote
@@ -27,12 +27,9 @@ def _start(cluster: Cluster, ranks: int, on_one_host: bool, timeout: float) -> N
     if not rpc.is_available():
         raise ValueError("This build of torch has no torch.distributed.rpc. Use rpc='zmq'.")
     is_server = cluster.role == "ps"
-    bound = [
-        name for name in ("TP_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME") if on_one_host and name not in os.environ
-    ]
-    os.environ.update(dict.fromkeys(bound, "lo"))
+    loopback = {"TP_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"} if on_one_host else {}
     host = f"[{cluster.host}]" if ":" in str(cluster.host) else cluster.host
-    try:
+    with environment.setting(environment.unchosen(loopback)):
         rpc.init_rpc(
             f"{'ps' if is_server else 'worker'}{cluster.rank}",
             rank=cluster.rank + ranks * is_server,
@@ -41,9 +38,6 @@ def _start(cluster: Cluster, ranks: int, on_one_host: bool, timeout: float) -> N
                 init_method=f"tcp://{host}:{cluster.port}", rpc_timeout=timeout
             ),
         )
-    finally:
-        for name in bound:
-            del os.environ[name]
 
 
 @rpc.functions.async_execution  # type: ignore[untyped-decorator]

@@ -1,7 +1,6 @@
 """What a transport does, and what it may ask of the member that it serves."""
 
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,9 +9,11 @@ from typing import Any, NoReturn, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from torchdist import environment
+
 T = TypeVar("T")
 
-_environment = threading.Lock()
+_making = threading.Lock()  # or one back end could be made under another's settings
 
 # On bool, add and mul are "or" and "and".
 COMBINE: dict[str, Callable[..., Tensor]] = {
@@ -79,15 +80,8 @@ def combine(parts: list[Tensor], op: str, out: Tensor | None = None) -> Tensor:
 @contextlib.contextmanager
 def settings_for_torch(variables: dict[str, str]) -> Iterator[None]:
     """torch's back ends read some options only from the environment, as they are made."""
-    with _environment:
-        before = {name: os.environ[name] for name in variables if name in os.environ}
-        os.environ.update(variables)
-        try:
-            yield
-        finally:
-            for name in variables:
-                del os.environ[name]
-            os.environ.update(before)
+    with _making, environment.setting(variables):
+        yield
 
 
 def off_thread(function: Callable[[], T], watchdog: Watchdog) -> T:
